@@ -1,0 +1,45 @@
+# libcortado. Sources are found by name:
+#   cpu_*.cpp            inner loops for the CPU, fully optimised
+#   cuda_*.cpp and *.cu  built only with CUDA
+#   sm90_*.cu            built for Hopper alone
+find_package(fmt REQUIRED)
+find_package(Eigen3 REQUIRED NO_MODULE)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
+list(FILTER sources EXCLUDE REGEX "/verify/[^/]*$")
+if(NOT CORTADO_WITH_CUDA)
+  list(FILTER sources EXCLUDE REGEX "(/cuda_[^/]*|\\.cu)$")
+endif()
+set(hot_sources ${sources})
+list(FILTER hot_sources INCLUDE REGEX "/cpu_[^/]*\\.cpp$")
+cortado_optimize(${hot_sources})
+set(hopper_sources ${sources})
+list(FILTER hopper_sources INCLUDE REGEX "/sm90_[^/]*\\.cu$")
+list(FILTER sources EXCLUDE REGEX "/sm90_[^/]*\\.cu$")
+
+configure_file(core/build_config.hpp.in generated/core/build_config.hpp)
+
+# What code inside the library, and its tests, compile against.
+add_library(cortado_internals INTERFACE)
+target_include_directories(cortado_internals INTERFACE
+  . include ${CMAKE_CURRENT_BINARY_DIR}/generated)
+target_link_libraries(cortado_internals INTERFACE fmt::fmt)
+
+add_library(cortado STATIC ${sources})
+target_include_directories(cortado PUBLIC include)
+target_link_libraries(cortado PRIVATE cortado_internals Eigen3::Eigen OpenMP::OpenMP_CXX)
+
+if(CORTADO_WITH_CUDA)
+  target_link_libraries(cortado PRIVATE CUDA::cudart_static CUDA::cublasLt CUDA::nvrtc)
+  if(hopper_sources)
+    add_library(cortado_hopper OBJECT ${hopper_sources})
+    set_target_properties(cortado_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+    target_link_libraries(cortado_hopper PRIVATE cortado_internals)
+    target_sources(cortado PRIVATE $<TARGET_OBJECTS:cortado_hopper>)
+  endif()
+endif()
+
+file(GLOB verify_sources CONFIGURE_DEPENDS verify/*.cpp)
+add_library(cortado_verify STATIC EXCLUDE_FROM_ALL ${verify_sources})
+target_link_libraries(cortado_verify PUBLIC cortado cortado_internals)

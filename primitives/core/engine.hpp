@@ -1,0 +1,74 @@
+// What an engine is given and what it returns. An engine is one function,
+//
+//   Offer name(const SomeProblem& problem, const Device& device);
+//
+// listed in its operation's definition (operation.hpp). It sees only valid, non-empty problems.
+// It must not call CUDA, since the device may be a described one; Candidate::build may.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "cortado/device.hpp"
+#include "cortado/error.hpp"
+#include "cortado/problem.hpp"
+
+namespace cortado {
+
+// What a running plan is handed.
+struct Arguments {
+  const Bindings& bindings;
+  void* workspace;
+  Stream& stream;
+
+  // The address of the tensor's first element; null if it is absent.
+  template <class T = void>
+  T* data(const Tensor& tensor) const {
+    return static_cast<T*>(bindings[tensor]);
+  }
+};
+
+// Queues the work of one plan. It keeps no state between calls.
+using Kernel = std::function<void(const Arguments&)>;
+
+struct Candidate {
+  std::string config;  // tells an engine's candidates apart; no spaces
+  double seconds = 0;  // estimated; comparable across the engines of one operation
+  size_t workspace_bytes = 0;
+  bool deterministic = true;
+  // Called for the chosen candidate alone, with the device current. It may compile and allocate.
+  std::function<Kernel()> build;
+};
+
+struct Offer {
+  std::vector<Candidate> candidates;
+  std::string declined;  // the reason, when there are none
+};
+
+inline Offer decline(std::string reason) { return {.declined = std::move(reason)}; }
+
+// For a kernel that needs no preparation.
+inline std::function<Kernel()> ready(Kernel kernel) {
+  return [kernel = std::move(kernel)] { return kernel; };
+}
+
+// An offer of one deterministic candidate.
+inline Offer offer(double seconds, Kernel kernel, size_t workspace_bytes = 0) {
+  return {.candidates = {{.seconds = seconds,
+                          .workspace_bytes = workspace_bytes,
+                          .build = ready(std::move(kernel))}}};
+}
+
+// What a kernel in a replayed CUDA graph costs before it does any work.
+constexpr double kLaunchSeconds = 2e-6;
+
+// The estimate for one memory-bound launch that reaches this share of the device's bandwidth.
+inline double streaming_seconds(const Problem& problem, const Device& device,
+                                double efficiency = 1) {
+  return kLaunchSeconds + problem.bytes() / (device.bytes_per_second * efficiency);
+}
+
+}  // namespace cortado

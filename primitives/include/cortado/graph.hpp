@@ -1,0 +1,134 @@
+// Record problems in the order that they should seem to run, compile once, run many times.
+// Compiling fuses operations, picks engines and packs every intermediate tensor into one arena; on
+// a GPU the result is replayed as a CUDA graph. Every valid graph runs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "cortado/expression.hpp"
+#include "cortado/plan.hpp"
+
+namespace cortado {
+
+// A node that runs the caller's own function, with the addresses of its tensors in `Bindings`.
+struct Call {
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+  // On a GPU it is called once, under capture, and may only queue work on the stream.
+  std::function<void(const Bindings&, Stream&)> function;
+
+  static const Operation& operation();
+};
+
+// A buffer is virtual unless declared external: it lives in the arena from its first write to its
+// last read, or nowhere if fusion removes it. Work that reaches no external or kept buffer is
+// dropped. Buffers that are written once fuse best.
+class Graph {
+ public:
+  struct Node {
+    Problem problem;
+    std::string label;
+    int part = 0;
+  };
+
+  // The tensor's buffer is the caller's memory, bound at each run: parameters, inputs, results.
+  void external(const Tensor& tensor);
+  // The tensor's buffer lives in the arena but keeps its value to the end of the run, for
+  // inspection through Executable::address().
+  void keep(const Tensor& tensor);
+
+  // Names the nodes added from now on, in errors and reports. A framework gives the layer's name.
+  void set_label(std::string label) { label_ = std::move(label); }
+  // Throws if the problem is invalid.
+  void add(Problem problem);
+  // Starts a new part. Parts share one arena and run in order, but each can be launched on its own:
+  // forward and backward apart, say. Nothing is fused across a cut.
+  void cut() { ++part_; }
+
+  // Adds `y = formula` and returns y: a new tensor with the formula's sizes, and the axis order and
+  // (unless one is given) the type of the first of its largest tensors.
+  Tensor evaluate(const Expression& formula, DataType type = DataType::none);
+  // A view if the strides allow one, else a packed copy.
+  Tensor reshape(const Tensor& x, const Dims& sizes);
+
+  const std::vector<Node>& nodes() const { return nodes_; }
+  int parts() const { return part_ + 1; }
+  bool is_external(const Tensor& tensor) const;
+  bool is_kept(const Tensor& tensor) const;
+
+ private:
+  std::vector<Node> nodes_;
+  std::vector<uint64_t> external_;
+  std::vector<uint64_t> kept_;
+  std::string label_;
+  int part_ = 0;
+};
+
+struct GraphOptions {
+  // `plan.engine` is a preference here: a node that it cannot run takes the usual choice.
+  PlanOptions plan;
+  bool fuse = true;
+  bool reuse_memory = true;
+  // Work off the critical path, such as weight gradients, runs beside it where that is faster.
+  bool overlap = true;
+  // If the arena would be larger, activations are dropped and recomputed as far as needed. If even
+  // that is too large, Executable::arena_bytes() gives the least that was found.
+  size_t arena_limit = SIZE_MAX;
+};
+
+// One launch of a compiled graph.
+struct Step {
+  Problem problem;
+  Choice choice;
+  std::vector<std::string> labels;  // of the nodes that it stands for; the main one first
+  std::vector<std::string> notes;   // what was fused, and why more was not
+  int part = 0;
+  bool beside = false;      // runs on the second stream
+  bool recomputed = false;  // repeats an earlier step to save memory
+};
+
+// Where one buffer sits in the arena, and from which step to which.
+struct Placement {
+  std::string label;
+  size_t offset = 0;
+  size_t bytes = 0;
+  int first_step = 0;
+  int last_step = 0;
+};
+
+class Executable {
+ public:
+  // Allocates no tensor memory, and `device` may be a described one. Throws if a virtual tensor is
+  // read before it is written.
+  Executable(const Graph& graph, const Device& device, const GraphOptions& options = {});
+  Executable(Executable&&) noexcept;
+  Executable& operator=(Executable&&) noexcept;
+  ~Executable();
+
+  const std::vector<Step>& steps() const;
+  const std::vector<Placement>& placements() const;
+  size_t arena_bytes() const;
+
+  // Gives the external buffers and the arena (aligned to 256 bytes) their addresses. Executables
+  // that never run at once may share an arena. Binding again discards the captured CUDA graphs.
+  void bind(const Bindings& externals, void* arena);
+  // The address of an external or kept tensor.
+  void* address(const Tensor& tensor) const;
+
+  // Queues every part, or one.
+  void run(Stream& stream);
+  void run(Stream& stream, int part);
+  // Runs every step once, one after another, waits, and returns the seconds that each took.
+  std::vector<double> time_steps(Stream& stream);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace cortado

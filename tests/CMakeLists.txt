@@ -1,0 +1,20 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(cortado_test_support STATIC ${support_sources})
+target_include_directories(cortado_test_support PUBLIC .)
+target_link_libraries(cortado_test_support PUBLIC cortado_verify GTest::gtest GTest::gtest_main)
+
+# One program, build/test_<name>, from the C++ files under a folder. Further arguments are libraries.
+function(cortado_test_program name folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_executable(test_${name} ${sources})
+  # GoogleTest's macros are slow to optimise, and the tests' own code is never the hot part.
+  target_compile_options(test_${name} PRIVATE -O0)
+  target_link_libraries(test_${name} PRIVATE cortado_test_support ${ARGN})
+  gtest_discover_tests(test_${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    PROPERTIES ENVIRONMENT "CORTADO_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
+endfunction()
+
+cortado_test_program(primitives primitives)
