@@ -1,0 +1,36 @@
+// The three convolution problems under one set of names, so that one engine can serve them all.
+#pragma once
+
+#include "conv/shape.hpp"
+
+namespace cortado {
+
+enum class ConvPass { fprop, dgrad, wgrad };
+
+// x, w and y are named as in the forward pass: in the data gradient, x is dx and y is dy.
+struct ConvTask {
+  explicit ConvTask(const ConvForward& problem);
+  explicit ConvTask(const ConvBackwardData& problem);
+  explicit ConvTask(const ConvBackwardFilter& problem);
+
+  // The tensor that the pass writes.
+  const Tensor& result() const {
+    return pass == ConvPass::fprop ? y : pass == ConvPass::dgrad ? x : w;
+  }
+  // The least memory traffic. Pixels of x that no tap touches are not read.
+  double bytes() const;
+
+  ConvPass pass;
+  ConvShape shape;
+  Tensor x;
+  Tensor w;
+  Tensor y;
+  Math math;
+  float alpha;
+  float beta;
+  Tensor bias;
+  Tensor addend;
+  Activation activation = Activation::none;
+};
+
+}  // namespace cortado
