@@ -31,6 +31,8 @@ class Backend {
 
   virtual Handle create_event() = 0;
   virtual void record(void* event, void* stream) = 0;
+  // For use under capture, where record() only orders the captured work.
+  virtual void record_when_replayed(void* event, void* stream) { record(event, stream); }
   virtual bool reached(void* event) = 0;
   virtual void synchronize_event(void* event) = 0;
   virtual double seconds_between(void* start, void* end) = 0;

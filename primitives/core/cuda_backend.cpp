@@ -86,6 +86,11 @@ class CudaBackend final : public Backend {
   void record(void* event, void* stream) override {
     check_cuda(cudaEventRecord(as_event(event), as_stream(stream)), "cudaEventRecord");
   }
+  void record_when_replayed(void* event, void* stream) override {
+    check_cuda(
+        cudaEventRecordWithFlags(as_event(event), as_stream(stream), cudaEventRecordExternal),
+        "cudaEventRecord");
+  }
   bool reached(void* event) override {
     const cudaError_t status = cudaEventQuery(as_event(event));
     if (status != cudaErrorNotReady) check_cuda(status, "work on the GPU");

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/operation.hpp"
+#include "core/overlap.hpp"
 #include "core/require.hpp"
 
 namespace cortado {
@@ -39,21 +40,6 @@ class EachOperand final : public Fields {
   std::vector<Tensor> inputs_;
   std::vector<Tensor> replacements_;
 };
-
-// Exact for the layouts that slicing and permuting make; it may refuse other interleavings.
-bool overlaps_itself(const Tensor& tensor) {
-  std::vector<std::pair<int64_t, int64_t>> axes;
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    if (tensor.sizes[axis] > 1) axes.emplace_back(tensor.strides[axis], tensor.sizes[axis]);
-  }
-  std::ranges::sort(axes);
-  int64_t reach = 0;
-  for (const auto& [stride, size] : axes) {
-    if (stride <= reach) return tensor.count() > 0;
-    reach += (size - 1) * stride;
-  }
-  return false;
-}
 
 void require_well_formed(const Operand& operand) {
   const auto& [name, tensor, access] = operand;

@@ -1,0 +1,146 @@
+#include "conv/fused.hpp"
+
+#include "conv/sm90/engines.hpp"
+#include "core/build_config.hpp"
+#include "core/numeric.hpp"
+#include "core/operation.hpp"
+#include "core/require.hpp"
+
+namespace cortado {
+namespace {
+
+template <class Conv>
+void conv_fields(Conv& conv, Fields& fields) {
+  Problem problem = conv;
+  Conv::operation().fields(problem, fields);
+  conv = *problem.as<Conv>();
+}
+
+void require_mask(const Tensor& mask, const Tensor& image) {
+  if (!mask) return;
+  Dims sizes = image.sizes;
+  require(sizes[1] % 8 == 0, "a mask needs a multiple of 8 channels, not {}", sizes[1]);
+  sizes[1] /= 8;
+  require_tensor("mask", mask, DataType::u8, sizes);
+}
+
+// Calls f(element, the byte of the mask that holds its bit, the bit).
+template <class F>
+void for_each_bit(const Tensor& image, F f) {
+  const int64_t channels = image.sizes[1];
+  const int64_t pixels = image.count() / (image.sizes[0] * channels);
+  for (int64_t i = 0; i < image.count(); ++i) {
+    const int64_t plane = i / pixels;
+    f(i, plane / 8 * pixels + i % pixels, 1 << plane % 8);
+  }
+}
+
+// The sums and the mask are of the result as it is stored. Its unrounded values are put back after.
+template <class F>
+void with_rounded(const Tensor& result, Values& values, F f) {
+  const std::vector<double> exact = values[result];
+  for (double& value : values[result]) value = round_to(result.type, value);
+  f();
+  values[result] = exact;
+}
+
+void forward_fields(FusedConvForward& p, Fields& fields) {
+  conv_fields(p.conv, fields);
+  fields.output("mean", p.mean);
+  fields.output("variance", p.variance);
+  fields.output("mask", p.mask);
+}
+
+void validate_forward(const FusedConvForward& p) {
+  Problem(p.conv).validate();
+  if (p.mean || p.variance) Problem(Moments{p.conv.y, p.mean, p.variance}).validate();
+  require_mask(p.mask, p.conv.y);
+}
+
+void forward_reference(const FusedConvForward& p, Values& values) {
+  const Tensor& y = p.conv.y;
+  run_reference(p.conv, values);
+  with_rounded(y, values, [&] {
+    if (p.mean) run_reference(Moments{y, p.mean, p.variance}, values);
+    if (!p.mask) return;
+    const std::vector<double>& stored = values[y];
+    std::vector<double>& mask = values[p.mask];
+    mask.assign(mask.size(), 0);
+    for_each_bit(y, [&](int64_t i, int64_t byte, int bit) {
+      if (passes_gradient(p.conv.activation, static_cast<float>(stored[i]))) mask[byte] += bit;
+    });
+  });
+}
+
+BatchNormSums norm_sums(const FusedConvBackwardData& p) {
+  return {p.x, p.conv.dx, p.mean, p.variance, p.dscale, p.dshift, p.epsilon};
+}
+
+void backward_fields(FusedConvBackwardData& p, Fields& fields) {
+  conv_fields(p.conv, fields);
+  fields.input("mask", p.mask);
+  fields.input("x", p.x);
+  fields.input("mean", p.mean);
+  fields.input("variance", p.variance);
+  fields.output("dscale", p.dscale);
+  fields.output("dshift", p.dshift);
+  fields.setting("epsilon", p.epsilon);
+}
+
+void validate_backward(const FusedConvBackwardData& p) {
+  Problem(p.conv).validate();
+  require_mask(p.mask, p.conv.dx);
+  require_optional("dshift", p.dshift, DataType::f32, {p.conv.dx.sizes[1]});
+  if (p.x || p.mean || p.variance || p.dscale) Problem(norm_sums(p)).validate();
+}
+
+void backward_reference(const FusedConvBackwardData& p, Values& values) {
+  const Tensor& dx = p.conv.dx;
+  run_reference(p.conv, values);
+  std::vector<double>& g = values[dx];
+  if (p.mask) {
+    const std::vector<double>& mask = values[p.mask];
+    for_each_bit(dx, [&](int64_t i, int64_t byte, int bit) {
+      if ((static_cast<int>(mask[byte]) & bit) == 0) g[i] = 0;
+    });
+  }
+  with_rounded(dx, values, [&] {
+    if (p.x) return run_reference(norm_sums(p), values);
+    if (!p.dshift) return;
+    std::vector<double>& sums = values[p.dshift];
+    sums.assign(sums.size(), 0);
+    const size_t pixels = g.size() / (dx.sizes[0] * sums.size());
+    for (size_t i = 0; i < g.size(); ++i) sums[i / pixels % sums.size()] += g[i];
+  });
+}
+
+template <class P>
+Operation define_fused(const char* name, void (*fields)(P&, Fields&), void (*validate)(const P&),
+                       void (*reference)(const P&, Values&)) {
+  return define<P>({
+      .name = name,
+      .fields = fields,
+      .validate = validate,
+      .flops = [](const P& p) { return Problem(p.conv).flops(); },
+      .bytes = [](const P& p) { return sm90::Task(p).bytes(); },
+      .flop_rate = [](const P& /*p*/, const Device& device) { return device.tensor_flops; },
+      .reference = reference,
+      .engines = sm90::engines<P>(),
+  });
+}
+
+}  // namespace
+
+const Operation& FusedConvForward::operation() {
+  static const Operation op =
+      define_fused("conv_fprop_fused", forward_fields, validate_forward, forward_reference);
+  return op;
+}
+
+const Operation& FusedConvBackwardData::operation() {
+  static const Operation op =
+      define_fused("conv_dgrad_fused", backward_fields, validate_backward, backward_reference);
+  return op;
+}
+
+}  // namespace cortado

@@ -1,0 +1,217 @@
+// Compiling a graph, and running the result.
+#include <algorithm>
+#include <optional>
+
+#include "core/backend.hpp"
+#include "core/parallel.hpp"
+#include "core/require.hpp"
+#include "core/trace.hpp"
+#include "graph/fusion.hpp"
+#include "graph/recompute.hpp"
+#include "graph/schedule.hpp"
+
+namespace cortado {
+namespace {
+
+Schedule compile_within(const Graph& graph, const Device& device, const GraphOptions& options,
+                        std::optional<size_t> live_limit) {
+  Program program(graph, device, options);
+  program.drop_dead_nodes();
+  if (options.fuse) fuse(program);
+  if (live_limit) recompute_to_fit(program, *live_limit);
+  return make_schedule(program);
+}
+
+Schedule compile(const Graph& graph, const Device& device, const GraphOptions& options) {
+  Schedule best = compile_within(graph, device, options, std::nullopt);
+  if (!options.reuse_memory) return best;
+  // Packing leaves gaps, so the bytes that are live may have to go some way under the limit.
+  for (const double share : {1.0, 0.98, 0.95, 0.9, 0.8, 0.6, 0.0}) {
+    if (best.arena_bytes <= options.arena_limit) break;
+    const auto live_limit = static_cast<size_t>(share * static_cast<double>(options.arena_limit));
+    Schedule smaller = compile_within(graph, device, options, live_limit);
+    if (smaller.arena_bytes < best.arena_bytes) best = std::move(smaller);
+  }
+  return best;
+}
+
+}  // namespace
+
+struct Executable::State {
+  Device device;
+  PlanOptions plan_options;
+  Graph declarations;  // which buffers are external or kept
+  int parts = 1;
+  Schedule schedule;
+
+  // From bind() on.
+  std::vector<Plan> plans;
+  Bindings bindings;
+  std::byte* arena = nullptr;
+  bool bound = false;
+  std::vector<Stream> streams;           // the main one and the second, for capturing
+  std::vector<Backend::Replay> replays;  // by part; the last is all of them
+
+  void build_plans() {
+    std::vector<std::optional<Plan>> built(schedule.steps.size());
+    // Building may compile a kernel, which takes a core a tenth of a second. The steps are dealt
+    // out like cards, since those that compile come in runs.
+    const int64_t hands = device.is_cuda() ? cpu_threads() : 1;
+    parallel_for(hands, 1, [&](int64_t hand, int64_t end) {
+      for (; hand < end; ++hand) {
+        for (size_t i = hand; i < built.size(); i += hands) {
+          PlanOptions options = plan_options;
+          options.engine = schedule.steps[i].choice.name();
+          options.tune = false;
+          built[i].emplace(schedule.steps[i].problem, device, options);
+        }
+      }
+    });
+    for (std::optional<Plan>& plan : built) plans.push_back(std::move(*plan));
+  }
+
+  void run_step(int i, Stream& stream) const {
+    const ProfilerRange range(schedule.steps[i].labels[0]);
+    plans[i].run(bindings, arena + schedule.workspace_offsets[i], stream);
+  }
+
+  // Queues one part, or all for -1. A step on the second stream starts after all the main stream's
+  // earlier steps, and the main stream waits for it at its join.
+  void queue(int part, Stream& main) {
+    std::vector<std::pair<int, Event>> pending;  // each step's join and the event that follows it
+    const auto join_up_to = [&](int step) {
+      // The second stream runs in order, so its latest step that is due covers the earlier ones.
+      const auto due = std::find_if(pending.rbegin(), pending.rend(),
+                                    [&](const auto& entry) { return entry.first <= step; });
+      if (due == pending.rend()) return;
+      main.wait(due->second);
+      pending.erase(pending.begin(), due.base());
+    };
+    bool main_advanced = true;
+    for (int i = 0; i < std::ssize(plans); ++i) {
+      if (part >= 0 && schedule.steps[i].part != part) continue;
+      if (!schedule.steps[i].beside) {
+        join_up_to(i);
+        run_step(i, main);
+        main_advanced = true;
+        continue;
+      }
+      Stream& second = streams[1];
+      if (std::exchange(main_advanced, false)) {
+        Event fork(device);
+        fork.record(main);
+        second.wait(fork);
+      }
+      run_step(i, second);
+      pending.emplace_back(schedule.joins[i], Event(device)).second.record(second);
+    }
+    join_up_to(INT32_MAX);
+  }
+
+  void require_ready(const Stream& stream) const {
+    require(bound, "the graph has no addresses yet; call bind() before running it");
+    require(stream.device().kind == device.kind && stream.device().index == device.index,
+            "the graph is compiled for {}, but the stream is on {}", device.name,
+            stream.device().name);
+  }
+
+  void run(int part, Stream& stream) {
+    require_ready(stream);
+    const DeviceScope scope(device);
+    Backend::Replay& replay = replays[part < 0 ? parts : part];
+    if (!replay) replay = scope->capture(streams[0], [this, part](Stream& on) { queue(part, on); });
+    replay(stream);
+  }
+};
+
+Executable::Executable(const Graph& graph, const Device& device, const GraphOptions& options)
+    : state_(new State{.device = device,
+                       .plan_options = options.plan,
+                       .parts = graph.parts(),
+                       .schedule = compile(graph, device, options)}) {
+  for (const Graph::Node& node : graph.nodes()) {
+    for (const Operand& operand : node.problem.operands()) {
+      if (graph.is_external(operand.tensor)) state_->declarations.external(operand.tensor);
+      if (graph.is_kept(operand.tensor)) state_->declarations.keep(operand.tensor);
+    }
+  }
+}
+
+Executable::Executable(Executable&&) noexcept = default;
+Executable& Executable::operator=(Executable&&) noexcept = default;
+Executable::~Executable() = default;
+
+const std::vector<Step>& Executable::steps() const { return state_->schedule.steps; }
+const std::vector<Placement>& Executable::placements() const { return state_->schedule.placements; }
+size_t Executable::arena_bytes() const { return state_->schedule.arena_bytes; }
+
+void Executable::bind(const Bindings& externals, void* arena) {
+  State& state = *state_;
+  require(arena != nullptr || arena_bytes() == 0, "the graph needs an arena of {} bytes, not null",
+          arena_bytes());
+  Bindings bindings = externals;
+  for (const Step& step : steps()) {
+    for (const auto& [name, tensor, access] : step.problem.operands()) {
+      if (state.declarations.is_external(tensor)) {
+        require(externals.contains(tensor), "{}: {}'s {} is external but has no address; bind it",
+                step.labels[0], step.problem.name(), name);
+        continue;
+      }
+      const size_t offset =
+          state.schedule.offsets.at(tensor.buffer) + tensor.offset * size_of(tensor.type);
+      bindings.bind(tensor, static_cast<std::byte*>(arena) + offset);
+    }
+  }
+  if (state.streams.empty()) {
+    state.build_plans();
+    // The main stream is the critical path, so its blocks go first.
+    const DeviceScope scope(state.device);
+    for (const bool urgent : {true, false}) {
+      Handle handle = scope->create_stream(urgent);
+      state.streams.emplace_back(state.device, handle.get()).state().owned = handle;
+    }
+  }
+  state.bindings = std::move(bindings);
+  state.arena = static_cast<std::byte*>(arena);
+  state.replays.assign(state.parts + 1, nullptr);
+  state.bound = true;
+}
+
+void* Executable::address(const Tensor& tensor) const {
+  require(state_->bound, "the graph has no addresses yet; call bind() first");
+  require(!state_->schedule.offsets.contains(tensor.buffer) || state_->declarations.is_kept(tensor),
+          "{} is virtual, so its memory is reused; keep() it before compiling", to_string(tensor));
+  return state_->bindings[tensor];
+}
+
+void Executable::run(Stream& stream) { state_->run(-1, stream); }
+
+void Executable::run(Stream& stream, int part) {
+  require(part >= 0 && part < state_->parts, "the graph has {} parts, so no part {}", state_->parts,
+          part);
+  state_->run(part, stream);
+}
+
+std::vector<double> Executable::time_steps(Stream& stream) {
+  State& state = *state_;
+  state.require_ready(stream);
+  const DeviceScope scope(state.device);
+  const int count = static_cast<int>(steps().size());
+  std::vector<Handle> marks(count + 1);
+  for (Handle& mark : marks) mark = scope->create_event();
+  // Captured, so that the times hold none of the host's delays in launching.
+  const auto replay = scope->capture(state.streams[0], [&](Stream& on) {
+    for (int i = 0; i <= count; ++i) {
+      scope->record_when_replayed(marks[i].get(), on.native());
+      if (i < count) state.run_step(i, on);
+    }
+  });
+  replay(stream);
+  stream.synchronize();
+  std::vector<double> seconds(count);
+  for (int i = 0; i < count; ++i)
+    seconds[i] = scope->seconds_between(marks[i].get(), marks[i + 1].get());
+  return seconds;
+}
+
+}  // namespace cortado

@@ -1,0 +1,267 @@
+#include "graph/program.hpp"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "core/choice.hpp"
+#include "core/overlap.hpp"
+#include "core/require.hpp"
+
+namespace cortado {
+namespace {
+
+// Cost models of different operations disagree by this much, so a fusion gets the benefit of it.
+constexpr double kEstimateNoise = 1.1;
+
+template <class Range, class Value>
+bool contains(const Range& range, const Value& value) {
+  return std::ranges::find(range, value) != range.end();
+}
+
+void add_once(std::vector<std::string>& list, const std::string& item) {
+  if (!contains(list, item)) list.push_back(item);
+}
+
+bool conflicts_with_any(const Node& node, const Nodes& others) {
+  return std::ranges::any_of(others, [&](const Node* other) { return conflict(node, *other); });
+}
+
+Nodes in_order(Nodes nodes) {
+  std::ranges::sort(nodes, {}, &Node::position);
+  return nodes;
+}
+
+}  // namespace
+
+bool conflict(const Node& a, const Node& b) {
+  for (const Operand& first : a.operands) {
+    for (const Operand& second : b.operands) {
+      const bool written = first.access != Access::read || second.access != Access::read;
+      if (written && may_overlap(first.tensor, second.tensor)) return true;
+    }
+  }
+  return false;
+}
+
+Program::Program(const Graph& graph, Device device, const GraphOptions& options)
+    : graph_(graph), device_(std::move(device)), options_(options) {
+  for (const Graph::Node& recorded : graph.nodes()) {
+    Node node(recorded.problem);
+    node.labels = {recorded.label};
+    node.part = recorded.part;
+    for (const auto& [name, tensor, access] : node.operands) {
+      if (access == Access::write || is_external(tensor) || tensor.count() == 0) continue;
+      if (!writers(tensor).empty()) continue;
+      fail("{}{}{} reads {}, {}, which nothing has written; declare it external or write it first",
+           recorded.label, recorded.label.empty() ? "" : ": ", node.problem.name(), name,
+           to_string(tensor));
+    }
+    order_.push_back(&adopt(std::move(node)));
+  }
+  renumber();
+}
+
+Nodes Program::readers(const Tensor& tensor) const {
+  const auto uses = uses_.find(tensor.buffer);
+  return uses == uses_.end() ? Nodes{} : in_order(uses->second.readers);
+}
+
+Nodes Program::writers(const Tensor& tensor) const {
+  const auto uses = uses_.find(tensor.buffer);
+  return uses == uses_.end() ? Nodes{} : in_order(uses->second.writers);
+}
+
+Node* Program::writer(const Tensor& tensor) const {
+  if (!tensor || is_external(tensor)) return nullptr;
+  const Nodes all = writers(tensor);
+  if (all.size() != 1) return nullptr;
+  for (const Operand& operand : all[0]->operands) {
+    if (operand.tensor == tensor && operand.access == Access::write) return all[0];
+  }
+  return nullptr;
+}
+
+bool Program::read_only_by(const Tensor& tensor, const Nodes& nodes) const {
+  if (!is_private(tensor)) return false;
+  for (Node* reader : readers(tensor)) {
+    if (!contains(nodes, reader)) return false;
+    for (const Operand& operand : reader->operands) {
+      if (operand.tensor.buffer == tensor.buffer && operand.tensor != tensor) return false;
+    }
+  }
+  return true;
+}
+
+Node* Program::only_reader(const Tensor& tensor) const {
+  if (writer(tensor) == nullptr) return nullptr;
+  const Nodes all = readers(tensor);
+  return all.size() == 1 && read_only_by(tensor, all) ? all[0] : nullptr;
+}
+
+PlanOptions Program::plan_options(const Problem& problem) const {
+  PlanOptions plan = options_.plan;
+  if (!plan.engine.empty()) {
+    const std::vector<Choice> choices = list_choices(problem, device_, plan);
+    if (choices.empty() || !choices[0].declined.empty()) plan.engine.clear();
+  }
+  return plan;
+}
+
+Choice Program::estimate(const Problem& problem) const {
+  const std::vector<Choice> choices = list_choices(problem, device_, plan_options(problem));
+  if (choices.empty() || choices[0].declined == kOnlyByName) {
+    return {.declined = "it has no engine for this device"};
+  }
+  return choices[0];
+}
+
+const Choice& Program::estimate(Node& node) const {
+  if (!node.estimate) node.estimate = estimate(node.problem);
+  return *node.estimate;
+}
+
+std::string Program::objection(const Nodes& nodes, const std::vector<Problem>& problems) const {
+  const auto is_preferred = [&](const Choice& choice) {
+    return options_.plan.engine == choice.engine || options_.plan.engine == choice.name();
+  };
+  double apart = 0;
+  bool preferred_apart = false;
+  for (Node* node : nodes) {
+    if (node->part != nodes[0]->part) return "they are in different parts";
+    apart += estimate(*node).seconds;
+    preferred_apart |= is_preferred(estimate(*node));
+  }
+  double fused = 0;
+  bool preferred_fused = false;
+  for (const Problem& problem : problems) {
+    try {
+      const Choice choice = estimate(problem);
+      if (!choice.declined.empty()) return choice.declined;
+      fused += choice.seconds;
+      preferred_fused |= is_preferred(choice);
+    } catch (const Error& error) {
+      return error.what();  // valid parts can make an invalid whole: too many inputs, say
+    }
+  }
+  if (preferred_apart && !preferred_fused) return options_.plan.engine + " cannot run the whole";
+  if (fused <= kEstimateNoise * apart) return "";
+  return fmt::format("it would take {:.1f} us, against {:.1f} us apart", fused * 1e6, apart * 1e6);
+}
+
+bool Program::replace(const Nodes& nodes, const std::vector<Problem>& problems,
+                      const std::string& what) {
+  const auto refuse = [&](const std::string& why) {
+    add_once(nodes[0]->notes, "did not fuse " + what + ": " + why);
+    return false;
+  };
+  // Of the other nodes in the span, those that must follow a replaced one go after the new nodes,
+  // and the rest before.
+  const Nodes sorted = in_order(nodes);
+  const int first = sorted.front()->position;
+  const int last = sorted.back()->position;
+  Nodes passed;
+  Nodes before;
+  Nodes after;
+  for (int position = first; position <= last; ++position) {
+    Node* node = order_[position];
+    if (contains(nodes, node)) {
+      if (conflicts_with_any(*node, after)) return refuse("other work must run between them");
+      passed.push_back(node);
+    } else {
+      const bool follows = conflicts_with_any(*node, passed) || conflicts_with_any(*node, after);
+      (follows ? after : before).push_back(node);
+    }
+  }
+  if (const std::string why = objection(nodes, problems); !why.empty()) return refuse(why);
+
+  for (const Problem& problem : problems) {
+    Node fused(problem);
+    fused.part = nodes[0]->part;
+    for (const Node* node : nodes) {
+      for (const std::string& label : node->labels) add_once(fused.labels, label);
+      for (const std::string& note : node->notes) {
+        if (note.starts_with("fused")) add_once(fused.notes, note);
+      }
+    }
+    add_once(fused.notes, "fused " + what);
+    before.push_back(&adopt(std::move(fused)));
+  }
+  for (Node* node : nodes) {
+    index(*node, false);
+    node->position = -1;
+  }
+  before.insert(before.end(), after.begin(), after.end());
+  const auto span = order_.erase(order_.begin() + first, order_.begin() + last + 1);
+  order_.insert(span, before.begin(), before.end());
+  renumber();
+  return true;
+}
+
+void Program::edit(Node& node, const Problem& problem) {
+  index(node, false);
+  node.problem = problem;
+  node.operands = problem.operands();
+  node.estimate.reset();
+  index(node, true);
+}
+
+void Program::erase(Node& node) {
+  index(node, false);
+  order_.erase(order_.begin() + node.position);
+  node.position = -1;
+  renumber();
+}
+
+Node& Program::insert(int position, Node node) {
+  Node& added = adopt(std::move(node));
+  order_.insert(order_.begin() + position, &added);
+  renumber();
+  return added;
+}
+
+void Program::drop_dead_nodes() {
+  std::unordered_set<uint64_t> needed;
+  for (int position = static_cast<int>(order_.size()) - 1; position >= 0; --position) {
+    Node& node = *order_[position];
+    bool writes = false;
+    bool wanted = false;
+    for (const auto& [name, tensor, access] : node.operands) {
+      if (access == Access::read) continue;
+      writes = true;
+      wanted |= !is_private(tensor) || needed.contains(tensor.buffer);
+    }
+    if (writes && !wanted) {  // a Call with no outputs is there for its side effects
+      erase(node);
+      continue;
+    }
+    for (const Operand& operand : node.operands) {
+      if (operand.access != Access::write) needed.insert(operand.tensor.buffer);
+    }
+  }
+}
+
+Node& Program::adopt(Node node) {
+  Node& stored = *storage_.emplace_back(std::make_unique<Node>(std::move(node)));
+  index(stored, true);
+  return stored;
+}
+
+void Program::index(Node& node, bool present) {
+  const auto note = [&](Nodes& list) {
+    std::erase(list, &node);
+    if (present) list.push_back(&node);
+  };
+  for (const Operand& operand : node.operands) {
+    Uses& uses = uses_[operand.tensor.buffer];
+    if (operand.access != Access::write) note(uses.readers);
+    if (operand.access != Access::read) note(uses.writers);
+  }
+}
+
+void Program::renumber() {
+  for (size_t position = 0; position < order_.size(); ++position) {
+    order_[position]->position = static_cast<int>(position);
+  }
+}
+
+}  // namespace cortado

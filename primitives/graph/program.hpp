@@ -1,0 +1,99 @@
+// A graph while it is being compiled: a list of nodes that the passes inspect and rewrite.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "cortado/graph.hpp"
+
+namespace cortado {
+
+struct Node {
+  explicit Node(Problem from) : problem(std::move(from)), operands(problem.operands()) {}
+
+  Problem problem;
+  std::vector<Operand> operands;
+  std::vector<std::string> labels;
+  std::vector<std::string> notes;
+  int part = 0;
+  int position = 0;  // in Program::nodes(); -1 once the node has been replaced
+  bool recomputed = false;
+  std::optional<Choice> estimate;  // see Program::estimate()
+
+  template <class P>
+  const P* as() const {
+    return problem.as<P>();
+  }
+};
+
+using Nodes = std::vector<Node*>;
+
+// True if running the two in the other order, or at once, could change a result.
+bool conflict(const Node& a, const Node& b);
+
+class Program {
+ public:
+  // Throws if a virtual tensor is read before it is written.
+  Program(const Graph& graph, Device device, const GraphOptions& options);
+
+  const Device& device() const { return device_; }
+  const GraphOptions& options() const { return options_; }
+  const Nodes& nodes() const { return order_; }
+
+  bool is_external(const Tensor& tensor) const { return graph_.is_external(tensor); }
+  // Neither external nor kept, so nobody can tell whether it was ever stored.
+  bool is_private(const Tensor& tensor) const {
+    return !graph_.is_external(tensor) && !graph_.is_kept(tensor);
+  }
+
+  // The nodes that read or write any part of the tensor's buffer, in order.
+  Nodes readers(const Tensor& tensor) const;
+  Nodes writers(const Tensor& tensor) const;
+  // The node that writes exactly this view, if the buffer is virtual and nothing else writes it.
+  Node* writer(const Tensor& tensor) const;
+  // True if the tensor is private and only these nodes read its buffer, always through this view.
+  bool read_only_by(const Tensor& tensor, const Nodes& nodes) const;
+  // The one node for which read_only_by() holds, or null.
+  Node* only_reader(const Tensor& tensor) const;
+
+  // The options to plan a problem with: the graph's, less an engine that cannot run it.
+  PlanOptions plan_options(const Problem& problem) const;
+  // The cost model's pick; `declined` is set if nothing can run the problem.
+  Choice estimate(const Problem& problem) const;
+  const Choice& estimate(Node& node) const;
+
+  // Puts the problems, one after another, in place of the nodes, moving other nodes aside as
+  // needed. Changes nothing and returns false if no order allows that, no engine can run them or
+  // they would be slower; the first node then notes why. `what` says what is being fused.
+  bool replace(const Nodes& nodes, const std::vector<Problem>& problems, const std::string& what);
+  // Changes one node's problem, with none of those checks.
+  void edit(Node& node, const Problem& problem);
+  void erase(Node& node);
+  // Adds a node before the one now at `position`.
+  Node& insert(int position, Node node);
+  // Erases work that reaches no external or kept buffer.
+  void drop_dead_nodes();
+
+ private:
+  struct Uses {
+    Nodes readers;
+    Nodes writers;
+  };
+
+  Node& adopt(Node node);
+  void index(Node& node, bool present);
+  void renumber();
+  std::string objection(const Nodes& nodes, const std::vector<Problem>& problems) const;
+
+  const Graph& graph_;
+  Device device_;
+  GraphOptions options_;
+  std::vector<std::unique_ptr<Node>> storage_;  // replaced nodes too, so that pointers stay valid
+  Nodes order_;
+  std::unordered_map<uint64_t, Uses> uses_;  // by buffer
+};
+
+}  // namespace cortado

@@ -1,0 +1,13 @@
+// Trading time for memory.
+#pragma once
+
+#include "graph/program.hpp"
+
+namespace cortado {
+
+// Brings the bytes that are live at any one step down to `limit`, or as near as it can. A tensor
+// with a long wait between two uses, such as an activation between the forward and the backward
+// pass, is freed, and the node that made it runs again. No result changes by a bit.
+void recompute_to_fit(Program& program, size_t limit);
+
+}  // namespace cortado

@@ -1,0 +1,127 @@
+#include "graph/schedule.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/choice.hpp"
+#include "core/numeric.hpp"
+#include "core/require.hpp"
+
+namespace cortado {
+namespace {
+
+constexpr size_t kArenaAlignment = 256;
+// The main stream waits for a step on the second stream at most this many of its own steps later.
+// Until then the step's inputs cannot be freed.
+constexpr int kLongestLead = 6;
+
+// A step this long fills the chip, so running it beside another gains nothing and holds memory.
+double longest_beside() {
+  const char* setting = std::getenv("CORTADO_BESIDE_US");
+  return (setting == nullptr ? 60 : std::atof(setting)) * 1e-6;
+}
+
+// Moves to the second stream each short step that the main stream will not need for a while.
+// Works backwards, so that a chain of such steps moves as a whole.
+void choose_streams(const Nodes& nodes, Schedule& schedule) {
+  std::vector<Step>& steps = schedule.steps;
+  const int count = static_cast<int>(steps.size());
+  for (int i = count - 1; i >= 0; --i) {
+    if (steps[i].choice.seconds > longest_beside() || nodes[i]->as<Call>() != nullptr) continue;
+    int lead = 0;
+    int join = i + 1;
+    for (; join < count && steps[join].part == steps[i].part && lead < kLongestLead; ++join) {
+      if (steps[join].beside) continue;
+      if (conflict(*nodes[i], *nodes[join])) break;
+      ++lead;
+    }
+    steps[i].beside = lead >= 3;
+    schedule.joins[i] = join;
+  }
+}
+
+void place_buffers(const Program& program, Schedule& schedule) {
+  const Nodes& nodes = program.nodes();
+  const int end = static_cast<int>(nodes.size()) - 1;
+  const bool reuse = program.options().reuse_memory;
+  std::vector<Placement>& placements = schedule.placements;
+  std::unordered_map<uint64_t, size_t> of_buffer;
+  std::vector<size_t> of_workspace(nodes.size());
+  for (int i = 0; i <= end; ++i) {
+    const Step& step = schedule.steps[i];
+    const int until = step.beside ? schedule.joins[i] - 1 : i;
+    for (const auto& [name, tensor, access] : nodes[i]->operands) {
+      if (program.is_external(tensor)) continue;
+      const auto [entry, fresh] = of_buffer.try_emplace(tensor.buffer, placements.size());
+      if (fresh)
+        placements.push_back({.label = step.labels[0] + " " + name, .first_step = reuse ? i : 0});
+      Placement& placement = placements[entry->second];
+      placement.bytes =
+          std::max(placement.bytes, tensor.offset * size_of(tensor.type) + tensor.bytes());
+      placement.last_step =
+          reuse && program.is_private(tensor) ? std::max(placement.last_step, until) : end;
+    }
+    if (step.choice.workspace_bytes == 0) continue;
+    of_workspace[i] = placements.size();
+    placements.push_back({step.labels[0] + " workspace", 0, step.choice.workspace_bytes, i, until});
+  }
+  schedule.arena_bytes = pack(placements);
+  for (const auto& [buffer, placement] : of_buffer)
+    schedule.offsets[buffer] = placements[placement].offset;
+  for (int i = 0; i <= end; ++i) {
+    const bool needed = schedule.steps[i].choice.workspace_bytes > 0;
+    schedule.workspace_offsets.push_back(needed ? placements[of_workspace[i]].offset : 0);
+  }
+}
+
+}  // namespace
+
+// Largest first, each at the lowest offset where it fits.
+size_t pack(std::vector<Placement>& placements) {
+  std::vector<Placement*> waiting;
+  waiting.reserve(placements.size());
+  for (Placement& placement : placements) waiting.push_back(&placement);
+  std::ranges::stable_sort(waiting, std::greater(), [](const Placement* p) {
+    return std::pair(p->bytes, p->last_step - p->first_step);
+  });
+  std::vector<const Placement*> placed;  // by offset
+  size_t total = 0;
+  for (Placement* next : waiting) {
+    const size_t bytes = round_up(next->bytes, kArenaAlignment);
+    next->offset = 0;
+    for (const Placement* other : placed) {
+      if (other->last_step < next->first_step || next->last_step < other->first_step) continue;
+      if (other->offset >= next->offset + bytes) break;
+      next->offset =
+          std::max(next->offset, other->offset + round_up(other->bytes, kArenaAlignment));
+    }
+    placed.insert(std::ranges::upper_bound(placed, next->offset, {}, &Placement::offset), next);
+    require(next->offset + bytes < size_t{1} << 62, "the graph needs more than 2^62 bytes");
+    total = std::max(total, next->offset + bytes);
+  }
+  return total;
+}
+
+Schedule make_schedule(Program& program) {
+  Schedule schedule;
+  for (Node* node : program.nodes()) {
+    Choice choice = program.estimate(*node);
+    if (program.options().plan.tune || !choice.declined.empty()) {
+      choice = choose(node->problem, program.device(), program.plan_options(node->problem)).choice;
+    }
+    schedule.steps.push_back({.problem = node->problem,
+                              .choice = choice,
+                              .labels = node->labels,
+                              .notes = node->notes,
+                              .part = node->part,
+                              .recomputed = node->recomputed});
+  }
+  schedule.joins.resize(schedule.steps.size());
+  if (program.device().is_cuda() && program.options().overlap) {
+    choose_streams(program.nodes(), schedule);
+  }
+  place_buffers(program, schedule);
+  return schedule;
+}
+
+}  // namespace cortado
