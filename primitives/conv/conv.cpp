@@ -114,7 +114,14 @@ Engine<P> task_engine(const char* name, DeviceKind kind,
 
 template <class P>
 std::vector<Engine<P>> engines() {
-  return {};
+  return {
+#if CORTADO_WITH_CUDA
+      task_engine<P>("sm80", DeviceKind::cuda, conv::sm80_engine),
+      task_engine<P>("direct", DeviceKind::cuda, conv::direct_engine),
+      task_engine<P>("general", DeviceKind::cuda, conv::general_engine),
+#endif
+      task_engine<P>("cpu", DeviceKind::cpu, conv::cpu_engine),
+  };
 }
 
 template <class P>

@@ -1,7 +1,17 @@
-// The convolution engines that serve all three passes.
+// The convolution engines that are written for a ConvTask. docs/convolution.md describes them.
 #pragma once
 
 #include "conv/task.hpp"
 #include "core/engine.hpp"
 
-namespace cortado {}  // namespace cortado
+namespace cortado::conv {
+
+Offer cpu_engine(const ConvTask& task, const Device& device);
+Offer im2col_engine(const ConvTask& task, const Device& device);
+
+// In builds with CUDA.
+Offer sm80_engine(const ConvTask& task, const Device& device);
+Offer direct_engine(const ConvTask& task, const Device& device);
+Offer general_engine(const ConvTask& task, const Device& device);
+
+}  // namespace cortado::conv

@@ -66,4 +66,11 @@ double ConvTask::bytes() const {
          element_bytes(addend) + (beta != 0 ? element_bytes(result()) : 0);
 }
 
+bool ConvTask::has_32_bit_offsets() const {
+  const auto fits = [](const Tensor& tensor) {
+    return !tensor || std::max(tensor.extent(), tensor.count()) <= INT32_MAX;
+  };
+  return fits(x) && fits(w) && fits(y) && fits(addend);
+}
+
 }  // namespace cortado

@@ -17,8 +17,13 @@ struct ConvTask {
   const Tensor& result() const {
     return pass == ConvPass::fprop ? y : pass == ConvPass::dgrad ? x : w;
   }
+  // The image that the filter slides over, and the other one. See implicit_gemm.hpp.
+  const Tensor& source() const { return pass == ConvPass::dgrad ? y : x; }
+  const Tensor& target() const { return pass == ConvPass::dgrad ? x : y; }
   // The least memory traffic. Pixels of x that no tap touches are not read.
   double bytes() const;
+  // Whether every tensor's offsets and count of elements stay below 2^31.
+  bool has_32_bit_offsets() const;
 
   ConvPass pass;
   ConvShape shape;

@@ -1,0 +1,49 @@
+// 32-bit geometry for kernels that take one or two spatial axes.
+#pragma once
+
+#include <algorithm>
+
+#include "conv/implicit_gemm.hpp"
+#include "core/kernel.cuh"
+
+namespace cortado::conv::direct {
+
+// Whether the depth axis is absent in effect, and coordinates leave room to spare in an int.
+inline bool is_planar(const ConvShape& shape) {
+  const auto padded = [&](int axis) {
+    return shape.input[axis] + shape.pad[axis] + shape.pad_after[axis];
+  };
+  const auto moderate = [&](int axis) {
+    return padded(axis) < (1 << 28) && shape.stride[axis] < 256 && shape.dilation[axis] < 256;
+  };
+  return padded(0) == 1 && moderate(1) && moderate(2);
+}
+
+// In elements. Sums wrap, so a term may stand for a negative number.
+struct PlaneStrides {
+  PlaneStrides() = default;
+  explicit PlaneStrides(const ConvStrides& strides)
+      : outer(strides.outer),
+        channel(strides.channel),
+        h(strides.spatial[1]),
+        w(strides.spatial[2]) {}
+
+  CORTADO_DEVICE uint32_t at(uint32_t n, uint32_t y, uint32_t x) const {
+    return n * outer + y * h + x * w;
+  }
+
+  uint32_t outer, channel, h, w;
+};
+
+CORTADO_DEVICE bool within(int place, int size) {
+  return static_cast<uint32_t>(place) < static_cast<uint32_t>(size);
+}
+
+// How many blocks of each kind to launch, where `slots` blocks run at once and each of `kinds`
+// kinds of block needs its own weights. Blocks stay, and take every `workers`-th item.
+inline int64_t count_workers(int64_t items, int64_t kinds, int64_t slots) {
+  const int64_t most = std::clamp<int64_t>(slots / kinds, 1, items);
+  return ceil_div(items, ceil_div(items, most));
+}
+
+}  // namespace cortado::conv::direct

@@ -1,0 +1,42 @@
+// The addresses of a running convolution, and what it does with each finished sum.
+#pragma once
+
+#include "conv/task.hpp"
+#include "core/engine.hpp"
+
+namespace cortado::conv {
+
+// Plain data, which a kernel can take by value. The names are implicit_gemm.hpp's.
+struct ConvOperands {
+  ConvOperands(const ConvTask& task, const Arguments& arguments)
+      : source(address(task.source(), arguments)),
+        filter(address(task.w, arguments)),
+        target(address(task.target(), arguments)),
+        addend(address(task.addend, arguments)),
+        bias(arguments.data<float>(task.bias)),
+        bias_stride(task.bias ? task.bias.strides[0] : 0),
+        type(task.x.type),
+        filter_type(task.w.type),
+        alpha(task.alpha),
+        beta(task.beta),
+        activation(task.activation) {}
+
+  const void* source;
+  void* filter;
+  void* target;
+  const void* addend;  // or null, as is bias
+  const float* bias;
+  int64_t bias_stride;
+  DataType type;
+  DataType filter_type;  // differs only for an f32 weight gradient
+  float alpha;
+  float beta;
+  Activation activation;
+
+ private:
+  static void* address(const Tensor& tensor, const Arguments& arguments) {
+    return tensor && tensor.count() > 0 ? arguments.data(tensor) : nullptr;
+  }
+};
+
+}  // namespace cortado::conv
