@@ -1,5 +1,12 @@
 #include "core/operation.hpp"
 #include "cortado/conv.hpp"
+#include "cortado/index.hpp"
+#include "cortado/matmul.hpp"
+#include "cortado/norm.hpp"
+#include "cortado/optimizer.hpp"
+#include "cortado/pointwise.hpp"
+#include "cortado/pool.hpp"
+#include "cortado/softmax.hpp"
 
 namespace cortado {
 
@@ -7,6 +14,26 @@ const std::vector<const Operation*>& all_operations() {
   static const std::vector<const Operation*> kOperations = {
       // clang-format off
       &ConvForward::operation(), &ConvBackwardData::operation(), &ConvBackwardFilter::operation(),
+      &Pointwise::operation(),
+      &Reduce::operation(),
+      &CheckRange::operation(),
+      &PoolForward::operation(),
+      &PoolBackward::operation(),
+      &Moments::operation(),
+      &BatchNormForward::operation(),
+      &BatchNormSums::operation(),
+      &BatchNormBackward::operation(),
+      &LrnForward::operation(),
+      &LrnBackward::operation(),
+      &SoftmaxForward::operation(),
+      &SoftmaxBackward::operation(),
+      &CrossEntropyForward::operation(),
+      &CrossEntropyBackward::operation(),
+      &Matmul::operation(),
+      &Gather::operation(),
+      &GatherBackward::operation(),
+      &TopK::operation(),
+      &Update::operation(),
       // clang-format on
   };
   return kOperations;

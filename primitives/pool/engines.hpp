@@ -1,0 +1,19 @@
+// The engines of pooling. "cpu" and "general" take everything; "nhwc" takes 1-D and 2-D
+// channels-last tensors whose channels can be moved eight at a time.
+#pragma once
+
+#include "core/engine.hpp"
+#include "cortado/pool.hpp"
+
+namespace cortado::pool {
+
+Offer cpu_forward(const PoolForward& p, const Device& device);
+Offer cpu_backward(const PoolBackward& p, const Device& device);
+
+Offer nhwc_forward(const PoolForward& p, const Device& device);
+Offer nhwc_backward(const PoolBackward& p, const Device& device);
+
+Offer general_forward(const PoolForward& p, const Device& device);
+Offer general_backward(const PoolBackward& p, const Device& device);
+
+}  // namespace cortado::pool
