@@ -3,6 +3,7 @@
 #include "conv/reference.hpp"
 #include "core/build_config.hpp"
 #include "core/operation.hpp"
+#include "core/overlap.hpp"
 #include "core/require.hpp"
 
 namespace cortado {
@@ -67,20 +68,25 @@ void validate_sizes(Named x, Named w, Named y, const ConvGeometry& geometry) {
   }
 }
 
-// Views of one buffer may lie side by side or interleave, so only a shared first element is sure
-// to be an overlap.
 void require_apart(Named output, Named input) {
-  require(output.tensor.count() == 0 || input.tensor.count() == 0 ||
-              output.tensor.buffer != input.tensor.buffer ||
-              output.tensor.offset != input.tensor.offset,
+  require(!may_overlap(output.tensor, input.tensor),
           "{} overlaps {}; a convolution cannot run in place", output.name, input.name);
+}
+
+// Each element of the addend is read just before the output's is written, so the two may be one.
+void validate_extras(Named output, const Tensor& bias, const Tensor& addend) {
+  require_optional("bias", bias, DataType::f32, {output.tensor.sizes[1]});
+  require_optional("addend", addend, output.tensor.type, output.tensor.sizes);
+  require(!addend || !may_overlap(output.tensor, addend) ||
+              (addend.offset == output.tensor.offset && addend.strides == output.tensor.strides),
+          "addend overlaps {} in part; it must be the same view or lie apart", output.name);
+  if (bias) require_apart(output, {"bias", bias});
 }
 
 void validate_fprop(const ConvForward& p) {
   validate_sizes({"x", p.x}, {"w", p.w}, {"y", p.y}, p.geometry);
   require_tensor("w", p.w, p.x.type, p.w.sizes);
-  require_optional("bias", p.bias, DataType::f32, {p.y.sizes[1]});
-  require_optional("addend", p.addend, p.y.type, p.y.sizes);
+  validate_extras({"y", p.y}, p.bias, p.addend);
   require_apart({"y", p.y}, {"x", p.x});
   require_apart({"y", p.y}, {"w", p.w});
 }
@@ -88,8 +94,7 @@ void validate_fprop(const ConvForward& p) {
 void validate_dgrad(const ConvBackwardData& p) {
   validate_sizes({"dx", p.dx}, {"w", p.w}, {"dy", p.dy}, p.geometry);
   require_tensor("w", p.w, p.dx.type, p.w.sizes);
-  require_optional("bias", p.bias, DataType::f32, {p.dx.sizes[1]});
-  require_optional("addend", p.addend, p.dx.type, p.dx.sizes);
+  validate_extras({"dx", p.dx}, p.bias, p.addend);
   require_apart({"dx", p.dx}, {"dy", p.dy});
   require_apart({"dx", p.dx}, {"w", p.w});
 }

@@ -57,6 +57,13 @@ ConvTask::ConvTask(const ConvBackwardFilter& problem)
       alpha(problem.alpha),
       beta(problem.beta) {}
 
+std::optional<ConvTask> ConvTask::of(const Problem& problem) {
+  if (const auto* forward = problem.as<ConvForward>()) return ConvTask(*forward);
+  if (const auto* data = problem.as<ConvBackwardData>()) return ConvTask(*data);
+  if (const auto* filter = problem.as<ConvBackwardFilter>()) return ConvTask(*filter);
+  return std::nullopt;
+}
+
 double ConvTask::bytes() const {
   double x_bytes = element_bytes(x);
   if (pass != ConvPass::dgrad) {

@@ -1,6 +1,8 @@
 // The three convolution problems under one set of names, so that one engine can serve them all.
 #pragma once
 
+#include <optional>
+
 #include "conv/shape.hpp"
 
 namespace cortado {
@@ -12,6 +14,8 @@ struct ConvTask {
   explicit ConvTask(const ConvForward& problem);
   explicit ConvTask(const ConvBackwardData& problem);
   explicit ConvTask(const ConvBackwardFilter& problem);
+  // Nothing for a problem of another operation.
+  static std::optional<ConvTask> of(const Problem& problem);
 
   // The tensor that the pass writes.
   const Tensor& result() const {

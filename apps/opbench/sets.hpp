@@ -1,0 +1,30 @@
+// The named sets of convolutions.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cortado/problem.hpp"
+
+namespace cortado::opbench {
+
+// One problem to measure.
+struct Entry {
+  std::string set;
+  std::string name;
+  std::string line;
+  int count = 1;             // how many of the net's layers have this shape
+  bool first_layer = false;  // it reads the net's input
+};
+
+struct SetOptions {
+  DataType type = DataType::bf16;
+  Math math = Math::exact;
+  int64_t batch = 0;  // 0 for the set's own
+};
+
+std::vector<std::string> set_names();
+// Every pass of every layer, except that a net's first layer has no data gradient.
+std::vector<Entry> list_set(const std::string& name, const SetOptions& options);
+
+}  // namespace cortado::opbench
