@@ -7,6 +7,7 @@
 #include "cortado/pointwise.hpp"
 #include "cortado/pool.hpp"
 #include "cortado/softmax.hpp"
+#include "pool/normalized_pool.hpp"
 
 namespace cortado {
 
@@ -19,6 +20,8 @@ const std::vector<const Operation*>& all_operations() {
       &CheckRange::operation(),
       &PoolForward::operation(),
       &PoolBackward::operation(),
+      &NormalizedPoolForward::operation(),
+      &NormalizedPoolBackward::operation(),
       &Moments::operation(),
       &BatchNormForward::operation(),
       &BatchNormSums::operation(),

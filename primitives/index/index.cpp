@@ -127,13 +127,17 @@ void top_k_reference(const TopK& p, Values& values) {
 }  // namespace
 
 const Operation& Gather::operation() {
-  static const Operation op = define<Gather>({.name = "gather",
-                                              .fields = gather_fields,
-                                              .validate = validate_gather,
-                                              .reference = gather_reference,
-                                              .engines = {
-                                                  {"cpu", DeviceKind::cpu, lookup::cpu_gather},
-                                              }});
+  static const Operation op =
+      define<Gather>({.name = "gather",
+                      .fields = gather_fields,
+                      .validate = validate_gather,
+                      .reference = gather_reference,
+                      .engines = {
+                          {"cpu", DeviceKind::cpu, lookup::cpu_gather},
+#if CORTADO_WITH_CUDA
+                          {"general", DeviceKind::cuda, lookup::general_gather},
+#endif
+                      }});
   return op;
 }
 
@@ -145,18 +149,25 @@ const Operation& GatherBackward::operation() {
                               .reference = gather_backward_reference,
                               .engines = {
                                   {"cpu", DeviceKind::cpu, lookup::cpu_gather_backward},
+#if CORTADO_WITH_CUDA
+                                  {"general", DeviceKind::cuda, lookup::general_gather_backward},
+#endif
                               }});
   return op;
 }
 
 const Operation& TopK::operation() {
-  static const Operation op = define<TopK>({.name = "top_k",
-                                            .fields = top_k_fields,
-                                            .validate = validate_top_k,
-                                            .reference = top_k_reference,
-                                            .engines = {
-                                                {"cpu", DeviceKind::cpu, lookup::cpu_top_k},
-                                            }});
+  static const Operation op =
+      define<TopK>({.name = "top_k",
+                    .fields = top_k_fields,
+                    .validate = validate_top_k,
+                    .reference = top_k_reference,
+                    .engines = {
+                        {"cpu", DeviceKind::cpu, lookup::cpu_top_k},
+#if CORTADO_WITH_CUDA
+                        {"general", DeviceKind::cuda, lookup::general_top_k},
+#endif
+                    }});
   return op;
 }
 

@@ -10,7 +10,7 @@ Offer cpu_matmul(const Matmul& p, const Device& device);
 Offer cublas_matmul(const Matmul& p, const Device& device);
 Offer general_matmul(const Matmul& p, const Device& device);
 
-// Applies beta, bias, addend and activation to `products`: alpha * a b as packed f32 on the GPU.
+// Makes c on the GPU from `products`, which is a b as packed f32; null stands for zeros.
 void finish_products(const Matmul& p, const float* products, const Arguments& arguments);
 
 // One operand as a batch of matrices. Plain data, which a kernel can take by value.

@@ -1,6 +1,7 @@
 // Matrix products: fields, checks and reference.
 #include "core/build_config.hpp"
 #include "core/operation.hpp"
+#include "core/overlap.hpp"
 #include "core/require.hpp"
 #include "matmul/engines.hpp"
 
@@ -42,7 +43,8 @@ void validate(const Matmul& p) {
     check((a[axis] == c[axis] || a[axis] == 1) && (b[axis] == c[axis] || b[axis] == 1),
           "each batch axis of a and b must be c's or 1");
   }
-  require(p.c != p.a && p.c != p.b, "c is also a factor; give it a buffer of its own");
+  require(!may_overlap(p.c, p.a) && !may_overlap(p.c, p.b),
+          "c overlaps a factor; give it a buffer of its own");
   require_optional("bias", p.bias, DataType::f32, {c.back()});
   require_optional("addend", p.addend, p.c.type, c);
 }
@@ -105,15 +107,20 @@ matmul::Matrices::Matrices(const Tensor& tensor, const Tensor& c, void* data) {
 }
 
 const Operation& Matmul::operation() {
-  static const Operation op = define<Matmul>({.name = "matmul",
-                                              .fields = fields,
-                                              .validate = validate,
-                                              .flops = flops,
-                                              .flop_rate = flop_rate,
-                                              .reference = reference,
-                                              .engines = {
-                                                  {"cpu", DeviceKind::cpu, matmul::cpu_matmul},
-                                              }});
+  static const Operation op =
+      define<Matmul>({.name = "matmul",
+                      .fields = fields,
+                      .validate = validate,
+                      .flops = flops,
+                      .flop_rate = flop_rate,
+                      .reference = reference,
+                      .engines = {
+                          {"cpu", DeviceKind::cpu, matmul::cpu_matmul},
+#if CORTADO_WITH_CUDA
+                          {"cublas", DeviceKind::cuda, matmul::cublas_matmul},
+                          {"general", DeviceKind::cuda, matmul::general_matmul},
+#endif
+                      }});
   return op;
 }
 

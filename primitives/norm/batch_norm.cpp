@@ -195,13 +195,18 @@ void backward_reference(const BatchNormBackward& p, Values& values) {
 }  // namespace
 
 const Operation& Moments::operation() {
-  static const Operation op = define<Moments>({.name = "moments",
-                                               .fields = moments_fields,
-                                               .validate = validate_moments,
-                                               .reference = moments_reference,
-                                               .engines = {
-                                                   {"cpu", DeviceKind::cpu, norm::cpu_moments},
-                                               }});
+  static const Operation op =
+      define<Moments>({.name = "moments",
+                       .fields = moments_fields,
+                       .validate = validate_moments,
+                       .reference = moments_reference,
+                       .engines = {
+                           {"cpu", DeviceKind::cpu, norm::cpu_moments},
+#if CORTADO_WITH_CUDA
+                           {"nhwc", DeviceKind::cuda, norm::nhwc_moments},
+                           {"general", DeviceKind::cuda, norm::general_moments},
+#endif
+                       }});
   return op;
 }
 
@@ -213,18 +218,27 @@ const Operation& BatchNormForward::operation() {
                                 .reference = forward_reference,
                                 .engines = {
                                     {"cpu", DeviceKind::cpu, norm::cpu_forward},
+#if CORTADO_WITH_CUDA
+                                    {"nhwc", DeviceKind::cuda, norm::nhwc_forward},
+                                    {"general", DeviceKind::cuda, norm::general_forward},
+#endif
                                 }});
   return op;
 }
 
 const Operation& BatchNormSums::operation() {
-  static const Operation op = define<BatchNormSums>({.name = "batch_norm_sums",
-                                                     .fields = sums_fields,
-                                                     .validate = validate_sums,
-                                                     .reference = sums_reference,
-                                                     .engines = {
-                                                         {"cpu", DeviceKind::cpu, norm::cpu_sums},
-                                                     }});
+  static const Operation op =
+      define<BatchNormSums>({.name = "batch_norm_sums",
+                             .fields = sums_fields,
+                             .validate = validate_sums,
+                             .reference = sums_reference,
+                             .engines = {
+                                 {"cpu", DeviceKind::cpu, norm::cpu_sums},
+#if CORTADO_WITH_CUDA
+                                 {"nhwc", DeviceKind::cuda, norm::nhwc_sums},
+                                 {"general", DeviceKind::cuda, norm::general_sums},
+#endif
+                             }});
   return op;
 }
 
@@ -236,6 +250,10 @@ const Operation& BatchNormBackward::operation() {
                                  .reference = backward_reference,
                                  .engines = {
                                      {"cpu", DeviceKind::cpu, norm::cpu_backward},
+#if CORTADO_WITH_CUDA
+                                     {"nhwc", DeviceKind::cuda, norm::nhwc_backward},
+                                     {"general", DeviceKind::cuda, norm::general_backward},
+#endif
                                  }});
   return op;
 }

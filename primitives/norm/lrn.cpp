@@ -5,6 +5,7 @@
 #include "core/axis_split.hpp"
 #include "core/build_config.hpp"
 #include "core/operation.hpp"
+#include "core/overlap.hpp"
 #include "core/require.hpp"
 #include "norm/engines.hpp"
 
@@ -39,7 +40,8 @@ void validate_input(const Tensor& x, const LrnSettings& s) {
 
 // A channel's result depends on its neighbours, which another thread may have overwritten.
 void require_apart(const char* name, const Tensor& output, const Tensor& input) {
-  require(output != input, "LRN cannot work in place; give {} a buffer of its own", name);
+  require(!may_overlap(output, input), "LRN cannot work in place; give {} a buffer of its own",
+          name);
 }
 
 void validate_forward(const LrnForward& p) {
@@ -110,6 +112,10 @@ const Operation& LrnForward::operation() {
                           .reference = forward_reference,
                           .engines = {
                               {"cpu", DeviceKind::cpu, norm::cpu_lrn_forward},
+#if CORTADO_WITH_CUDA
+                              {"nhwc", DeviceKind::cuda, norm::nhwc_lrn_forward},
+                              {"general", DeviceKind::cuda, norm::general_lrn_forward},
+#endif
                           }});
   return op;
 }
@@ -122,6 +128,10 @@ const Operation& LrnBackward::operation() {
                            .reference = backward_reference,
                            .engines = {
                                {"cpu", DeviceKind::cpu, norm::cpu_lrn_backward},
+#if CORTADO_WITH_CUDA
+                               {"nhwc", DeviceKind::cuda, norm::nhwc_lrn_backward},
+                               {"general", DeviceKind::cuda, norm::general_lrn_backward},
+#endif
                            }});
   return op;
 }

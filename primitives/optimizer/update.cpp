@@ -190,14 +190,18 @@ std::vector<optimizer::Chunk> optimizer::cut_into_chunks(const std::vector<Updat
 }
 
 const Operation& Update::operation() {
-  static const Operation op = define<Update>({.name = "update",
-                                              .fields = fields,
-                                              .validate = validate,
-                                              .bytes = bytes,
-                                              .reference = reference,
-                                              .engines = {
-                                                  {"cpu", DeviceKind::cpu, optimizer::cpu_update},
-                                              }});
+  static const Operation op =
+      define<Update>({.name = "update",
+                      .fields = fields,
+                      .validate = validate,
+                      .bytes = bytes,
+                      .reference = reference,
+                      .engines = {
+                          {"cpu", DeviceKind::cpu, optimizer::cpu_update},
+#if CORTADO_WITH_CUDA
+                          {"general", DeviceKind::cuda, optimizer::general_update},
+#endif
+                      }});
   return op;
 }
 

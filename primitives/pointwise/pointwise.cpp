@@ -7,6 +7,7 @@
 #include "core/axis_split.hpp"
 #include "core/build_config.hpp"
 #include "core/operation.hpp"
+#include "core/overlap.hpp"
 #include "core/require.hpp"
 #include "pointwise/engines.hpp"
 #include "pointwise/program.hpp"
@@ -49,12 +50,11 @@ void check_range_fields(CheckRange& p, Fields& f) {
   f.setting("ignore", p.ignore);
 }
 
-// Another view of an output's memory would be read after some of it was overwritten. Views that
-// start apart, such as two slices, are the caller's to keep apart.
+// Another view of an output's memory would be read after some of it was overwritten.
 void require_same_view(const Tensor& y, const Expression& formula) {
   for (const Tensor& x : formula.tensors()) {
-    if (x.buffer != y.buffer || x.offset != y.offset || y.count() <= 1) continue;
-    bool same = x.type == y.type && x.sizes == y.sizes;
+    if (!may_overlap(x, y) || (x.count() == 1 && y.count() == 1)) continue;
+    bool same = x.type == y.type && x.offset == y.offset && x.sizes == y.sizes;
     for (int axis = 0; same && axis < y.rank(); ++axis) {
       same = y.sizes[axis] == 1 || x.strides[axis] == y.strides[axis];
     }
@@ -221,18 +221,25 @@ const Operation& Pointwise::operation() {
                          .reference = pointwise_reference,
                          .engines = {
                              {"cpu", DeviceKind::cpu, pointwise::cpu_pointwise},
+#if CORTADO_WITH_CUDA
+                             {"generated", DeviceKind::cuda, pointwise::generated_pointwise},
+#endif
                          }});
   return op;
 }
 
 const Operation& Reduce::operation() {
-  static const Operation op = define<Reduce>({.name = "reduce",
-                                              .fields = reduce_fields,
-                                              .validate = validate_reduce,
-                                              .reference = reduce_reference,
-                                              .engines = {
-                                                  {"cpu", DeviceKind::cpu, pointwise::cpu_reduce},
-                                              }});
+  static const Operation op =
+      define<Reduce>({.name = "reduce",
+                      .fields = reduce_fields,
+                      .validate = validate_reduce,
+                      .reference = reduce_reference,
+                      .engines = {
+                          {"cpu", DeviceKind::cpu, pointwise::cpu_reduce},
+#if CORTADO_WITH_CUDA
+                          {"generated", DeviceKind::cuda, pointwise::generated_reduce},
+#endif
+                      }});
   return op;
 }
 
@@ -244,6 +251,9 @@ const Operation& CheckRange::operation() {
                           .reference = check_range_reference,
                           .engines = {
                               {"cpu", DeviceKind::cpu, pointwise::cpu_check_range},
+#if CORTADO_WITH_CUDA
+                              {"general", DeviceKind::cuda, pointwise::general_check_range},
+#endif
                           }});
   return op;
 }

@@ -4,6 +4,7 @@
 
 #include "core/engine.hpp"
 #include "cortado/pool.hpp"
+#include "pool/normalized_pool.hpp"
 
 namespace cortado::pool {
 
@@ -12,6 +13,8 @@ Offer cpu_backward(const PoolBackward& p, const Device& device);
 
 Offer nhwc_forward(const PoolForward& p, const Device& device);
 Offer nhwc_backward(const PoolBackward& p, const Device& device);
+Offer nhwc_normalized_forward(const NormalizedPoolForward& p, const Device& device);
+Offer nhwc_normalized_backward(const NormalizedPoolBackward& p, const Device& device);
 
 Offer general_forward(const PoolForward& p, const Device& device);
 Offer general_backward(const PoolBackward& p, const Device& device);

@@ -125,13 +125,18 @@ void backward_reference(const PoolBackward& p, Values& values) {
 }  // namespace
 
 const Operation& PoolForward::operation() {
-  static const Operation op = define<PoolForward>({.name = "pool_fwd",
-                                                   .fields = forward_fields,
-                                                   .validate = validate_forward,
-                                                   .reference = forward_reference,
-                                                   .engines = {
-                                                       {"cpu", DeviceKind::cpu, pool::cpu_forward},
-                                                   }});
+  static const Operation op =
+      define<PoolForward>({.name = "pool_fwd",
+                           .fields = forward_fields,
+                           .validate = validate_forward,
+                           .reference = forward_reference,
+                           .engines = {
+                               {"cpu", DeviceKind::cpu, pool::cpu_forward},
+#if CORTADO_WITH_CUDA
+                               {"nhwc", DeviceKind::cuda, pool::nhwc_forward},
+                               {"general", DeviceKind::cuda, pool::general_forward},
+#endif
+                           }});
   return op;
 }
 
@@ -143,6 +148,10 @@ const Operation& PoolBackward::operation() {
                             .reference = backward_reference,
                             .engines = {
                                 {"cpu", DeviceKind::cpu, pool::cpu_backward},
+#if CORTADO_WITH_CUDA
+                                {"nhwc", DeviceKind::cuda, pool::nhwc_backward},
+                                {"general", DeviceKind::cuda, pool::general_backward},
+#endif
                             }});
   return op;
 }

@@ -172,6 +172,9 @@ const Operation& SoftmaxForward::operation() {
                               .reference = forward_reference,
                               .engines = {
                                   {"cpu", DeviceKind::cpu, softmax::cpu_forward},
+#if CORTADO_WITH_CUDA
+                                  {"general", DeviceKind::cuda, softmax::general_forward},
+#endif
                               }});
   return op;
 }
@@ -184,6 +187,9 @@ const Operation& SoftmaxBackward::operation() {
                                .reference = backward_reference,
                                .engines = {
                                    {"cpu", DeviceKind::cpu, softmax::cpu_backward},
+#if CORTADO_WITH_CUDA
+                                   {"general", DeviceKind::cuda, softmax::general_backward},
+#endif
                                }});
   return op;
 }
@@ -196,19 +202,25 @@ const Operation& CrossEntropyForward::operation() {
                                    .reference = loss_forward_reference,
                                    .engines = {
                                        {"cpu", DeviceKind::cpu, softmax::cpu_loss_forward},
+#if CORTADO_WITH_CUDA
+                                       {"general", DeviceKind::cuda, softmax::general_loss_forward},
+#endif
                                    }});
   return op;
 }
 
 const Operation& CrossEntropyBackward::operation() {
-  static const Operation op =
-      define<CrossEntropyBackward>({.name = "cross_entropy_bwd",
-                                    .fields = loss_backward_fields,
-                                    .validate = validate_loss_backward,
-                                    .reference = loss_backward_reference,
-                                    .engines = {
-                                        {"cpu", DeviceKind::cpu, softmax::cpu_loss_backward},
-                                    }});
+  static const Operation op = define<CrossEntropyBackward>(
+      {.name = "cross_entropy_bwd",
+       .fields = loss_backward_fields,
+       .validate = validate_loss_backward,
+       .reference = loss_backward_reference,
+       .engines = {
+           {"cpu", DeviceKind::cpu, softmax::cpu_loss_backward},
+#if CORTADO_WITH_CUDA
+           {"general", DeviceKind::cuda, softmax::general_loss_backward},
+#endif
+       }});
   return op;
 }
 

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "core/build_config.hpp"
 #include "support/sampler.hpp"
 
 namespace cortado::test {

@@ -97,8 +97,4 @@ void expect_numeric_gradient(const GradientCheck& check) {
   }
 }
 
-std::string engine_on_h100(const Problem& problem) {
-  return Plan(problem, Device::described("h100")).choice().engine;
-}
-
 }  // namespace cortado::test

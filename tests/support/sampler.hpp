@@ -53,7 +53,4 @@ struct GradientCheck {
 };
 void expect_numeric_gradient(const GradientCheck& check);
 
-// The engine that the cost model takes for the problem on an H100.
-std::string engine_on_h100(const Problem& problem);
-
 }  // namespace cortado::test
