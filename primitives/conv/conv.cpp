@@ -124,8 +124,10 @@ std::vector<Engine<P>> engines() {
       task_engine<P>("sm80", DeviceKind::cuda, conv::sm80_engine),
       task_engine<P>("direct", DeviceKind::cuda, conv::direct_engine),
       task_engine<P>("general", DeviceKind::cuda, conv::general_engine),
+      task_engine<P>("im2col", DeviceKind::cuda, conv::im2col_engine, true),
 #endif
       task_engine<P>("cpu", DeviceKind::cpu, conv::cpu_engine),
+      task_engine<P>("im2col", DeviceKind::cpu, conv::im2col_engine, true),
   };
 }
 

@@ -73,9 +73,4 @@ void share_items(int64_t items, MakeWorker make_worker) {
   });
 }
 
-inline void* element_at(DataType type, const void* data, int64_t offset) {
-  return static_cast<std::byte*>(const_cast<void*>(data)) +
-         offset * static_cast<int64_t>(size_of(type));
-}
-
 }  // namespace cortado::conv::cpu

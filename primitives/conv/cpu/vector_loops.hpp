@@ -53,7 +53,7 @@ template <int kLanes, int kVectors, bool kDepthwise>
     const bool accumulate = p.accumulate;
 #pragma GCC unroll 8
     for (int r = 0; r < kBlockRows; ++r) {
-      auto* c = reinterpret_cast<Vector*>(block + r * c_pitch);
+      Vector* c = reinterpret_cast<Vector*>(block + r * c_pitch);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) c[v] = accumulate ? c[v] + sums[r][v] : sums[r][v];
     }

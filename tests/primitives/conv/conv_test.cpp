@@ -139,8 +139,10 @@ TEST_P(Conv, TakesLargeStridesAndDilations) {
 }
 
 TEST_P(Conv, InheritsNoGridLimit) {
-  expect_exact("f16[70000x2x1]:nhwc", "f16[2x2x1]:nhwc", "f16[70000x2x1]:nhwc", "");
-  expect_exact("f32[1x70000x2]:nhwc", "f32[70000x1x2]:nhwc", "f32[1x70000x1]:nhwc", "groups=70000");
+  // The filters have gaps, so the im2col baseline declines, and does not launch 70000 times.
+  expect_exact("f16[70000x2x2]:nhwc", "f16[2x2x2]:8,1,3", "f16[70000x2x1]:nhwc", "");
+  expect_exact("f32[1x70000x2x2]:nhwc", "f32[70000x1x2x2]:8,8,3,1", "f32[1x70000x1x1]:nhwc",
+               "groups=70000");
 }
 
 TEST_P(Conv, NanStaysNan) {
