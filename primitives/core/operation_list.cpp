@@ -1,5 +1,6 @@
 #include "core/operation.hpp"
 #include "cortado/conv.hpp"
+#include "cortado/image.hpp"
 #include "cortado/index.hpp"
 #include "cortado/matmul.hpp"
 #include "cortado/norm.hpp"
@@ -37,6 +38,7 @@ const std::vector<const Operation*>& all_operations() {
       &GatherBackward::operation(),
       &TopK::operation(),
       &Update::operation(),
+      &ImageTransform::operation(),
       // clang-format on
   };
   return kOperations;
