@@ -1,0 +1,28 @@
+# Records in, batches out. LevelDB and HDF5 are used where they are found.
+find_package(fmt REQUIRED)
+find_package(JPEG REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
+find_library(CORTADO_LMDB lmdb REQUIRED)
+find_path(CORTADO_STB stb_image.h PATH_SUFFIXES stb REQUIRED)
+find_library(CORTADO_LEVELDB leveldb)
+find_package(HDF5 QUIET COMPONENTS C)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+cortado_optimize(images.cpp)
+add_library(cortado_data STATIC ${sources})
+target_include_directories(cortado_data PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(cortado_data SYSTEM PRIVATE ${CORTADO_STB})
+target_link_libraries(cortado_data
+  PUBLIC cortado fmt::fmt Threads::Threads
+  PRIVATE JPEG::JPEG protobuf::libprotobuf ZLIB::ZLIB ${CORTADO_LMDB})
+
+if(CORTADO_LEVELDB)
+  target_compile_definitions(cortado_data PUBLIC CORTADO_WITH_LEVELDB)
+  target_link_libraries(cortado_data PRIVATE ${CORTADO_LEVELDB})
+endif()
+if(HDF5_FOUND)
+  target_compile_definitions(cortado_data PUBLIC CORTADO_WITH_HDF5)
+  target_link_libraries(cortado_data PRIVATE HDF5::HDF5)
+endif()

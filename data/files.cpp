@@ -1,0 +1,147 @@
+#include "data/files.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+#include <zlib.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+#include <memory>
+
+#include "data/require.hpp"
+
+namespace cortado::data {
+namespace {
+
+constexpr size_t kChunk = size_t{1} << 16;
+using File = std::unique_ptr<FILE, int (*)(FILE*)>;
+
+void check_system(bool succeeded, const char* verb, const std::string& path) {
+  if (!succeeded) fail("cannot {} {}: {}", verb, path, std::strerror(errno));
+}
+
+std::string folder_of(const std::string& path) {
+  const std::string folder = std::filesystem::path(path).parent_path();
+  return folder.empty() ? "." : folder;
+}
+
+bool flush_to_disk(const std::string& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return false;
+  const bool flushed = fsync(descriptor) == 0;
+  return close(descriptor) == 0 && flushed;
+}
+
+}  // namespace
+
+bool path_exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+std::string read_file(const std::string& path, size_t limit) {
+  const File file(std::fopen(path.c_str(), "rb"), std::fclose);
+  check_system(file != nullptr, "read", path);
+  std::error_code unknown;
+  const size_t expected = std::filesystem::file_size(path, unknown);
+  std::string bytes;
+  if (!unknown && expected <= limit) bytes.reserve(expected);
+  std::vector<char> chunk(kChunk);
+  while (const size_t count = std::fread(chunk.data(), 1, kChunk, file.get())) {
+    require(bytes.size() + count <= limit && (unknown || expected <= limit),
+            "{} is larger than the limit of {} MiB for such a file", path, limit >> 20);
+    bytes.append(chunk.data(), count);
+  }
+  check_system(std::ferror(file.get()) == 0, "read", path);
+  return bytes;
+}
+
+std::string read_unzipped(const std::string& path) {
+  constexpr size_t kLimit = size_t{16} << 30;
+  const std::string found = !path_exists(path) && path_exists(path + ".gz") ? path + ".gz" : path;
+  const std::unique_ptr<gzFile_s, int (*)(gzFile)> file(gzopen(found.c_str(), "rb"), gzclose);
+  check_system(file != nullptr, "read", found);
+  std::string bytes;
+  std::vector<char> chunk(kChunk);
+  for (int count = 0; (count = gzread(file.get(), chunk.data(), kChunk)) > 0;) {
+    require(bytes.size() < kLimit, "{} holds more than 16 GiB; convert it to an LMDB", found);
+    bytes.append(chunk.data(), count);
+  }
+  int status = Z_OK;
+  const char* cause = gzerror(file.get(), &status);
+  require(status == Z_OK, "cannot read {}", cause);  // zlib's text starts with the path
+  return bytes;
+}
+
+std::string read_text(const std::string& path, size_t limit) {
+  const std::string bytes = read_file(path, limit);
+  require(!bytes.starts_with("\xff\xfe") && !bytes.starts_with("\xfe\xff"),
+          "{} is UTF-16; save it as UTF-8", path);
+  require(bytes.find('\0') == std::string::npos, "{} is a binary file, where text is expected",
+          path);
+  std::string text;
+  text.reserve(bytes.size());
+  for (size_t i = bytes.starts_with("\xef\xbb\xbf") ? 3 : 0; i < bytes.size(); ++i) {
+    if (bytes[i] != '\r') {
+      text += bytes[i];
+    } else if (bytes[i + 1] != '\n') {
+      text += '\n';
+    }
+  }
+  return text;
+}
+
+std::vector<Line> read_lines(const std::string& path) {
+  const std::string text = read_text(path);
+  std::vector<Line> lines;
+  int number = 1;
+  for (size_t start = 0; start < text.size(); ++number) {
+    const size_t end = std::min(text.find('\n', start), text.size());
+    const std::string_view line(text.data() + start, end - start);
+    const size_t first = line.find_first_not_of(" \t");
+    if (first != std::string::npos) {
+      lines.push_back(
+          {number, std::string(line.substr(first, line.find_last_not_of(" \t") + 1 - first))});
+    }
+    start = end + 1;
+  }
+  return lines;
+}
+
+void replace_file(const std::string& path, const std::function<void(const std::string&)>& write) {
+  const std::string aside = fmt::format("{}.{}.partial", path, getpid());
+  try {
+    write(aside);
+    check_system(flush_to_disk(aside) && std::rename(aside.c_str(), path.c_str()) == 0, "write",
+                 path);
+  } catch (...) {
+    std::remove(aside.c_str());
+    throw;
+  }
+  flush_to_disk(folder_of(path));  // makes the rename last; some file systems cannot
+}
+
+void write_file(const std::string& path, std::string_view bytes) {
+  const auto write = [&](const std::string& target) {
+    File file(std::fopen(target.c_str(), "wb"), std::fclose);
+    check_system(file && std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
+                     std::fclose(file.release()) == 0,
+                 "write", path);
+  };
+  // Renaming over a pipe or a device, such as /dev/stdout, would replace it.
+  std::error_code ignored;
+  if (std::filesystem::is_other(path, ignored) || std::filesystem::is_symlink(path, ignored)) {
+    write(path);
+  } else {
+    replace_file(path, write);
+  }
+}
+
+void require_writable(const std::string& path) {
+  const std::string folder = folder_of(path);
+  if (access((folder + "/.").c_str(), W_OK | X_OK) != 0) {
+    fail("cannot write in the folder {}: {}", folder, std::strerror(errno));
+  }
+}
+
+}  // namespace cortado::data

@@ -1,0 +1,35 @@
+// Reading and writing whole files. Errors name the path and the cause.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace cortado::data {
+
+bool path_exists(const std::string& path);
+
+// Throws if the file is larger than `limit` bytes.
+std::string read_file(const std::string& path, size_t limit = size_t{2} << 30);
+// The same, unpacked if it is gzipped. If `path` is missing, `path`.gz is read.
+std::string read_unzipped(const std::string& path);
+// Text with any byte-order mark removed and every line end turned into "\n".
+std::string read_text(const std::string& path, size_t limit = size_t{2} << 30);
+
+struct Line {
+  int number = 0;
+  std::string text;
+};
+// The lines that are not blank, without the blanks around them.
+std::vector<Line> read_lines(const std::string& path);
+
+// Has `write` fill a file beside `path`, then flushes and renames it, so that `path` holds either
+// its old content or all of the new.
+void replace_file(const std::string& path, const std::function<void(const std::string&)>& write);
+void write_file(const std::string& path, std::string_view bytes);
+// Throws unless a file of this name can be made.
+void require_writable(const std::string& path);
+
+}  // namespace cortado::data

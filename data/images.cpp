@@ -1,0 +1,242 @@
+#include "data/images.hpp"
+
+#include <cstdio>  // jpeglib.h needs FILE declared first
+//
+#include <jerror.h>
+#include <jpeglib.h>
+#include <stb_image.h>
+#include <stb_image_write.h>
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+#include <csetjmp>
+
+#include "data/require.hpp"
+
+namespace cortado::data {
+namespace {
+
+// Interleaved grey, RGB or (inverted, as JPEG stores it) CMYK.
+struct Bitmap {
+  int64_t height = 0;
+  int64_t width = 0;
+  int channels = 0;
+  int orientation = 1;  // EXIF's
+  std::vector<uint8_t> pixels;
+};
+
+void require_size(int64_t height, int64_t width) {
+  require(height > 0 && width > 0 && height <= kMaxImagePixels / width,
+          "an image of {}x{} pixels is empty or above the limit of {} million", width, height,
+          kMaxImagePixels / 1000000);
+}
+
+// The orientation tag of a JPEG's APP1 segment, or 0.
+int exif_orientation(std::string_view segment) {
+  if (!segment.starts_with(std::string_view("Exif\0\0", 6))) return 0;
+  const std::string_view tiff = segment.substr(6);
+  const auto number = [&](size_t at, size_t bytes) {
+    size_t value = 0;
+    for (size_t i = 0; i < bytes && at + bytes <= tiff.size(); ++i) {
+      value = value << 8 | static_cast<uint8_t>(tiff[at + (tiff[0] == 'I' ? bytes - 1 - i : i)]);
+    }
+    return value;
+  };
+  constexpr size_t kOrientationTag = 0x112, kEntryBytes = 12;
+  const size_t directory = number(4, 4);
+  for (size_t i = 0; i < number(directory, 2); ++i) {
+    const size_t entry = directory + 2 + i * kEntryBytes;
+    if (number(entry, 2) == kOrientationTag) return static_cast<int>(number(entry + 8, 2));
+  }
+  return 0;
+}
+
+struct JpegErrors : jpeg_error_mgr {
+  std::jmp_buf escape;
+  char text[JMSG_LENGTH_MAX];
+};
+
+[[noreturn]] void on_jpeg_error(j_common_ptr jpeg) {
+  auto* errors = static_cast<JpegErrors*>(jpeg->err);
+  errors->format_message(jpeg, errors->text);
+  std::longjmp(errors->escape, 1);
+}
+
+// libjpeg only warns of missing data, and paints it grey.
+void on_jpeg_message(j_common_ptr jpeg, int /*level*/) {
+  const int code = jpeg->err->msg_code;
+  if (code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER) on_jpeg_error(jpeg);
+}
+
+void decode_jpeg(std::string_view file, int channels, Bitmap& bitmap) {
+  JpegErrors errors;
+  jpeg_decompress_struct jpeg{};
+  jpeg.err = jpeg_std_error(&errors);
+  errors.error_exit = on_jpeg_error;
+  errors.emit_message = on_jpeg_message;
+  const std::unique_ptr<jpeg_decompress_struct, void (*)(j_decompress_ptr)> cleanup(
+      &jpeg, jpeg_destroy_decompress);
+  if (setjmp(errors.escape) != 0) fail("the JPEG is damaged: {}", +errors.text);
+
+  jpeg_create_decompress(&jpeg);
+  jpeg_mem_src(&jpeg, reinterpret_cast<const uint8_t*>(file.data()), file.size());
+  jpeg_save_markers(&jpeg, JPEG_APP0 + 1, 0xffff);
+  jpeg_read_header(&jpeg, TRUE);
+  require_size(jpeg.image_height, jpeg.image_width);
+  for (auto* marker = jpeg.marker_list; marker != nullptr; marker = marker->next) {
+    const int tag = exif_orientation({reinterpret_cast<char*>(marker->data), marker->data_length});
+    if (tag >= 1 && tag <= 8) bitmap.orientation = tag;
+  }
+  if (channels == 1 && jpeg.jpeg_color_space == JCS_YCbCr) jpeg.out_color_space = JCS_GRAYSCALE;
+  jpeg_start_decompress(&jpeg);
+  bitmap.height = jpeg.output_height;
+  bitmap.width = jpeg.output_width;
+  bitmap.channels = jpeg.output_components;
+  require(bitmap.channels != 2 && bitmap.channels <= 4, "the JPEG has {} channels",
+          bitmap.channels);
+  bitmap.pixels.resize(bitmap.height * bitmap.width * bitmap.channels);
+  while (jpeg.output_scanline < jpeg.output_height) {
+    JSAMPROW row = &bitmap.pixels[jpeg.output_scanline * bitmap.width * bitmap.channels];
+    jpeg_read_scanlines(&jpeg, &row, 1);
+  }
+}
+
+void decode_other(std::string_view file, Bitmap& bitmap) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(file.data());
+  const int size = static_cast<int>(std::min<size_t>(file.size(), INT_MAX));
+  int width = 0, height = 0, stored = 0;
+  require(stbi_info_from_memory(bytes, size, &width, &height, &stored) != 0,
+          "it is not a JPEG, PNG, BMP, GIF or PNM image");
+  require_size(std::abs(int64_t{height}), width);  // a top-down BMP has a negative height
+  bitmap.channels = stored <= 2 ? 1 : 3;
+  const std::unique_ptr<uint8_t, void (*)(void*)> pixels(
+      stbi_load_from_memory(bytes, size, &width, &height, &stored, bitmap.channels),
+      stbi_image_free);
+  if (!pixels) fail("the image is damaged: {}", stbi_failure_reason());
+  bitmap.height = height;
+  bitmap.width = width;
+  const int64_t count = bitmap.height * bitmap.width * bitmap.channels;
+  // stb reads zeros past the end of these two formats.
+  size_t declared = file.starts_with('P') ? count : 0;
+  for (int i = 5; i >= 2 && file.starts_with("BM"); --i) declared = declared << 8 | bytes[i];
+  require(file.size() >= declared, "the image is cut short");
+  bitmap.pixels.assign(pixels.get(), pixels.get() + count);
+}
+
+// Turns the bitmap upright and into planes of grey, or of blue, green and red.
+Record to_planes(const Bitmap& bitmap, int channels) {
+  const int turn = bitmap.orientation;
+  const bool transposed = turn >= 5;
+  const bool flip_columns = turn == 2 || turn == 3 || turn == 7 || turn == 8;
+  const bool flip_rows = turn == 3 || turn == 4 || turn == 6 || turn == 7;
+  const int64_t height = transposed ? bitmap.width : bitmap.height;
+  const int64_t width = transposed ? bitmap.height : bitmap.width;
+  std::string planes(channels * height * width, '\0');
+  for (int64_t i = 0; i < height; ++i) {
+    for (int64_t j = 0; j < width; ++j) {
+      int64_t row = transposed ? j : i, column = transposed ? i : j;
+      if (flip_rows) row = bitmap.height - 1 - row;
+      if (flip_columns) column = bitmap.width - 1 - column;
+      const uint8_t* pixel = &bitmap.pixels[(row * bitmap.width + column) * bitmap.channels];
+      int rgb[3];
+      for (int c = 0; c < 3; ++c) {
+        rgb[c] = pixel[bitmap.channels == 1 ? 0 : c];
+        if (bitmap.channels == 4) rgb[c] = (rgb[c] * pixel[3] + 127) / 255;
+      }
+      char* to = &planes[i * width + j];
+      if (channels == 1) {
+        *to = static_cast<char>((299 * rgb[0] + 587 * rgb[1] + 114 * rgb[2] + 500) / 1000);
+      } else {
+        for (int c = 0; c < 3; ++c) to[c * height * width] = static_cast<char>(rgb[2 - c]);
+      }
+    }
+  }
+  Record record{.sizes = {channels, height, width}};
+  record.own(std::move(planes));
+  return record;
+}
+
+// The two source positions of an output position, and their weights in 2048ths.
+struct Tap {
+  int64_t first, second;
+  int first_weight, second_weight;
+};
+
+std::vector<Tap> bilinear_taps(int64_t from, int64_t to) {
+  std::vector<Tap> taps;
+  for (int64_t i = 0; i < to; ++i) {
+    const auto centre = static_cast<float>((i + 0.5) * from / to - 0.5);
+    const auto first = static_cast<int64_t>(std::floor(centre));
+    const int weight = static_cast<int>(std::lrint((centre - first) * 2048));
+    taps.push_back(
+        {std::max<int64_t>(first, 0), std::min(first + 1, from - 1), 2048 - weight, weight});
+  }
+  return taps;
+}
+
+Record resized(const Record& image, int64_t height, int64_t width) {
+  require_size(height, width);
+  const std::vector<Tap> rows = bilinear_taps(image.sizes[1], height);
+  const std::vector<Tap> columns = bilinear_taps(image.sizes[2], width);
+  std::string planes;
+  planes.reserve(image.sizes[0] * height * width);
+  for (int64_t c = 0; c < image.sizes[0]; ++c) {
+    for (const Tap& row : rows) {
+      for (const Tap& column : columns) {
+        const auto blend = [&](int64_t h, int weight) {
+          const auto* line = reinterpret_cast<const uint8_t*>(image.pixels.data()) +
+                             (c * image.sizes[1] + h) * image.sizes[2];
+          const int sum =
+              line[column.first] * column.first_weight + line[column.second] * column.second_weight;
+          return (weight * (sum >> 4)) >> 16;
+        };
+        const int sum = blend(row.first, row.first_weight) + blend(row.second, row.second_weight);
+        planes += static_cast<char>((sum + 2) >> 2);
+      }
+    }
+  }
+  Record record{.sizes = {image.sizes[0], height, width}};
+  record.own(std::move(planes));
+  return record;
+}
+
+}  // namespace
+
+Record decode_image(std::string_view file, const Decoding& decoding) {
+  Bitmap bitmap;
+  if (file.starts_with("\xff\xd8")) {
+    decode_jpeg(file, decoding.channels, bitmap);
+  } else {
+    decode_other(file, bitmap);
+  }
+  const Record record =
+      to_planes(bitmap, decoding.channels != 0 ? decoding.channels : std::min(bitmap.channels, 3));
+  const bool resize = decoding.height > 0 && decoding.width > 0;
+  return resize ? resized(record, decoding.height, decoding.width) : record;
+}
+
+std::string encode_image(const Record& record, const std::string& format) {
+  const int channels = static_cast<int>(record.sizes[0]);
+  const int height = static_cast<int>(record.sizes[1]), width = static_cast<int>(record.sizes[2]);
+  const size_t area = size_t{1} * height * width;
+  std::string pixels(record.pixels.size(), '\0');
+  for (size_t i = 0; i < pixels.size(); ++i) {
+    pixels[i] = record.pixels[(channels - 1 - i % channels) * area + i / channels];
+  }
+  std::string file;
+  const auto append = [](void* to, void* bytes, int size) {
+    static_cast<std::string*>(to)->append(static_cast<const char*>(bytes), size);
+  };
+  if (format == "png") {
+    stbi_write_png_to_func(append, &file, width, height, channels, pixels.data(), 0);
+  } else if (format == "jpg" || format == "jpeg") {
+    stbi_write_jpg_to_func(append, &file, width, height, channels, pixels.data(), /*quality=*/95);
+  } else if (format == "bmp") {
+    stbi_write_bmp_to_func(append, &file, width, height, channels, pixels.data());
+  }
+  require(!file.empty(), "cannot encode an image as \"{}\"; use png, jpg or bmp", format);
+  return file;
+}
+
+}  // namespace cortado::data

@@ -1,0 +1,18 @@
+// Image files: JPEG through libjpeg-turbo; PNG, BMP, GIF and PNM through stb.
+#pragma once
+
+#include "data/dataset.hpp"
+
+namespace cortado::data {
+
+// Larger images are refused before they are decoded.
+constexpr int64_t kMaxImagePixels = int64_t{1} << 28;
+
+// Tells the format from the content. The result is upright, and BGR if it has colour; resizing is
+// bilinear, with OpenCV's rounding. Throws if the file is damaged or cut short.
+Record decode_image(std::string_view file, const Decoding& decoding);
+
+// `format` is "png", "jpg", "jpeg" or "bmp".
+std::string encode_image(const Record& record, const std::string& format);
+
+}  // namespace cortado::data

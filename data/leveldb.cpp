@@ -1,0 +1,91 @@
+#include "data/database.hpp"
+#include "data/require.hpp"
+
+#ifdef CORTADO_WITH_LEVELDB
+#include <leveldb/db.h>
+#include <leveldb/write_batch.h>
+
+namespace cortado::data {
+namespace {
+
+void check(const leveldb::Status& status) {
+  if (!status.ok()) fail("LevelDB reports: {}", status.ToString());
+}
+
+std::unique_ptr<leveldb::DB> open_folder(const std::string& folder, bool create) {
+  leveldb::Options options;
+  options.create_if_missing = create;
+  options.block_size = size_t{64} << 10;
+  options.max_open_files = 100;
+  leveldb::DB* raw = nullptr;
+  check(leveldb::DB::Open(options, folder, &raw));
+  return std::unique_ptr<leveldb::DB>(raw);
+}
+
+// LevelDB keeps no count and has no access by position, so opening reads through it for the keys.
+class LevelReader : public Database {
+ public:
+  explicit LevelReader(const std::string& folder) : database_(open_folder(folder, false)) {
+    const std::unique_ptr<leveldb::Iterator> entry(database_->NewIterator({}));
+    for (entry->SeekToFirst(); entry->Valid(); entry->Next()) {
+      keys_.push_back(entry->key().ToString());
+    }
+    check(entry->status());
+  }
+
+  int64_t size() const override { return static_cast<int64_t>(keys_.size()); }
+  std::string_view key(int64_t index) const override { return keys_[index]; }
+  std::string_view value(int64_t index, std::string& scratch) const override {
+    leveldb::ReadOptions options;
+    options.verify_checksums = true;
+    check(database_->Get(options, keys_[index], &scratch));
+    return scratch;
+  }
+
+ private:
+  std::unique_ptr<leveldb::DB> database_;
+  std::vector<std::string> keys_;
+};
+
+class LevelStore : public DatabaseWriter::Store {
+ public:
+  explicit LevelStore(const std::string& folder) : database_(open_folder(folder, true)) {}
+
+  void commit(const DatabaseWriter::Entries& entries) override {
+    leveldb::WriteBatch batch;
+    for (const auto& [key, value] : entries) batch.Put(key, value);
+    leveldb::WriteOptions options;
+    options.sync = true;
+    check(database_->Write(options, &batch));
+  }
+
+ private:
+  std::unique_ptr<leveldb::DB> database_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Database> open_leveldb(const std::string& folder) {
+  return std::make_shared<LevelReader>(folder);
+}
+
+std::unique_ptr<DatabaseWriter::Store> create_leveldb(const std::string& folder) {
+  return std::make_unique<LevelStore>(folder);
+}
+
+}  // namespace cortado::data
+#else
+namespace cortado::data {
+
+constexpr const char* kMissing = "this build has no LevelDB; install libleveldb-dev and rebuild";
+
+std::shared_ptr<const Database> open_leveldb(const std::string& /*folder*/) {
+  throw Error(kMissing);
+}
+
+std::unique_ptr<DatabaseWriter::Store> create_leveldb(const std::string& /*folder*/) {
+  throw Error(kMissing);
+}
+
+}  // namespace cortado::data
+#endif
