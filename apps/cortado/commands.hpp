@@ -1,0 +1,72 @@
+// The subcommands of `cortado`, and their parsed arguments. Each throws Error on failure.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace cortado::app {
+
+// Where and how a net runs.
+struct RunFlags {
+  std::string gpu;
+  bool cpu = false;
+  std::string precision;
+  std::vector<std::string> assignments;  // name=value
+  std::string stages;
+  std::optional<int> level;
+  int64_t batch = 0;
+
+  std::string engine;
+  bool tune = false;
+  bool deterministic = false;
+  bool no_fusion = false;
+  bool no_reuse = false;
+  bool no_overlap = false;
+  std::optional<uint64_t> workspace_limit;
+  uint64_t memory_limit = 0;
+};
+
+// As in Caffe, train, test and time take one set of flags, so that scripts may pass any of them.
+struct NetFlags {
+  RunFlags run;
+  std::string solver;
+  std::string model;
+  std::string weights;
+  std::string snapshot;
+  std::string phase;
+  int iterations = 50;
+  bool steps = false;
+  std::string sigint_effect = "stop";
+  std::string sighup_effect = "snapshot";
+};
+
+void train(const NetFlags& flags);
+void test(const NetFlags& flags);
+void time_net(const NetFlags& flags);
+void device_query(const NetFlags& flags);
+
+struct ToolFlags {
+  std::vector<std::string> arguments;
+  std::string backend = "lmdb";
+  // convert_imageset
+  bool gray = false;
+  bool shuffle = false;
+  bool check_size = false;
+  bool encoded = false;
+  std::string encode_type;
+  int resize_height = 0;
+  int resize_width = 0;
+  // extract_features and upgrade_net_proto_text
+  RunFlags run;
+};
+
+void convert_imageset(const ToolFlags& flags);
+void compute_image_mean(const ToolFlags& flags);
+void convert_mnist_data(const ToolFlags& flags);
+void convert_cifar_data(const ToolFlags& flags);
+void extract_features(const ToolFlags& flags);
+void upgrade_net_proto_text(const ToolFlags& flags);
+
+}  // namespace cortado::app

@@ -1,0 +1,224 @@
+// The command line. This is the only file that includes CLI11, which is slow to compile.
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <csignal>
+#include <filesystem>
+#include <iostream>
+
+#include "apps/cortado/commands.hpp"
+#include "cortado/device.hpp"
+#include "framework/spelling.hpp"
+
+namespace cortado::app {
+namespace {
+
+void add_config_flags(CLI::App& command, RunFlags& flags) {
+  command.add_option("--set", flags.assignments, "Overrides a config variable or a solver field")
+      ->type_name("NAME=VALUE")
+      ->allow_extra_args(false)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+}
+
+void add_run_flags(CLI::App& command, RunFlags& flags) {
+  CLI::Option* gpu = command.add_option("--gpu", flags.gpu, "The GPU to run on, such as 0");
+  command.add_flag("--cpu", flags.cpu, "Runs on the CPU even if there is a GPU")->excludes(gpu);
+  command.add_option("--precision", flags.precision, "fp32, tf32, bf16 or fp16");
+  add_config_flags(command, flags);
+  command.add_option("--batch", flags.batch, "Overrides the batch size")
+      ->check(CLI::Range(1, INT32_MAX).description(""));
+  command.add_option("--stage", flags.stages, "The net's stages, separated by commas");
+  command.add_option_function<int>(
+      "--level", [&](int level) { flags.level = level; }, "The net's level");
+
+  CLI::Option_group& tuning = *command.add_option_group("Tuning");
+  const CLI::Validator size = CLI::AsSizeValue(/*kb_is_1000=*/false).description("");
+  tuning.add_option("--memory_limit", flags.memory_limit, "Device memory in all, such as 4G")
+      ->transform(size)
+      ->type_name("SIZE");
+  tuning
+      .add_option_function<uint64_t>(
+          "--workspace_limit", [&](uint64_t bytes) { flags.workspace_limit = bytes; },
+          "Scratch memory for any one operation")
+      ->transform(size)
+      ->type_name("SIZE");
+  tuning.add_option("--engine", flags.engine, "Prefers this engine wherever it can run");
+  tuning.add_flag("--tune", flags.tune, "Times the engines instead of trusting the cost model");
+  tuning.add_flag("--deterministic", flags.deterministic, "The same bits on every run");
+  tuning.add_flag("--no_fusion", flags.no_fusion, "Runs each operation on its own");
+  tuning.add_flag("--no_reuse", flags.no_reuse, "Gives each tensor memory of its own");
+  tuning.add_flag("--no_overlap", flags.no_overlap, "Uses one stream");
+}
+
+// Flags outside `shown` are accepted, as Caffe accepts them, but left out of the help.
+void add_net_command(CLI::App& app, const char* name, const char* summary, NetFlags& flags,
+                     void (*run)(const NetFlags&), const std::vector<std::string>& shown) {
+  CLI::App& command = *app.add_subcommand(name, summary);
+  const CLI::IsMember effects({"stop", "snapshot", "none"});
+  for (CLI::Option* option :
+       {command.add_option("--solver", flags.solver, "The solver's prototxt"),
+        command.add_option("--model", flags.model, "The net's prototxt"),
+        command.add_option("--weights", flags.weights, "Weights to load, separated by commas"),
+        command.add_option("--snapshot", flags.snapshot, "A .solverstate to resume from"),
+        command.add_option("--phase", flags.phase, "The phase to time; TRAIN by default")
+            ->check(CLI::IsMember({"TRAIN", "TEST"})),
+        command.add_option("--iterations", flags.iterations, "Batches to run; 50 by default")
+            ->check(CLI::Range(1, INT32_MAX).description("")),
+        command.add_flag("--steps", flags.steps, "Also lists every launch"),
+        command.add_option("--sigint_effect", flags.sigint_effect, "stop by default")
+            ->check(effects),
+        command.add_option("--sighup_effect", flags.sighup_effect, "snapshot by default")
+            ->check(effects)}) {
+    if (std::find(shown.begin(), shown.end(), option->get_lnames()[0]) == shown.end())
+      option->group("");
+  }
+  add_run_flags(command, flags.run);
+  command.callback([&flags, run] { run(flags); });
+}
+
+CLI::App& add_tool(CLI::App& app, const char* name, const char* summary, ToolFlags& flags,
+                   void (*run)(const ToolFlags&), const char* usage, int least, int most) {
+  CLI::App& command = *app.add_subcommand(name, summary)->group("Tools");
+  command.add_option("arguments", flags.arguments, usage)
+      ->type_name("")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  command.callback([=, &flags] {
+    if (std::ssize(flags.arguments) < least || std::ssize(flags.arguments) > most) {
+      throw CLI::ValidationError(std::string(name) + " takes " + usage);
+    }
+    run(flags);
+  });
+  return command;
+}
+
+void add_tools(CLI::App& app, ToolFlags& flags) {
+  CLI::App& images = add_tool(app, "convert_imageset", "Makes a database from a list of images",
+                              flags, convert_imageset, "ROOT/ LIST DATABASE", 3, 3);
+  images.add_flag("--gray,!--nogray", flags.gray, "Stores one channel");
+  images.add_flag("--shuffle,!--noshuffle", flags.shuffle, "Stores the images in random order");
+  images.add_option("--resize_height", flags.resize_height)->check(CLI::NonNegativeNumber);
+  images.add_option("--resize_width", flags.resize_width)->check(CLI::NonNegativeNumber);
+  images.add_flag("--check_size,!--nocheck_size", flags.check_size, "Demands images of one size");
+  images.add_flag("--encoded,!--noencoded", flags.encoded, "Stores image files instead of pixels");
+  images.add_option("--encode_type", flags.encode_type, "png, jpg or bmp; implies --encoded");
+  for (CLI::App* command :
+       {&images,
+        &add_tool(app, "compute_image_mean", "Averages the images of a database", flags,
+                  compute_image_mean, "DATABASE [MEAN.binaryproto]", 1, 2),
+        &add_tool(app, "convert_mnist_data", "Makes a database from IDX files", flags,
+                  convert_mnist_data, "IMAGES LABELS DATABASE", 3, 3)}) {
+    command->add_option("--backend", flags.backend, "lmdb (the default) or leveldb");
+  }
+  add_tool(app, "convert_cifar_data", "Makes databases from CIFAR-10's binary files", flags,
+           convert_cifar_data, "INPUT_FOLDER OUTPUT_FOLDER lmdb|leveldb", 3, 3);
+  add_run_flags(
+      add_tool(app, "extract_features", "Saves blobs of a net in databases", flags,
+               extract_features,
+               "WEIGHTS NET BLOB[,...] DATABASE[,...] BATCHES lmdb|leveldb [CPU | GPU [ID]]", 6, 8),
+      flags.run);
+  add_config_flags(
+      add_tool(app, "upgrade_net_proto_text", "Rewrites a net as plain, current Caffe layers",
+               flags, upgrade_net_proto_text, "IN OUT", 2, 2),
+      flags.run);
+}
+
+// Rewrites Caffe's habits into what CLI11 reads: one dash, flags before the subcommand, a link
+// named after a tool, and glog's flags, which are dropped since the log always goes to stderr.
+std::vector<std::string> normalized(const CLI::App& app, int argc, char** argv) {
+  const auto is_command = [&](const std::string& word) {
+    return !app.get_subcommands(
+                   [&](const CLI::App* command) { return command->get_name() == word; })
+                .empty();
+  };
+  std::vector<std::string> words;
+  if (const std::string link = std::filesystem::path(argv[0]).stem(); is_command(link))
+    words.push_back(link);
+  for (int i = 1; i < argc; ++i) {
+    std::string word = argv[i];
+    if (word.size() > 2 && word[0] == '-' && std::isalpha(static_cast<unsigned char>(word[1]))) {
+      word.insert(0, "-");
+    }
+    const std::string flag = word.substr(0, word.find('='));
+    if (flag == "--logtostderr" || flag == "--alsologtostderr" || flag == "--colorlogtostderr")
+      continue;
+    // An empty value, as from `--weights=$UNSET`, leaves the flag at its default.
+    if (word.starts_with("--") && word == flag + "=") continue;
+    words.push_back(word);
+  }
+  const auto command = std::find_if(words.begin(), words.end(), is_command);
+  if (command != words.end()) std::rotate(words.begin(), command, command + 1);
+  return words;
+}
+
+// Throws with a suggestion if the subcommand or a flag is unknown.
+void check_names(CLI::App& app, const std::vector<std::string>& words) {
+  if (words.empty() || words[0].starts_with('-')) return;
+  std::vector<std::string> known;
+  for (const CLI::App* command : app.get_subcommands({})) known.push_back(command->get_name());
+  if (std::find(known.begin(), known.end(), words[0]) == known.end()) {
+    throw CLI::ValidationError("there is no command \"" + words[0] + "\". " +
+                               framework::suggest(words[0], known));
+  }
+  CLI::App& command = *app.get_subcommand(words[0]);
+  std::vector<CLI::App*> groups = command.get_subcommands({});
+  groups.push_back(&command);
+  known.clear();
+  for (CLI::App* group : groups) {
+    for (const CLI::Option* option : group->get_options()) {
+      for (const std::string& name : option->get_lnames()) known.push_back("-" + name);
+    }
+  }
+  for (const std::string& word : words) {
+    if (!word.starts_with("--") || word == "--") continue;
+    const std::string flag = word.substr(1, word.find('=') - 1);
+    if (std::find(known.begin(), known.end(), flag) != known.end()) continue;
+    throw CLI::ValidationError(
+        words[0] + " has no flag " + flag + ". " +
+        framework::suggest(flag, known, "See cortado " + words[0] + " --help"));
+  }
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Trains and runs nets from Caffe's files. Flags take one dash or two.", "cortado");
+  app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  app.set_version_flag("--version", "cortado " + version());
+  app.require_subcommand(0, 1);
+  NetFlags flags;
+  add_net_command(app, "train", "Trains or fine-tunes a net", flags, train,
+                  {"solver", "weights", "snapshot", "sigint_effect", "sighup_effect"});
+  add_net_command(app, "test", "Scores a net", flags, test, {"model", "weights", "iterations"});
+  add_net_command(app, "time", "Times a net's layers and its whole step", flags, time_net,
+                  {"model", "weights", "phase", "iterations", "steps"});
+  add_net_command(app, "device_query", "Describes a GPU, or the CPU", flags, device_query, {});
+  ToolFlags tool_flags;
+  add_tools(app, tool_flags);
+
+  try {
+    std::vector<std::string> words = normalized(app, argc, argv);
+    check_names(app, words);
+    std::reverse(words.begin(), words.end());  // the order that CLI11 takes
+    app.parse(words);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    std::cerr << "cortado: " << error.what() << '\n';
+    return 2;
+  }
+  if (!app.get_subcommands().empty()) return 0;
+  std::cerr << app.help();
+  return 2;
+}
+
+}  // namespace
+}  // namespace cortado::app
+
+int main(int argc, char** argv) {
+  // Passing a file-size limit should be a failed write, with its message, and not a silent death.
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    return cortado::app::run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::cerr << "cortado: out of memory; lower the batch size\n";
+  } catch (const std::exception& error) {
+    std::cerr << "cortado: " << error.what() << '\n';
+  }
+  return 1;
+}

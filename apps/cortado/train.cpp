@@ -1,0 +1,132 @@
+// cortado train, test and device_query.
+#include <atomic>
+#include <csignal>
+
+#include "apps/cortado/setup.hpp"
+#include "framework/log.hpp"
+#include "framework/solver.hpp"
+
+namespace cortado::app {
+
+using namespace framework;
+
+namespace {
+
+std::atomic<bool> got_sigint = false, got_sighup = false;
+
+Solver::Action action_of(const std::string& effect) {
+  if (effect == "stop") return Solver::Action::stop;
+  return effect == "snapshot" ? Solver::Action::snapshot : Solver::Action::none;
+}
+
+void watch_signals(Solver& solver, const NetFlags& flags) {
+  struct sigaction action = {};
+  action.sa_handler = [](int signal) { (signal == SIGINT ? got_sigint : got_sighup) = true; };
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGINT, &action, nullptr);
+  sigaction(SIGHUP, &action, nullptr);
+  solver.set_action_source([&flags] {
+    if (got_sighup.exchange(false)) return action_of(flags.sighup_effect);
+    return got_sigint.exchange(false) ? action_of(flags.sigint_effect) : Solver::Action::none;
+  });
+}
+
+void describe(const Device& device) {
+  const auto line = [](const char* name, const auto& value) {
+    log_info(fmt::format("{:<31}{}", name, value));
+  };
+  if (device.is_cuda()) {
+    line("Device id:", device.index);
+    line("Major revision number:", device.architecture / 10);
+    line("Minor revision number:", device.architecture % 10);
+  }
+  line("Name:", device.name);
+  line("Total global memory:", device.memory_bytes);
+  line("Free global memory:", device.free_bytes());
+  if (device.is_cuda()) line("Total shared memory per block:", device.shared_bytes);
+  line(device.is_cuda() ? "Number of multiprocessors:" : "Number of threads:", device.processors);
+}
+
+}  // namespace
+
+void train(const NetFlags& flags) {
+  require(!flags.solver.empty(), "name the solver's prototxt with -solver");
+  require(flags.snapshot.empty() || flags.weights.empty(),
+          "give -snapshot to resume or -weights to fine-tune, not both");
+  Overrides overrides = overrides_of(flags.run);
+  SolverConfig config = read_solver(flags.solver, overrides, state_of(flags.run));
+  overrides.require_all_used();
+  if (flags.run.batch > 0) set_batch_size(config.train_net, flags.run.batch);
+
+  Solver solver(config, run_options(flags.run, config.train_net, config.settings));
+  prepare_within_memory(solver.runtime(), batch_size(config.train_net),
+                        [&](int64_t batch, const RunOptions& options) {
+                          set_batch_size(config.train_net, batch);
+                          return Solver(config, options).runtime().compile();
+                        });
+  std::string weights = flags.weights;
+  if (weights.empty()) {
+    for (const std::string& listed : config.settings.weights()) weights += listed + ",";
+  }
+  if (!flags.snapshot.empty()) {
+    solver.restore(flags.snapshot);
+  } else if (!weights.empty()) {
+    solver.load_weights(split_commas(weights));
+  }
+  watch_signals(solver, flags);
+  solver.solve();
+}
+
+void test(const NetFlags& flags) {
+  proto::NetParameter config = read_model(flags.model, proto::TEST, flags.run);
+  require(!flags.weights.empty(), "name the weights to score with -weights");
+  Net net(config, std::make_shared<Runtime>(run_options(flags.run, config)));
+  net.forward_pass();
+  prepare_within_memory(net.runtime(), batch_size(config),
+                        [&](int64_t batch, const RunOptions& options) {
+                          set_batch_size(config, batch);
+                          Net smaller(config, std::make_shared<Runtime>(options));
+                          smaller.forward_pass();
+                          return smaller.runtime().compile();
+                        });
+  log_report(load_weights({&net}, split_commas(flags.weights)));
+
+  log_info(fmt::format("Running for {} iterations.", flags.iterations));
+  double loss = 0;
+  std::map<std::string, std::vector<double>> sums;
+  for (int i = 0; i < flags.iterations; ++i) {
+    loss += net.forward();
+    for (const Output& output : net.outputs()) {
+      const std::vector<float> values = net.blob(output.name).values;
+      std::vector<double>& sum = sums[output.name];
+      sum.resize(values.size());
+      for (size_t j = 0; j < values.size(); ++j) {
+        sum[j] += values[j];
+        log_info(fmt::format("Batch {}, {} = {:g}", i, output.name, values[j]));
+      }
+    }
+  }
+  log_info(fmt::format("Loss: {:g}", loss / flags.iterations));
+  for (const Output& output : net.outputs()) {
+    for (const double sum : sums[output.name]) {
+      const double mean = sum / flags.iterations;
+      log_info(fmt::format("{} = {:g}{}", output.name, mean, weighted_suffix(output, mean)));
+    }
+  }
+}
+
+void device_query(const NetFlags& flags) {
+  const std::string& gpus = flags.run.gpu;
+  const std::string obstacle = flags.run.cpu ? "" : why_no_cuda();
+  if (gpus.empty() && (flags.run.cpu || !obstacle.empty())) {
+    if (!obstacle.empty()) log_info("No GPU can be used: " + obstacle);
+    describe(Device::cpu());
+  } else if (gpus.empty() || gpus == "all") {
+    for (int i = 0; i < std::max(1, cuda_device_count()); ++i) describe(Device::cuda(i));
+  } else {
+    for (const std::string& gpu : split_commas(gpus))
+      describe(Device::cuda(parse_count(gpu, "-gpu")));
+  }
+}
+
+}  // namespace cortado::app

@@ -1,0 +1,32 @@
+// From a net's file to the list of layers that one phase runs.
+#pragma once
+
+#include <string>
+
+#include "framework/config/expand.hpp"
+#include "framework/proto/net.pb.h"
+
+namespace cortado::framework {
+
+// Both expand the text and upgrade old forms.
+proto::NetParameter read_net(const std::string& file, Overrides& overrides);
+proto::NetParameter parse_net(const std::string& text);
+
+// Rewrites V1 `layers` and top-level inputs in the current form.
+void upgrade_net(proto::NetParameter& net);
+
+// Adds `state` to the net's own, and keeps the layers whose rules then hold.
+proto::NetParameter select_layers(proto::NetParameter net, const proto::NetState& state);
+proto::NetParameter select_layers(proto::NetParameter net, proto::Phase phase);
+
+// The batch size of the first layer that sets one, or 0.
+int64_t batch_size(proto::NetParameter net);
+void set_batch_size(proto::NetParameter& net, int64_t batch);
+
+// Plain Caffe text, with no trace of where it was read from.
+std::string net_text(proto::NetParameter net);
+
+// Such as `net.prototxt:12: layer "conv1"`, to put before a message.
+std::string place_of(const proto::LayerParameter& layer);
+
+}  // namespace cortado::framework

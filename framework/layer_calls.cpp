@@ -1,0 +1,189 @@
+// Forward and Backward: a layer's view of the recorder.
+#include <cmath>
+
+#include "data/random.hpp"
+#include "framework/config/net_config.hpp"
+#include "framework/fillers.hpp"
+#include "framework/recorder.hpp"
+
+namespace cortado::framework {
+
+const proto::LayerParameter& LayerCalls::config() const {
+  return recorder_.net.config().layer(index_);
+}
+
+DataType LayerCalls::type() const {
+  const bool exact = config().has_forward_type() && config().forward_type() == proto::FLOAT;
+  return exact ? DataType::f32 : recorder_.net.runtime().type();
+}
+
+Math LayerCalls::math() const { return recorder_.net.runtime().math(); }
+
+void LayerCalls::add(Problem problem) { recorder_.graph().add(std::move(problem)); }
+
+Tensor LayerCalls::compute(const Tensor& like, const Expression& formula, DataType type) {
+  Tensor y = Tensor::like(like, type);
+  add(assign(y, formula));
+  return y;
+}
+
+Tensor LayerCalls::sum(const Dims& sizes, const Expression& formula, float alpha) {
+  Tensor y = new_activation(DataType::f32, sizes);
+  add(Reduce{.y = y, .formula = formula, .alpha = alpha});
+  return y;
+}
+
+Tensor LayerCalls::reshape(const Tensor& x, const Dims& sizes) {
+  return x.sizes == sizes ? x : recorder_.graph().reshape(x, sizes);
+}
+
+Tensor LayerCalls::channels_last(const Tensor& x, DataType type) {
+  // A slice of the channels has gaps, but engines read it as well as a copy.
+  const bool usable = x.is_channels_last() || (x.sizes[1] > 1 && x.strides[1] == 1);
+  return usable && x.type == type ? x : compute(Tensor::channels_last(type, x.sizes), x);
+}
+
+Expression LayerCalls::random(int draw) const {
+  const uint64_t salt = data::mix(data::mix(draw, "draw"), recorder_.net.layers()[index_].key);
+  return formula::uniform(recorder_.net.runtime().counters().key, static_cast<int64_t>(salt >> 33));
+}
+
+int Forward::tops() const { return static_cast<int>(recorder_.layers[index_].tops.size()); }
+
+bool Forward::training() const {
+  const proto::Phase phase = recorder_.net.config().state().phase();
+  return (config().has_phase() ? config().phase() : phase) == proto::TRAIN;
+}
+
+bool Forward::wants_stand_ins() const { return recorder_.net.runtime().options().stand_ins; }
+
+void Forward::warn(const std::string& message) {
+  const std::string line = place_of(config()) + ": " + message;
+  if (recorder_.net.warnings_.insert(line).second) log_warning(line);
+}
+
+const Tensor& Forward::bottom(int i) const {
+  return recorder_.layers[index_].bottoms.at(i)->tensor;
+}
+
+bool Forward::needs_gradient(int i) const { return Backward(recorder_, index_).wants(i); }
+
+void Forward::set_top(int i, const Tensor& value) {
+  recorder_.layers[index_].tops.at(i)->tensor = value;
+}
+
+void Forward::on_backward(std::function<void(Backward&)> record) {
+  recorder_.layers[index_].backward = std::move(record);
+}
+
+Parameter Forward::parameter(const Dims& sizes, const proto::FillerParameter& filler,
+                             ParameterKind kind) {
+  return recorder_.declare_parameter(index_, sizes, filler, kind);
+}
+
+Tensor Forward::operand(const Parameter& parameter) const {
+  if (type() == DataType::f32) return parameter.value;
+  return ParameterStore::view_in(*recorder_.net.runtime().parameters().rounded, parameter.value);
+}
+
+Tensor Forward::constant(Array values) {
+  return recorder_.pass.results->add(Tensor::packed(DataType::f32, values.sizes),
+                                     std::move(values.values));
+}
+
+Tensor Forward::input(int i, const Dims& sizes) {
+  const std::string& name = config().top(i);
+  const auto [entry, is_new] = recorder_.net.inputs_.try_emplace(name, Array{sizes});
+  Array& input = entry->second;
+  // Inputs of fewer axes may be labels, for which 0 is the only safe value.
+  if (is_new && wants_stand_ins() && sizes.size() > 2 && sizes[1] > 1) {
+    proto::FillerParameter noise;
+    noise.set_type("uniform");
+    input.values = fill(noise, sizes, i);
+  }
+  return recorder_.pass.inputs[name] =
+             recorder_.pass.results->add(Tensor::packed(DataType::f32, input.sizes));
+}
+
+std::vector<Tensor> Forward::feed(const std::function<std::shared_ptr<data::Feed>()>& open,
+                                  int prefetch) {
+  Net::LayerState& state = recorder_.net.layers_[index_];
+  if (!state.feed) {
+    state.feed = open();
+    state.prefetch = prefetch;
+    state.batch = std::make_shared<Storage>();
+    for (const Tensor& field : state.feed->fields())
+      state.fields.push_back(state.batch->add(field));
+    Runtime& runtime = recorder_.net.runtime();
+    if (runtime.options().device.is_cuda()) runtime.reserve(state.batch->bytes());  // staging
+  }
+  recorder_.pass.program->use(state.batch);
+  return state.fields;
+}
+
+Tensor Forward::indices(int i, const Dims& sizes, int64_t count, std::optional<int64_t> ignore) {
+  const Recorder::Value& source = *recorder_.layers[index_].bottoms.at(i);
+  const std::string& name = config().bottom(i);
+  require(source.tensor.count() == product(sizes), "\"{}\" is {}, but {} values ({}) are needed",
+          name, to_string(source.tensor.sizes), product(sizes), to_string(sizes));
+  Tensor values = reshape(source.tensor, sizes);
+  if (values.type != DataType::f32) values = compute(values, values, DataType::f32);
+
+  const auto explain = [&net = recorder_.net, place = place_of(config()), name, count,
+                        feed_layer = source.feed_layer,
+                        total = values.count()](int64_t pass, int64_t index, float value) {
+    std::string where = fmt::format("at position {} of batch {}", index, pass);
+    if (feed_layer >= 0) {
+      const Net::LayerState& layer = net.layers()[feed_layer];
+      const int64_t batch = layer.feed->batch_size();
+      where =
+          "for " + layer.feed->describe(net.feed_key(layer), pass * batch + index * batch / total);
+    }
+    return fmt::format(
+        "{}: \"{}\" is {:g} {}, but must be from 0 to {}; correct the data, or the number of "
+        "classes",
+        place, name, value, where, count - 1);
+  };
+  recorder_.net.runtime().guard(
+      recorder_.graph(),
+      {.values = values, .low = 0, .high = static_cast<float>(count), .ignore = ignore}, explain);
+  return values;
+}
+
+Tensor Backward::top(int i) {
+  return recorder_.stored_gradient(*recorder_.layers[index_].tops.at(i));
+}
+
+Expression Backward::top_formula(int i) const {
+  return recorder_.layers[index_].tops.at(i)->gradient.value_or(0);
+}
+
+bool Backward::wants(int bottom) const {
+  return recorder_.layers[index_].bottoms.at(bottom)->needs_gradient &&
+         (config().propagate_down().empty() || config().propagate_down(bottom));
+}
+
+void Backward::set_bottom(int i, const Expression& gradient) {
+  if (!wants(i)) return;
+  Recorder::Value& value = *recorder_.layers[index_].bottoms[i];
+  const bool is_stored =
+      gradient.function() == Function::tensor && gradient.tensor().sizes == value.tensor.sizes;
+  const Tensor stored = is_stored ? gradient.tensor() : compute(value.tensor, gradient);
+  value.gradient = value.gradient ? compute(value.tensor, *value.gradient + stored) : stored;
+}
+
+std::optional<Backward::Target> Backward::target(const Parameter& parameter) {
+  if (!parameter.record->learns()) return std::nullopt;
+  const bool first = recorder_.gradients_written.insert(parameter.record).second;
+  const Storage& gradients = *recorder_.net.runtime().parameters().gradients;
+  return Target{ParameterStore::view_in(gradients, parameter.value),
+                first && !recorder_.options.accumulate ? 0.0F : 1.0F};
+}
+
+void Backward::sum_into(const Parameter& parameter, const Expression& formula, int axis, int rank) {
+  if (const auto to = target(parameter)) {
+    add(Reduce{.y = to->gradient.along(axis, rank), .formula = formula, .beta = to->beta});
+  }
+}
+
+}  // namespace cortado::framework

@@ -1,0 +1,52 @@
+#include "framework/log.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <ctime>
+
+namespace cortado::framework {
+namespace {
+
+std::atomic<Severity> least_logged = [] {
+  const char* level = std::getenv("GLOG_minloglevel");
+  return static_cast<Severity>(level ? std::clamp(std::atoi(level), 0, 2) : 0);
+}();
+
+void write_line(Severity severity, const std::string& message, const std::source_location& caller) {
+  if (severity < least_logged) return;
+  timespec now{};
+  clock_gettime(CLOCK_REALTIME, &now);
+  tm local{};
+  localtime_r(&now.tv_sec, &local);
+  const std::string_view path = caller.file_name();
+  const std::string line =
+      fmt::format("{}{:02}{:02} {:02}:{:02}:{:02}.{:06} {:5} {}:{}] {}\n",
+                  severity == Severity::info ? 'I' : 'W', local.tm_mon + 1, local.tm_mday,
+                  local.tm_hour, local.tm_min, local.tm_sec, now.tv_nsec / 1000, getpid(),
+                  path.substr(path.rfind('/') + 1), caller.line(), message);
+  std::fputs(line.c_str(), stderr);
+}
+
+}  // namespace
+
+void log_info(const std::string& message, std::source_location caller) {
+  write_line(Severity::info, message, caller);
+}
+
+void log_warning(const std::string& message, std::source_location caller) {
+  write_line(Severity::warning, message, caller);
+}
+
+Severity set_log_level(Severity level) { return least_logged.exchange(level); }
+
+std::string format_bytes(size_t bytes) {
+  if (bytes < (1 << 20)) return fmt::format("{:.1f} KiB", bytes / 0x1p10);
+  if (bytes < (1 << 30)) return fmt::format("{:.1f} MiB", bytes / 0x1p20);
+  return fmt::format("{:.2f} GiB", bytes / 0x1p30);
+}
+
+}  // namespace cortado::framework

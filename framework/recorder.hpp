@@ -1,0 +1,57 @@
+// Walks a net's layers forward and then backward, and joins what they record into one graph. Not
+// for layers themselves: they see Forward and Backward.
+#pragma once
+
+#include "framework/layer.hpp"
+#include "framework/net.hpp"
+
+namespace cortado::framework {
+
+class Recorder {
+ public:
+  // What one top holds. A name that is written in place has a value for each write.
+  struct Value {
+    Tensor tensor;
+    int layer = 0;
+    int top = 0;
+    float loss_weight = 0;
+    bool read = false;
+    bool needs_gradient = false;
+    std::optional<Expression> gradient;  // the sum of the contributions so far
+    int feed_layer = -1;                 // the data layer that it stems from
+  };
+
+  struct LayerRecord {
+    std::vector<Value*> bottoms;
+    std::vector<Value*> tops;
+    size_t parameters = 0;  // declared so far
+    std::function<void(Backward&)> backward;
+  };
+
+  Recorder(Net& net, const PassOptions& options);
+  Pass record();
+
+  // Brings the sum of a value's gradients into a tensor of the value's type and layout.
+  Tensor stored_gradient(Value& value);
+  Parameter declare_parameter(int layer, const Dims& sizes, const proto::FillerParameter& filler,
+                              ParameterKind kind);
+  Graph& graph() { return pass.program->graph; }
+
+  Net& net;
+  const PassOptions& options;
+  Pass pass;
+  std::vector<LayerRecord> layers;
+  std::set<const ParameterRecord*> gradients_written;
+
+ private:
+  void connect(int index, const LayerType& type);
+  void record_forward(int index);
+  void record_results();
+  void record_backward();
+  Parameter share_or_add(int layer, size_t number, const Dims& sizes, ParameterRecord record);
+
+  std::deque<Value> values_;
+  std::map<std::string, Value*> by_name_;
+};
+
+}  // namespace cortado::framework

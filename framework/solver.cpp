@@ -1,0 +1,298 @@
+#include "framework/solver.hpp"
+
+#include <climits>
+#include <filesystem>
+
+#include "data/files.hpp"
+#include "data/hdf5.hpp"
+#include "framework/learning_rate.hpp"
+#include "framework/log.hpp"
+#include "framework/solver_state.hpp"
+#include "framework/spelling.hpp"
+
+namespace cortado::framework {
+namespace {
+
+// Iterations between looks at the device's status.
+constexpr int kPollInterval = 16;
+
+bool is_due(int64_t iteration, int interval) { return interval > 0 && iteration % interval == 0; }
+
+// The values of all outputs, one after another.
+std::vector<double> output_values(const Pass& pass, Stream& stream) {
+  std::vector<double> values;
+  for (const Output& output : pass.outputs) {
+    const Array array = pass.results->read(stream, pass.blobs.at(output.name));
+    values.insert(values.end(), array.values.begin(), array.values.end());
+  }
+  return values;
+}
+
+void log_outputs(const char* net, const Pass& pass, const std::vector<double>& values) {
+  size_t number = 0;
+  for (const Output& output : pass.outputs) {
+    for (int64_t i = pass.blobs.at(output.name).count(); i > 0; --i, ++number) {
+      log_info(fmt::format("    {} net output #{}: {} = {:g}{}", net, number, output.name,
+                           values[number], weighted_suffix(output, values[number])));
+    }
+  }
+}
+
+}  // namespace
+
+std::string weighted_suffix(const Output& output, double value) {
+  if (output.loss_weight == 0) return "";
+  return fmt::format(" (* {:g} = {:g} loss)", output.loss_weight, output.loss_weight * value);
+}
+
+Solver::Solver(SolverConfig config, const RunOptions& options)
+    : config_(std::move(config)),
+      settings_(config_.settings),
+      runtime_(std::make_shared<Runtime>(options)),
+      recent_losses_(Buffer::pinned(
+          options.device, sizeof(float) * settings_.average_loss() * settings_.iter_size())),
+      net_(std::make_unique<Net>(config_.train_net, runtime_)) {
+  for (const proto::NetParameter& net : config_.test_nets) {
+    test_nets_.push_back(std::make_unique<Net>(net, runtime_));
+    test_passes_.push_back(test_nets_.back()->record({}));
+  }
+  trainer_ = std::make_unique<Trainer>(*net_, settings_);
+  if (settings_.snapshot() > 0 || settings_.snapshot_after_train()) check_snapshots_possible();
+}
+
+WeightFormat Solver::format() const {
+  return settings_.snapshot_format() == proto::SolverParameter::HDF5 ? WeightFormat::hdf5
+                                                                     : WeightFormat::binary;
+}
+
+void Solver::check_snapshots_possible() const {
+  try {
+    data::require_writable(settings_.snapshot_prefix() + "_iter");
+  } catch (const Error& error) {
+    fail("{}: {}. Make the folder, or change snapshot_prefix", config_.origin("snapshot_prefix"),
+         error.what());
+  }
+  if (format() == WeightFormat::hdf5) {
+    within(config_.origin("snapshot_format"), data::require_hdf5);
+    return;
+  }
+  size_t weights = 0, history = 0;
+  for (const Net::LayerState& layer : net_->layers()) {
+    for (const Parameter& parameter : layer.parameters) weights += parameter.value.bytes();
+  }
+  for (const Parameter& parameter : net_->distinct_parameters()) history += parameter.value.bytes();
+  const size_t largest = std::max(weights * (settings_.snapshot_diff() ? 2 : 1),
+                                  history * trainer_->histories().size());
+  require(largest + config_.train_net.ByteSizeLong() < INT_MAX,
+          "{}: a snapshot would take {}, and the binary format ends at 2 GiB; set snapshot_format: "
+          "HDF5",
+          config_.origin("snapshot_format"), format_bytes(largest));
+}
+
+LoadReport Solver::load_weights(const std::vector<std::string>& paths) {
+  log_info("Finetuning from " + join(paths));
+  std::vector<Net*> nets = {net_.get()};
+  for (const auto& net : test_nets_) nets.push_back(net.get());
+  LoadReport report = framework::load_weights(nets, paths);
+  log_report(report);
+  return report;
+}
+
+void Solver::solve() {
+  runtime_->prepare();
+  log_info("Solving " + net_->config().name());
+  log_info("Learning Rate Policy: " + settings_.lr_policy());
+  step(settings_.max_iter() - iteration_);
+  if (settings_.snapshot_after_train() && snapshot_iteration_ != iteration_) snapshot();
+  if (stopping_) {
+    log_info("Optimization stopped early.");
+    return;
+  }
+  if (is_due(iteration_, settings_.display())) {
+    trainer_->queue_pass_alone(iteration_);
+    queue_loss_copy(0);
+    log_info(fmt::format("Iteration {}, loss = {:g}", iteration_, smoothed_loss(1)));
+  }
+  if (is_due(iteration_, settings_.test_interval())) test_all();
+  log_info("Optimization Done.");
+}
+
+void Solver::step(int64_t iterations) {
+  runtime_->prepare();
+  stopping_ = false;
+  first_iteration_ = displayed_iteration_ = iteration_;
+  displayed_at_ = Clock::now();
+  for (const int64_t end = iteration_ + iterations; iteration_ < end && !stopping_;) {
+    if (is_due(iteration_, settings_.test_interval()) &&
+        (iteration_ > 0 || settings_.test_initialization())) {
+      test_all();
+    }
+    if (!stopping_) iterate();
+  }
+  runtime_->check_status();
+}
+
+void Solver::iterate() {
+  const float rate = learning_rate(settings_, iteration_, rate_drops_);
+  // The loss leaves the device only if a log line will include it.
+  const int interval = settings_.display();
+  const bool logged =
+      interval > 0 && (interval - iteration_ % interval) % interval < settings_.average_loss();
+  trainer_->queue_step(iteration_, rate, [&](int pass) {
+    if (logged) queue_loss_copy(pass);
+  });
+  if (is_due(iteration_, interval)) {
+    display(rate);
+  } else if (is_due(iteration_, kPollInterval)) {
+    runtime_->poll_status();
+  }
+  ++iteration_;
+  if (is_due(iteration_, settings_.snapshot())) snapshot();
+  poll_action();
+}
+
+void Solver::poll_action() {
+  const Action action = action_source_ ? action_source_() : Action::none;
+  if (action == Action::snapshot && snapshot_iteration_ != iteration_) snapshot();
+  if (action == Action::stop) stopping_ = true;
+}
+
+void Solver::queue_loss_copy(int pass) {
+  const int64_t slot = iteration_ % settings_.average_loss() * settings_.iter_size() + pass;
+  const Pass& source = trainer_->pass();
+  runtime_->stream().copy(static_cast<float*>(recent_losses_.data()) + slot,
+                          source.results->address(source.loss), sizeof(float));
+}
+
+float Solver::smoothed_loss(int passes_of_last) {
+  runtime_->check_status();
+  const int64_t window = settings_.average_loss();
+  const int64_t first = std::max(first_iteration_, iteration_ - window + 1);
+  double sum = 0;
+  for (int64_t t = first; t <= iteration_; ++t) {
+    const float* losses =
+        static_cast<const float*>(recent_losses_.data()) + t % window * settings_.iter_size();
+    const int passes = t == iteration_ ? passes_of_last : settings_.iter_size();
+    for (int i = 0; i < passes; ++i) sum += double{losses[i]} / passes;
+  }
+  return static_cast<float>(sum / (iteration_ + 1 - first));
+}
+
+void Solver::display(float rate) {
+  const float loss = smoothed_loss(settings_.iter_size());
+  const Clock::time_point now = Clock::now();
+  const double seconds = std::chrono::duration<double>(now - displayed_at_).count();
+  log_info(fmt::format("Iteration {} ({:g} iter/s, {:g}s/{} iters), loss = {:g}", iteration_,
+                       (iteration_ - displayed_iteration_) / seconds, seconds, settings_.display(),
+                       loss));
+  displayed_at_ = now;
+  displayed_iteration_ = iteration_;
+  log_outputs("Train", trainer_->pass(), output_values(trainer_->pass(), runtime_->stream()));
+  log_info(fmt::format("Iteration {}, lr = {:g}", iteration_, rate));
+}
+
+void Solver::test_all() {
+  for (int i = 0; i < std::ssize(test_nets_) && !stopping_; ++i) test(i);
+}
+
+std::vector<double> Solver::test(int index) {
+  runtime_->check_status();
+  log_info(fmt::format("Iteration {}, Testing net (#{})", iteration_, index));
+  Pass& pass = test_passes_.at(index);
+  const int batches = settings_.test_iter(index);
+  // As in Caffe, each test reads on from where the one before it stopped.
+  const int64_t earlier_tests = std::max<int64_t>(
+      0, iteration_ / settings_.test_interval() - (settings_.test_initialization() ? 0 : 1));
+  std::vector<double> means;
+  double loss = 0;
+  for (int i = 0; i < batches; ++i) {
+    poll_action();
+    if (stopping_) {
+      log_info("Test interrupted.");
+      return {};
+    }
+    test_nets_[index]->load(pass, {.pass = earlier_tests * batches + i});
+    runtime_->run(*pass.program);
+    const std::vector<double> values = output_values(pass, runtime_->stream());
+    means.resize(values.size());
+    for (size_t j = 0; j < values.size(); ++j) means[j] += values[j] / batches;
+    if (settings_.test_compute_loss()) {
+      loss += pass.results->read(runtime_->stream(), pass.loss).values[0];
+    }
+  }
+  runtime_->check_status();
+  if (settings_.test_compute_loss()) log_info(fmt::format("Test loss: {:g}", loss / batches));
+  log_outputs("Test", pass, means);
+  return means;
+}
+
+std::string Solver::snapshot() {
+  runtime_->prepare();
+  runtime_->check_status();
+  const bool hdf5 = format() == WeightFormat::hdf5;
+  const auto path_of = [&](const char* kind) {
+    return fmt::format("{}_iter_{}.{}{}", settings_.snapshot_prefix(), iteration_, kind,
+                       hdf5 ? ".h5" : "");
+  };
+  const char* kind = hdf5 ? "HDF5" : "binary proto";
+  SolverState state{.iteration = iteration_,
+                    .weights_path = path_of("caffemodel"),
+                    .rate_drops = rate_drops_,
+                    .seed = runtime_->options().seed,
+                    .loss_scaling = trainer_->loss_scaling()};
+  log_info(fmt::format("Snapshotting to {} file {}", kind, state.weights_path));
+  save_weights(*net_, state.weights_path, format(), settings_.snapshot_diff());
+
+  for (const auto& history : trainer_->histories()) {
+    for (const Parameter& parameter : net_->distinct_parameters()) {
+      const Tensor& value = parameter.value;
+      state.history.push_back(
+          parameter.record->kind == ParameterKind::statistic
+              ? Array{value.sizes, std::vector<float>(value.count())}
+              : history->read(runtime_->stream(), ParameterStore::view_in(*history, value)));
+    }
+  }
+  std::string path = path_of("solverstate");
+  log_info(fmt::format("Snapshotting solver state to {} file {}", kind, path));
+  write_solver_state(state, path, format());
+  snapshot_iteration_ = iteration_;
+  return path;
+}
+
+void Solver::restore(const std::string& path) {
+  log_info("Resuming from " + path);
+  const SolverState state = read_solver_state(path);
+  const std::vector<Parameter> parameters = net_->distinct_parameters();
+  const auto& histories = trainer_->histories();
+  require(state.history.size() == parameters.size() * histories.size(),
+          "{} has {} history blobs, but {} on this net needs {}; it is cut short, or from another "
+          "net or solver type. To keep only the weights, use -weights",
+          path, state.history.size(), settings_.type(), parameters.size() * histories.size());
+  if (state.seed) runtime_->set_seed(*state.seed);
+  runtime_->prepare();
+
+  // The state holds the path as it was written. A pair that was moved together is found too, and
+  // comes first, since a later run may have reused the old path.
+  const std::filesystem::path beside = std::filesystem::path(path).replace_filename(
+      std::filesystem::path(state.weights_path).filename());
+  const std::string weights = data::path_exists(beside) ? beside.string() : state.weights_path;
+  const LoadReport report =
+      within(path, [&] { return framework::load_weights({net_.get()}, {weights}); });
+  require(report.fresh.empty(), "{} lacks the layers {}; it is cut short, or from another net",
+          weights, join(report.fresh, 8));
+
+  for (size_t i = 0; i < state.history.size(); ++i) {
+    const Parameter& parameter = parameters[i % parameters.size()];
+    const Array array = within(fmt::format("{}: history of {}", path, parameter.record->name),
+                               [&] { return fitted(state.history[i], parameter.value.sizes); });
+    if (parameter.record->kind == ParameterKind::statistic) continue;
+    Storage& history = *histories[i / parameters.size()];
+    history.write(runtime_->stream(), ParameterStore::view_in(history, parameter.value),
+                  array.values);
+  }
+  iteration_ = state.iteration;
+  rate_drops_ = state.rate_drops;
+  trainer_->set_loss_scaling(state.loss_scaling);
+}
+
+}  // namespace cortado::framework

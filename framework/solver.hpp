@@ -1,0 +1,75 @@
+// The training loop: steps, tests, log lines and snapshots, in Caffe's order.
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+#include "framework/config/solver_config.hpp"
+#include "framework/trainer.hpp"
+#include "framework/weights.hpp"
+
+namespace cortado::framework {
+
+class Solver {
+ public:
+  enum class Action { none, snapshot, stop };
+
+  // Checks and records the nets; compiling and allocating wait until they are needed.
+  Solver(SolverConfig config, const RunOptions& options);
+
+  Runtime& runtime() { return *runtime_; }
+  Net& net() { return *net_; }
+  int64_t iteration() const { return iteration_; }
+
+  // Asked after each iteration and each test batch.
+  void set_action_source(std::function<Action()> source) { action_source_ = std::move(source); }
+
+  // Fine-tuning: loads by layer name, and logs what was loaded, skipped and left fresh.
+  LoadReport load_weights(const std::vector<std::string>& paths);
+  // Continues from a .solverstate, ours or Caffe's.
+  void restore(const std::string& path);
+
+  // Runs to max_iter.
+  void solve();
+  // Runs this many iterations, or fewer if asked to stop, and waits for them.
+  void step(int64_t iterations);
+  // Runs and logs one test net. Returns the mean of each output value.
+  std::vector<double> test(int index);
+  // Writes the weights and then the state, and returns the state's path.
+  std::string snapshot();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void check_snapshots_possible() const;
+  void iterate();
+  void test_all();
+  void poll_action();
+  void queue_loss_copy(int pass);
+  float smoothed_loss(int passes_of_last);
+  void display(float rate);
+  WeightFormat format() const;
+
+  const SolverConfig config_;
+  const proto::SolverParameter& settings_;
+  std::shared_ptr<Runtime> runtime_;
+  Buffer recent_losses_;  // a ring with a float for each pass of the last average_loss iterations
+  std::unique_ptr<Net> net_;
+  std::vector<std::unique_ptr<Net>> test_nets_;
+  std::vector<Pass> test_passes_;
+  std::unique_ptr<Trainer> trainer_;
+  std::function<Action()> action_source_;
+
+  int64_t iteration_ = 0;
+  int64_t first_iteration_ = 0;  // of this process
+  int64_t snapshot_iteration_ = -1;
+  int rate_drops_ = 0;
+  bool stopping_ = false;
+  Clock::time_point displayed_at_;
+  int64_t displayed_iteration_ = 0;
+};
+
+// The end of a log line for an output: " (* 1 = 0.5 loss)", or nothing if it has no weight.
+std::string weighted_suffix(const Output& output, double value);
+
+}  // namespace cortado::framework

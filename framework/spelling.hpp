@@ -1,0 +1,26 @@
+// Suggestions for misspelt names.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace cortado::framework {
+
+// `Did you mean "x"?` if one of `known` is close to `word`, else `otherwise`.
+std::string suggest(const std::string& word, const std::vector<std::string>& known,
+                    const std::string& otherwise);
+// The same, falling back on a list of what is known.
+std::string suggest(const std::string& word, const std::vector<std::string>& known);
+
+// Such as "a, b, c", cut off after `limit` names.
+std::string join(const std::vector<std::string>& names, size_t limit = 60);
+
+template <class Map>
+std::vector<std::string> keys_of(const Map& map) {
+  std::vector<std::string> keys;
+  keys.reserve(map.size());
+  for (const auto& entry : map) keys.push_back(entry.first);
+  return keys;
+}
+
+}  // namespace cortado::framework

@@ -1,0 +1,167 @@
+#include "framework/trainer.hpp"
+
+#include <cfloat>
+
+#include "cortado/optimizer.hpp"
+#include "framework/log.hpp"
+
+namespace cortado::framework {
+namespace {
+
+// fp16 gradients are multiplied by a scale that halves when they overflow, and doubles after this
+// many steps in which they do not.
+constexpr float kSteadySteps = 2000;
+constexpr float kFirstScale = 0x1p14F, kLargestScale = 0x1p24F, kSmallestScale = 0x1p-10F;
+
+UpdateRule rule_of(const std::string& type) {
+  static const std::map<std::string, UpdateRule> rules = {
+      {"SGD", UpdateRule::sgd},           {"Nesterov", UpdateRule::nesterov},
+      {"AdaGrad", UpdateRule::adagrad},   {"RMSProp", UpdateRule::rmsprop},
+      {"AdaDelta", UpdateRule::adadelta}, {"Adam", UpdateRule::adam},
+      {"AdamW", UpdateRule::adamw},       {"LARS", UpdateRule::lars}};
+  require(rules.contains(type), "there is no solver type \"{}\"", type);
+  return rules.at(type);
+}
+
+Tensor number(DataType type = DataType::f32) { return Tensor::packed(type, {1}); }
+
+}  // namespace
+
+Trainer::Trainer(Net& net, const proto::SolverParameter& settings)
+    : net_(net), iter_size_(settings.iter_size()), scaling_(std::make_shared<Storage>()) {
+  Runtime& runtime = net.runtime();
+  if (runtime.options().precision == Precision::fp16) {
+    loss_scale_ = scaling_->add(number(), {kFirstScale});
+    steady_steps_ = scaling_->add(number());
+  }
+  pass_ = net.record({.backward = true, .accumulate = iter_size_ > 1, .loss_scale = loss_scale_});
+  pass_.program->use(scaling_);
+  runtime.guard(
+      pass_.program->graph, {.values = pass_.loss},
+      [passes = iter_size_](int64_t pass, int64_t /*index*/, float value) {
+        return fmt::format(
+            "the loss is {:g} at iteration {}, so training stopped and no snapshot was "
+            "written; check the data, lower base_lr, or set warmup_iter or clip_gradients",
+            value, pass / passes);
+      });
+  if (iter_size_ > 1) update_ = runtime.new_program();
+  record_update(update_ ? *update_ : *pass_.program, settings);
+}
+
+void Trainer::record_update(Program& program, const proto::SolverParameter& settings) {
+  Runtime& runtime = net_.runtime();
+  const ParameterStore& store = runtime.parameters();
+  Update update{
+      .weights = store.weights->front(),
+      .gradients = store.gradients->front(),
+      .history = store.history->front(),
+      .rate = runtime.counters().rate,
+      .step = runtime.counters().step,
+      .skip = runtime.failed(),
+      .rule = rule_of(settings.type()),
+      .momentum = settings.momentum(),
+      .momentum2 = settings.type() == "RMSProp" ? settings.rms_decay() : settings.momentum2(),
+      .delta = settings.delta(),
+      .decay = settings.weight_decay(),
+      .l1 = settings.regularization_type() == "L1",
+      .trust = settings.lars_trust()};
+  histories_ = {store.history};
+  if (update.rule == UpdateRule::adadelta || update.rule == UpdateRule::adam ||
+      update.rule == UpdateRule::adamw) {
+    histories_.push_back(store.history2);
+    update.history2 = store.history2->front();
+  }
+  if (store.rounded != store.weights) update.rounded = store.rounded->front();
+  for (const auto& storage : histories_) program.use(storage);
+  program.use(store.gradients);
+  program.use(scaling_);
+
+  for (const Parameter& parameter : net_.distinct_parameters()) {
+    const ParameterRecord& record = *parameter.record;
+    if (!record.learns()) continue;
+    update.segments.push_back({record.value.offset, record.value.count(),
+                               record.rate_mult.value_or(1), record.decay_mult.value_or(1)});
+  }
+  if (update.segments.empty()) return;
+
+  Graph& graph = program.graph;
+  graph.set_label("update");
+  const bool clips = settings.clip_gradients() >= 0;
+  const Expression unscale = loss_scale_ ? 1 / loss_scale_ : Expression(1);
+  Expression factor = unscale / iter_size_;
+  const Tensor squared_norm = number();
+  if (clips || loss_scale_) {
+    const Expression gradient = update.gradients * unscale;
+    graph.add(Reduce{.y = squared_norm, .formula = gradient * gradient});
+  }
+  if (clips) {
+    const Expression norm = formula::sqrt(squared_norm), limit = settings.clip_gradients();
+    factor = factor * formula::select(norm > limit, limit / norm, 1);
+  }
+  if (clips || loss_scale_ || iter_size_ > 1) {
+    update.gradient_scale = number();
+    graph.add(assign(update.gradient_scale, factor));
+  }
+  if (loss_scale_) update.skip = record_loss_scaling(graph, squared_norm);
+  graph.add(update);
+}
+
+// Adjusts the scale for the next step, and returns whether to skip this one.
+Tensor Trainer::record_loss_scaling(Graph& graph, const Tensor& squared_norm) {
+  using formula::select;
+  Runtime& runtime = net_.runtime();
+  const Expression finite = squared_norm <= FLT_MAX;
+  const Expression grows = steady_steps_ + 1 >= kSteadySteps;
+  const Expression larger = formula::min(2 * loss_scale_, kLargestScale);
+  Tensor skip = number(DataType::i32);
+  graph.add(Pointwise{{
+      {skip, select(finite, runtime.failed(), 1)},
+      {loss_scale_, select(finite, select(grows, larger, loss_scale_), loss_scale_ / 2)},
+      {steady_steps_, select(finite * (1 - grows), steady_steps_ + 1, 0)},
+  }});
+  runtime.guard(graph, {.values = loss_scale_, .low = kSmallestScale},
+                [passes = iter_size_](int64_t pass, int64_t /*index*/, float /*value*/) {
+                  return fmt::format(
+                      "the gradients overflow fp16 at every loss scale by iteration {}; use bf16",
+                      pass / passes);
+                });
+  return skip;
+}
+
+void Trainer::queue_step(int64_t step, float rate, const std::function<void(int)>& after_pass) {
+  Runtime& runtime = net_.runtime();
+  for (int i = 0; i < iter_size_; ++i) {
+    net_.load(pass_, {.pass = step * iter_size_ + i, .step = step, .rate = rate});
+    if (update_ && i == 0) {
+      const Storage& gradients = *runtime.parameters().gradients;
+      runtime.stream().fill(gradients.address(gradients.front()), 0, gradients.front().bytes());
+    }
+    runtime.run(*pass_.program);
+    if (after_pass) after_pass(i);
+  }
+  if (update_) runtime.run(*update_);
+}
+
+void Trainer::queue_pass_alone(int64_t step) {
+  Runtime& runtime = net_.runtime();
+  runtime.check_status();
+  net_.load(pass_, {.pass = step * iter_size_, .step = step});
+  runtime.hold_updates(true);
+  runtime.run(*pass_.program);
+  runtime.hold_updates(false);
+}
+
+std::vector<float> Trainer::loss_scaling() {
+  if (!loss_scale_) return {};
+  Stream& stream = net_.runtime().stream();
+  return {scaling_->read(stream, loss_scale_).values[0],
+          scaling_->read(stream, steady_steps_).values[0]};
+}
+
+void Trainer::set_loss_scaling(const std::vector<float>& state) {
+  if (!loss_scale_ || state.size() != 2) return;
+  scaling_->write(net_.runtime().stream(), loss_scale_, {state[0]});
+  scaling_->write(net_.runtime().stream(), steady_steps_, {state[1]});
+}
+
+}  // namespace cortado::framework

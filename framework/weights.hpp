@@ -1,0 +1,38 @@
+// Weights in Caffe's files: .caffemodel (current, V1 and NVCaffe's), and HDF5.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "framework/net.hpp"
+
+namespace cortado::framework {
+
+// Throws if the blob's values do not fill its shape.
+Array to_array(const proto::BlobProto& blob);
+void to_blob(const Array& array, proto::BlobProto& blob);
+// The array with these sizes. Throws unless they are its own, apart from leading ones, which old
+// files add.
+Array fitted(Array array, const Dims& sizes);
+// A file that holds one blob, such as a mean image.
+Array read_blob_file(const std::string& path);
+
+// Of layers that have parameters.
+struct LoadReport {
+  std::vector<std::string> loaded;
+  std::vector<std::string> skipped;  // in the files but not in the net
+  std::vector<std::string> fresh;    // in the net but not in the files
+};
+
+// Loads by layer name, into every net that has the layer; later files win. Throws if a layer's
+// shapes differ, or if a file matches no layer at all. `fresh` speaks of the first net.
+LoadReport load_weights(const std::vector<Net*>& nets, const std::vector<std::string>& paths);
+void log_report(const LoadReport& report);
+
+enum class WeightFormat { binary, hdf5 };
+
+// Throws, and writes nothing, if a value is not finite.
+void save_weights(Net& net, const std::string& path, WeightFormat format = WeightFormat::binary,
+                  bool with_gradients = false);
+
+}  // namespace cortado::framework
