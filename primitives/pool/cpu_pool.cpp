@@ -96,28 +96,43 @@ void run_forward(const PoolForward& p, const Arguments& args) {
   });
 }
 
+std::vector<Range<int64_t>> windows_by_input(const Axis<int64_t>& axis) {
+  std::vector<Range<int64_t>> ranges(axis.input);
+  for (int64_t i = 0; i < axis.input; ++i) ranges[i] = axis.outputs(i);
+  return ranges;
+}
+
 void run_backward(const PoolBackward& p, const Arguments& args) {
   const Windows windows(p.dx.sizes, p.dy.sizes, p.geometry);
   const Lines dy(args, p.dy, 1);
   const Lines dx(args, p.dx, 1);
   const Lines indices(args, p.indices, 1);
   const int64_t n = dx.length;
+  // With few channels, the divisions that find a pixel's windows would cost more than its sums.
+  const auto depths = windows_by_input(windows.d);
+  const auto rows = windows_by_input(windows.h);
+  const auto columns = windows_by_input(windows.w);
   parallel_for(dx.count, ceil_div(kElementsPerThread, n), [&](int64_t first, int64_t end) {
     std::vector<float> input(n);
     std::vector<float> output(n);
     std::vector<int32_t> winners(n);
-    for (int64_t pixel = first; pixel < end; ++pixel) {
-      const Point i = windows.input_point(pixel);
+    int64_t widened = -1;  // the pixel whose indices are in `winners`
+    Point i = windows.input_point(first);
+    for (int64_t pixel = first; pixel < end; ++pixel, ++i.w) {
+      if (i.w == windows.w.input) i = windows.input_point(pixel);
       float* result = dx.target(pixel, 1, output.data());
       std::fill_n(result, n, 0.0F);
-      windows.for_each_output(i, [&](int64_t source, const Point& o) {
-        const float* values = dy.read(source, 1, input.data());
-        if (!indices) return add_scaled(n, values, 1 / windows.divisor(o), result);
-        with_indices(indices, source, [&](const auto* stored) {
-          copy_strided(n, stored, indices.step, winners.data(), 1);
-        });
-        add_winners(n, values, winners.data(), windows.position(i, o), result);
-      });
+      windows.for_each_output(
+          i.n, depths[i.d], rows[i.h], columns[i.w], [&](int64_t source, const Point& o) {
+            const float* values = dy.read(source, 1, input.data());
+            if (!indices) return add_scaled(n, values, 1 / windows.divisor(o), result);
+            if (source != widened) {
+              with_indices(indices, widened = source, [&](const auto* stored) {
+                copy_strided(n, stored, indices.step, winners.data(), 1);
+              });
+            }
+            add_winners(n, values, winners.data(), windows.position(i, o), result);
+          });
       dx.write(pixel, 1, result);
     }
   });

@@ -7,8 +7,11 @@
 namespace cortado::pool {
 namespace {
 
+// Blocks a multiprocessor. Told this, the compiler spends registers on loading a window at once.
+constexpr int kBlocksEach = 5;
+
 template <class T, int kWindow>
-__global__ __launch_bounds__(kThreads) void normalized_pool_forward(
+__global__ __launch_bounds__(kThreads, kBlocksEach) void normalized_pool_forward(
     Plane g, Sites outputs, OctetRows<T> x, norm::Normalization<norm::Nhwc<T>> normalization,
     ActivationBounds bounds, OctetRows<T> y, OctetRows<uint8_t> indices, OctetRows<T> winners,
     typename norm::Nhwc<T>::Mask mask) {

@@ -95,8 +95,12 @@ struct Windows {
   // Calls visit(output pixel, output point) for the windows that hold an input.
   template <class F>
   CORTADO_HOST_DEVICE void for_each_output(const Point& i, const F& visit) const {
-    const Range<int64_t> depths = d.outputs(i.d), rows = h.outputs(i.h), columns = w.outputs(i.w);
-    Point o = i;
+    for_each_output(i.n, d.outputs(i.d), h.outputs(i.h), w.outputs(i.w), visit);
+  }
+  template <class F>
+  CORTADO_HOST_DEVICE void for_each_output(int64_t n, Range<int64_t> depths, Range<int64_t> rows,
+                                           Range<int64_t> columns, const F& visit) const {
+    Point o = {n, 0, 0, 0};
     for (o.d = depths.first; o.d < depths.end; ++o.d) {
       for (o.h = rows.first; o.h < rows.end; ++o.h) {
         for (o.w = columns.first; o.w < columns.end; ++o.w) {

@@ -114,6 +114,19 @@ TEST_P(Norm, NanPassesTheActivationAndItsMask) {
   expect_values(c, device(), "mask", {0b10001001});
 }
 
+TEST_P(Norm, RepeatsItsBits) {
+  const Tensor x = Tensor::channels_last(f32, {16, 32, 32, 32});
+  const Moments problem{x, per_channel(x), per_channel(x)};
+  verify::Trial trial({problem}, device());
+  const Plan plan(problem, device());
+  ASSERT_EQ(trial.run(plan), "");
+  const std::vector<double> first = trial.result("variance");
+  for (int i = 0; i < 2; ++i) {
+    ASSERT_EQ(trial.run(plan), "");
+    EXPECT_EQ(trial.result("variance"), first);
+  }
+}
+
 using LargeNorm = OnEachDevice;
 CORTADO_ON_GPU(LargeNorm);
 

@@ -29,7 +29,7 @@ TEST_P(NormalizedPool, MatchesReference) {
     const int largest = s.pick({4, 200});
     expect_matches_reference(
         {NormalizedPoolForward{s.fast_layout(type, sizes), vector(), vector(),
-                               s.fast_layout(type, pooled), 0, s.maybe(vector()), vector(),
+                               s.fast_layout(type, pooled), 0, vector(), s.maybe(vector()),
                                s.activation(), g, s.maybe(s.fast_layout(u8, pooled)),
                                s.maybe(s.fast_layout(type, pooled)), s.maybe(mask)},
          {{"*", integers(-largest, largest)},
