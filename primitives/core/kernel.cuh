@@ -162,9 +162,11 @@ CORTADO_DEVICE bool is_last_block(unsigned* counter, unsigned blocks) {
 
 // On Hopper a kernel launched with `early` may start while the one before it drains, which hides
 // most of the gap between short kernels. It must call this before it touches global memory.
+// The call also lets the next such kernel start.
 CORTADO_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -1,0 +1,314 @@
+// From accumulators to global memory, for fprop and dgrad.
+//
+// Each warp works alone on its 16 rows of each 64-row block, a slab of up to 64 channels at a time,
+// so the only synchronisation is __syncwarp(). A slab goes through two layouts:
+//
+//   1. As accumulators, in FP32: scale, bias, addend. Then it is rounded, activated and staged in
+//      the warp's shared memory.
+//   2. As rows, a lane holding 8 channels of one pixel: mask, sums, and a 16-byte store.
+//
+// Rows name their pixels one by one, so tiles may be ragged, two-dimensional or scattered. The
+// addend and batch norm's x are fetched with cp.async several slabs ahead, across tile boundaries.
+#pragma once
+
+#include "conv/sm90/output.cuh"
+#include "hopper/barrier.cuh"
+#include "hopper/wgmma.cuh"
+
+namespace cortado::sm90 {
+
+// Where a warp's share of a tile goes.
+template <int kBlocks>
+struct TilePlace {
+  int pixel[kBlocks];  // lane l holds that of row l % 16; -1 if the row is outside the result
+  int channel;
+  int channel_end;
+};
+
+// Arithmetic on two 16-bit values at once.
+template <class T>
+struct Pairs {
+  using Pair = std::conditional_t<std::is_same_v<T, bf16>, __nv_bfloat162, __half2>;
+
+  CORTADO_DEVICE static Pair from(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
+  CORTADO_DEVICE static uint32_t bits(Pair pair) { return reinterpret_cast<const uint32_t&>(pair); }
+  CORTADO_DEVICE static Pair both(float value) { return from(pack_pair<T>(value, value)); }
+
+  CORTADO_DEVICE static uint32_t clamp(uint32_t pair, float ceiling) {
+    return bits(__hmin2_nan(__hmax2_nan(from(pair), both(0)), both(ceiling)));
+  }
+  // Two bits, set where the value is neither <= 0 nor >= the ceiling. A NaN ceiling is none.
+  CORTADO_DEVICE static uint32_t passing(uint32_t pair, float ceiling) {
+    const uint32_t open =
+        ~(__hle2_mask(from(pair), both(0)) | __hge2_mask(from(pair), both(ceiling)));
+    return (open & 1) | (open >> 15 & 2);
+  }
+};
+
+// Zeroes those of 8 values whose bit is clear.
+CORTADO_DEVICE void apply_mask(uint4& octet, uint32_t mask) {
+  const auto gate_four = [](uint32_t nibble, uint32_t& first, uint32_t& second) {
+    // The product puts each bit at the top of a byte, and prmt spreads that bit over two bytes.
+    const uint32_t signs = nibble * 0x10204080U;
+    uint32_t keep;
+    asm("prmt.b32 %0, %1, 0, 0x9988;" : "=r"(keep) : "r"(signs));
+    first &= keep;
+    asm("prmt.b32 %0, %1, 0, 0xbbaa;" : "=r"(keep) : "r"(signs));
+    second &= keep;
+  };
+  gate_four(mask & 15, octet.x, octet.y);
+  gate_four(mask >> 4, octet.z, octet.w);
+}
+
+template <class T, int kBlocks, int kColumns, bool kBackward, Extras kExtras>
+class Epilogue {
+  static constexpr int kWidth = Slabs{kBlocks, kColumns}.width();
+  static constexpr int kSlabBytes = Slabs{kBlocks, kColumns}.bytes();
+  static constexpr int kDepth = Slabs{kBlocks, kColumns}.depth();
+  static constexpr int kAcross = kColumns / kWidth;  // slabs side by side
+  static constexpr int kOctets = kWidth / 8;         // lanes that share a row
+  static constexpr int kPasses = kOctets / 2;        // a warp covers 32 / kOctets rows in each
+  static constexpr bool kFetches = kExtras == Extras::operands;
+  static constexpr bool kSums = kExtras == Extras::moments || (kBackward && kFetches);
+
+ public:
+  using Place = TilePlace<kBlocks>;
+  // Fetching ahead needs to know the next tile, and sums need a block to stay on the same channels.
+  static constexpr bool kNeedsFixedSchedule = kExtras != Extras::none;
+
+  CORTADO_DEVICE Epilogue(const OutputParams& params, uint32_t shared, int warp)
+      : p_(params), shared_(shared), slabs_(shared + warp * params.warp_bytes) {}
+
+  // Call once, with the first tile.
+  CORTADO_DEVICE void start(const Place& first) {
+#pragma unroll
+    for (int slab = 0; slab < kDepth; ++slab) fetch_operands(first, slab, slab);
+  }
+
+  // Call before a tile's main loop, which then hides the latency.
+  CORTADO_DEVICE void fetch_mask(const Place& place) {
+    if (!gates()) return;
+#pragma unroll
+    for (int slab = 0; slab < kBlocks * kAcross; ++slab) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const Spot at = spot(place, slab, pass);
+        mask_[slab][pass] =
+            at.inside
+                ? __ldg(reinterpret_cast<const uint8_t*>(p_.mask.at(at.pixel, at.channel / 8)))
+                : 0;
+      }
+    }
+  }
+
+  CORTADO_DEVICE void write(Accumulators<kColumns> (&sums)[kBlocks], const Place& place,
+                            const Place& next) {
+    constexpr int kCount = kBlocks * kAcross;
+#pragma unroll
+    for (int slab = 0; slab < kCount; ++slab) {
+      if constexpr (kFetches) wait_for_copies<kDepth - 1>();
+      __syncwarp();
+      stage(&sums[slab / kAcross].values[slab % kAcross * kWidth / 2], place, slab);
+      __syncwarp();
+      store_rows(place, slab);
+      // A lane refills only the bytes that it has just read itself, so no barrier is needed.
+      fetch_operands(slab + kDepth < kCount ? place : next, (slab + kDepth) % kCount, slot_);
+      if constexpr (kFetches) slot_ = slot_ + 1 == kDepth ? 0 : slot_ + 1;
+    }
+  }
+
+  // All consumer warps call this at the end. It leaves one row of partial sums for the block.
+  CORTADO_DEVICE void finish(int row, int channel, int channel_end) {
+    if constexpr (kFetches) wait_for_copies<0>();
+    if constexpr (kSums) {
+      if (p_.partial_sums == nullptr) return;
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kAcross * 8; ++i) {
+        const double shift = kBackward ? 0 : shift_[i / 8][i % 8];
+        const double first = first_[i / 8][i % 8];
+        double2 sum{first + count_ * shift,
+                    second_[i / 8][i % 8] + shift * (2 * first + count_ * shift)};
+#pragma unroll
+        for (int distance = kOctets; distance < kWarpSize; distance *= 2) {
+          sum.x += __shfl_xor_sync(kAllLanes, sum.x, distance);
+          sum.y += __shfl_xor_sync(kAllLanes, sum.y, distance);
+        }
+        const int column = i / 8 * kWidth + lane_index() * 8 + i % 8;
+        if (lane_index() < kOctets) shared_at<double2>(slabs_ + column * sizeof(double2)) = sum;
+      }
+      static_assert(kColumns * sizeof(double2) <= kSlabBytes);
+      sync_first_threads(kConsumerWarps * kWarpSize);
+      const int column = threadIdx.x;
+      if (column >= kColumns || channel + column >= channel_end) return;
+      double2 total{};
+      for (int warp = 0; warp < kConsumerWarps; ++warp) {
+        const double2 part =
+            shared_at<double2>(shared_ + warp * p_.warp_bytes + column * sizeof(double2));
+        total = {total.x + part.x, total.y + part.y};
+      }
+      p_.partial_sums[row * p_.channels + channel + column] = total;
+    }
+  }
+
+ private:
+  // The 8 channels of one pixel that a lane handles in the row layout.
+  struct Spot {
+    int pixel;
+    int channel;
+    bool inside;
+    uint32_t offset;  // within a slab
+  };
+
+  // The 16-byte pieces of a row are permuted, so that neither layout meets a bank conflict.
+  CORTADO_DEVICE static uint32_t swizzled(int row, int octet) {
+    return row * kWidth * 2 + (octet ^ row * kOctets / 8 % kOctets) * 16;
+  }
+
+  CORTADO_DEVICE static Spot spot(const Place& place, int slab, int pass) {
+    const int row = pass * (kWarpSize / kOctets) + lane_index() / kOctets;
+    const int octet = lane_index() % kOctets;
+    const int pixel = __shfl_sync(kAllLanes, place.pixel[slab / kAcross], row);
+    const int channel = place.channel + slab % kAcross * kWidth + octet * 8;
+    return {pixel, channel, pixel >= 0 && channel < place.channel_end, swizzled(row, octet)};
+  }
+
+  CORTADO_DEVICE bool adds() const { return kFetches && p_.addend.data != nullptr; }
+  CORTADO_DEVICE bool gates() const { return kBackward && kFetches && p_.mask.data != nullptr; }
+  CORTADO_DEVICE bool writes_mask() const { return !kBackward && p_.mask.data != nullptr; }
+  CORTADO_DEVICE bool reads_x() const { return kBackward && kFetches && p_.norm_x.data != nullptr; }
+  CORTADO_DEVICE uint32_t staging(int slot) const {
+    return slabs_ + (adds() ? slot * kSlabBytes : 0);
+  }
+  CORTADO_DEVICE uint32_t x_slab(int slot) const {
+    return slabs_ + p_.warp_bytes - (slot + 1) * kSlabBytes;
+  }
+
+  CORTADO_DEVICE void fetch_operands(const Place& place, int slab, int slot) {
+    if constexpr (kFetches) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const Spot at = spot(place, slab, pass);
+        if (at.inside && adds())
+          copy_async(staging(slot) + at.offset, p_.addend.at(at.pixel, at.channel * 2), true);
+        if (at.inside && reads_x())
+          copy_async(x_slab(slot) + at.offset, p_.norm_x.at(at.pixel, at.channel * 2), true);
+      }
+      commit_copies();
+    }
+  }
+
+  CORTADO_DEVICE void stage(float* values, const Place& place, int slab) {
+    constexpr int kPairs = kWidth / 4;
+    const auto matrix = [&](int i) {
+      return staging(slot_) + swizzled(lane_index() % 16, i / 2 + lane_index() / 16);
+    };
+    if (p_.bias != nullptr || p_.alpha != 1) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; i += 4) {
+        const int channel = place.channel + slab % kAcross * kWidth + i * 2 + lane_index() % 4 * 2;
+        const bool biased = p_.bias != nullptr && channel < place.channel_end;
+        const float2 bias =
+            biased ? __ldg(reinterpret_cast<const float2*>(p_.bias + channel)) : float2{};
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          values[i + j] = fmaf(values[i + j], p_.alpha, j % 2 ? bias.y : bias.x);
+      }
+    }
+    if (adds()) {
+#pragma unroll
+      for (int i = 0; i < kPairs; i += 4) {
+        uint32_t addend[4];
+        load_matrix(addend, matrix(i));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const float2 pair = unpack_pair<T>(addend[j]);
+          float* sum = values + 2 * (i + j);
+          sum[0] = fmaf(pair.x, p_.addend_scale, sum[0]);
+          sum[1] = fmaf(pair.y, p_.addend_scale, sum[1]);
+        }
+      }
+    }
+    uint32_t pairs[kPairs];
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+    if (!kBackward && p_.activation != Activation::none) {
+      const float ceiling = p_.activation == Activation::relu6 ? 6 : INFINITY;
+#pragma unroll
+      for (uint32_t& pair : pairs) pair = Pairs<T>::clamp(pair, ceiling);
+    }
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 4) store_matrix(matrix(i), pairs + i);
+  }
+
+  CORTADO_DEVICE void store_rows(const Place& place, int slab) {
+    Spot spots[kPasses];
+    Octet<T> octets[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      spots[pass] = spot(place, slab, pass);
+      octets[pass].words[0] = shared_at<uint4>(staging(slot_) + spots[pass].offset);
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const Spot& at = spots[pass];
+      uint4& words = octets[pass].words[0];
+      if (gates()) apply_mask(words, mask_[slab][pass]);
+      if (at.inside) *reinterpret_cast<uint4*>(p_.result.at(at.pixel, at.channel * 2)) = words;
+      if constexpr (kSums) add_to_sums(octets[pass], at, slab % kAcross, pass);
+    }
+    if (!writes_mask()) return;
+    const float ceiling = p_.activation == Activation::relu6 ? 6 : NAN;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint4& words = octets[pass].words[0];
+      const uint32_t mask =
+          Pairs<T>::passing(words.x, ceiling) | Pairs<T>::passing(words.y, ceiling) << 2 |
+          Pairs<T>::passing(words.z, ceiling) << 4 | Pairs<T>::passing(words.w, ceiling) << 6;
+      if (!spots[pass].inside) continue;
+      *p_.mask.at(spots[pass].pixel, spots[pass].channel / 8) =
+          p_.activation == Activation::none ? 0xff : mask;
+    }
+  }
+
+  // Forward: the sums of y - shift and its square, where the shift is the lane's first value, so
+  // that a large mean costs no precision. Backward: the sums of g and g * x.
+  CORTADO_DEVICE void add_to_sums(const Octet<T>& octet, const Spot& at, int across, int pass) {
+    if (at.pixel < 0) return;
+    float values[8];
+    octet.unpack(values);
+    if constexpr (kBackward) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) first_[across][i] += values[i];
+      if (!reads_x()) return;
+      float x[8];
+      Octet<T>{{shared_at<uint4>(x_slab(slot_) + at.offset)}}.unpack(x);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) second_[across][i] = fmaf(values[i], x[i], second_[across][i]);
+    } else {
+      const bool is_first = pass == 0 && !shifted_[across];
+      shifted_[across] = true;
+      count_ += across == 0 ? 1 : 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (is_first) shift_[across][i] = values[i];
+        const float centred = values[i] - shift_[across][i];
+        first_[across][i] += centred;
+        second_[across][i] = fmaf(centred, centred, second_[across][i]);
+      }
+    }
+  }
+
+  const OutputParams& p_;
+  uint32_t shared_;
+  uint32_t slabs_;  // this warp's
+  int slot_ = 0;    // which of the kDepth fetched slabs is due
+  uint32_t mask_[kBlocks * kAcross][kPasses];
+  float first_[kAcross][8] = {};
+  float second_[kAcross][8] = {};
+  float shift_[kAcross][8] = {};
+  bool shifted_[kAcross] = {};
+  int count_ = 0;
+};
+
+}  // namespace cortado::sm90

@@ -1,0 +1,300 @@
+// Forward pass and data gradient as an implicit GEMM.
+//
+//   rows: pixels of the result    columns: its channels    reduction: taps x source channels
+//
+// Tile: kBlocks x 64 rows by kColumns, reduced 64 channels of one tap at a step.
+// Warps: 0-3 and 4-7 are two consumer warpgroups that take whole tiles in turn, so one stores its
+//   tile while the other multiplies. One lane of warp 8 is the producer: at each step it has TMA
+//   gather the windows' pixels (im2col mode) and the filter's slice into the next stage.
+// Shared memory: the barriers (1 KiB), as many stages as fit, then the epilogue's slabs.
+// Barriers: a Ring over the stages; Turns, which keeps the consumers in the ring's order; and a
+//   short Ring of tile numbers, when the producer draws them from a counter.
+// The grid is persistent: at most one block a multiprocessor, each looping over tiles.
+#pragma once
+
+#include <utility>
+
+#include "conv/sm90/epilogue.cuh"
+#include "conv/sm90/gemm.cuh"
+
+namespace cortado::sm90 {
+
+struct GemmShared {
+  static constexpr int kQueuedTiles = 4;
+  uint32_t base;
+
+  CORTADO_DEVICE Ring stages(const GemmParams& p) const { return {base, p.stages}; }
+  CORTADO_DEVICE Ring queue() const { return {base + Ring::kBytes, kQueuedTiles}; }
+  CORTADO_DEVICE Turns turns() const { return {base + 2 * Ring::kBytes}; }
+  CORTADO_DEVICE uint32_t& queued_tile(const Ring& queue) const {
+    return shared_at<uint32_t>(turns().barriers + Turns::kBytes + queue.stage * 4);
+  }
+  CORTADO_DEVICE uint32_t stage(GemmTile tile, uint32_t index) const {
+    return base + kGemmBarrierBytes + index * tile.stage_bytes();
+  }
+};
+
+// One class of one tile.
+struct GemmJob {
+  uint32_t first_window;
+  int group;
+  int column;  // within the group
+  int remainder[kConvAxes];
+
+  CORTADO_DEVICE GemmJob(const GemmParams& p, GemmTile size, uint32_t tile, uint32_t which_class) {
+    uint32_t column_tile = p.column_tiles.split(tile);
+    first_window = tile * size.rows();
+    column = p.column_tiles_in_group.split(column_tile) * size.columns;
+    group = column_tile;
+#pragma unroll
+    for (int axis = kConvAxes - 1; axis >= 0; --axis)
+      remainder[axis] = p.axes[axis].classes.split(which_class);
+  }
+  CORTADO_DEVICE const AxisTaps::Class& taps(const GemmParams& p, int axis) const {
+    return p.axes[axis].of[remainder[axis]];
+  }
+  CORTADO_DEVICE int steps(const GemmParams& p) const {
+    return taps(p, 0).taps * taps(p, 1).taps * taps(p, 2).taps * p.chunks;
+  }
+};
+
+template <int kBlocks, int kColumns, bool kBackward>
+CORTADO_DEVICE void load_job(const GemmParams& p, GemmShared shared, const GemmJob& job,
+                             Ring& ring) {
+  constexpr GemmTile kTile{kBlocks, kColumns};
+  const Pixel origin = p.windows.origin(job.first_window);
+  const auto offset = [&](int axis, int i) {
+    return job.taps(p, axis).first_offset + i * p.axes[axis].offset_step;
+  };
+  const auto index = [&](int axis, int i) {
+    return job.taps(p, axis).first_index + i * p.axes[axis].index_step;
+  };
+#pragma unroll 1
+  for (int d = 0; d < job.taps(p, 0).taps; ++d) {
+#pragma unroll 1
+    for (int h = 0; h < job.taps(p, 1).taps; ++h) {
+#pragma unroll 1
+      for (int w = 0; w < job.taps(p, 2).taps; ++w) {
+        const int tap = index(0, d) + index(1, h) + index(2, w);
+#pragma unroll 1
+        for (int channel = 0; channel < p.source_channels;
+             channel += kRowElements, ring.advance()) {
+          const uint32_t pixels = shared.stage(kTile, ring.stage);
+          const uint32_t filter = pixels + kTile.rows() * kRowBytes;
+          ring.wait_empty();
+          ring.full().arrive_expecting(kTile.stage_bytes());
+          load_windows(pixels, p.image, ring.full(), p.windows.volume,
+                       job.group * p.source_channels + channel, origin, offset(0, d), offset(1, h),
+                       offset(2, w));
+          if constexpr (kBackward) {
+            // The reduction runs over K, the filter's rows: an MN-major operand, in 64 x 64 boxes.
+#pragma unroll
+            for (int column = 0; column < kColumns; column += kRowElements) {
+              load_box(filter + column * kRowBytes, p.filter, ring.full(), job.column + column, tap,
+                       channel, job.group);
+            }
+          } else {
+            load_box(filter, p.filter, ring.full(), channel, tap, job.column, job.group);
+          }
+        }
+      }
+    }
+  }
+}
+
+// After its first tile, a block takes every gridDim-th one. Given a counter it takes the next free
+// one instead, which pays when multiprocessors drain their stores at different rates.
+template <int kBlocks, int kColumns, bool kBackward>
+CORTADO_DEVICE void produce(const GemmParams& p, GemmShared shared) {
+  Ring ring = shared.stages(p);
+  Ring queue = shared.queue();
+  for (uint32_t tile = blockIdx.x, next; tile < p.tiles; tile = next) {
+    // The counter is drawn once for each tile, so it wraps back to 0 at the end.
+    next = gridDim.x + (p.tile_counter != nullptr ? atomicInc(p.tile_counter, p.tiles - 1) : tile);
+#pragma unroll 1
+    for (uint32_t which_class = 0; which_class < (kBackward ? p.classes : 1); ++which_class) {
+      load_job<kBlocks, kColumns, kBackward>(
+          p, shared, GemmJob(p, {kBlocks, kColumns}, tile, which_class), ring);
+    }
+    if (p.tile_counter == nullptr) continue;
+    queue.wait_empty();
+    shared.queued_tile(queue) = next;
+    queue.full().arrive();
+    queue.advance();
+  }
+}
+
+template <int kBlocks, bool kBackward>
+CORTADO_DEVICE TilePlace<kBlocks> place_of(const GemmParams& p, const GemmJob& job, int warp) {
+  TilePlace<kBlocks> place;
+  place.channel = job.group * p.result_channels + job.column;
+  place.channel_end = (job.group + 1) * p.result_channels;
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    const uint32_t window = job.first_window + block * 64 + warp % 4 * 16 + lane_index() % 16;
+    bool inside = window < p.windows.total;
+    uint32_t pixel = window;
+    if (kBackward && p.classes > 1) {
+      const Pixel at = p.windows.position(window);
+      const int positions[] = {at.d, at.h, at.w};
+      pixel = at.n;
+#pragma unroll
+      for (int axis = 0; axis < kConvAxes; ++axis) {
+        const int coordinate = positions[axis] * p.axes[axis].classes.value + job.remainder[axis];
+        inside = inside && coordinate < p.axes[axis].result_size;
+        pixel = pixel * p.axes[axis].result_size + coordinate;
+      }
+    }
+    place.pixel[block] = inside ? static_cast<int>(pixel) : -1;
+  }
+  return place;
+}
+
+template <class T, int kBlocks, int kColumns, bool kBackward>
+CORTADO_DEVICE void multiply_job(const GemmParams& p, GemmShared shared, int steps, uint32_t turn,
+                                 Ring& ring, Accumulators<kColumns> (&sums)[kBlocks]) {
+  constexpr GemmTile kTile{kBlocks, kColumns};
+  constexpr Major kFilterMajor = kBackward ? kMnMajor : kKMajor;
+  constexpr int kBlockBytes = 64 * kRowBytes;
+  shared.turns().wait(turn);
+  Barrier previous{};
+#pragma unroll 1
+  for (int step = 0, chunks_left = p.chunks; step < steps; ++step, ring.advance()) {
+    const uint32_t stage = shared.stage(kTile, ring.stage);
+    const uint32_t filter_rows = stage + kTile.rows() * kRowBytes;
+    const Descriptor pixels = k_major_rows(stage);
+    const Descriptor filter =
+        kBackward ? mn_major_rows(filter_rows, kBlockBytes) : k_major_rows(filter_rows);
+    const auto multiply_slice = [&](int slice) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        multiply<T, kKMajor, kFilterMajor>(sums[block], pixels + (block * kBlockBytes + slice * 32),
+                                           filter + slice * (kBackward ? 16 * kRowBytes : 32),
+                                           step + slice > 0);
+      }
+    };
+    const int slices = --chunks_left > 0 ? 4 : p.last_slices;
+    if (chunks_left == 0) chunks_left = p.chunks;
+    ring.wait_full();
+    if (slices == 4) {
+      begin_products();
+#pragma unroll
+      for (int slice = 0; slice < 4; ++slice) multiply_slice(slice);
+      commit_products();
+    } else {
+#pragma unroll 1
+      for (int slice = 0; slice < slices; ++slice) {
+        begin_products();
+        multiply_slice(slice);
+        commit_products();
+      }
+    }
+    // This step's products may still be running, but the last step's stage is now free.
+    wait_for_products<1>();
+    if (step > 0) previous.arrive_once_per_warp();
+    previous = ring.empty();
+  }
+  shared.turns().pass(turn);
+  wait_for_products<0>();
+  if (steps > 0) previous.arrive_once_per_warp();
+#pragma unroll
+  for (Accumulators<kColumns>& block : sums) block.settle();
+  if (kBackward && steps == 0) {  // a class that no tap reaches
+#pragma unroll
+    for (Accumulators<kColumns>& block : sums) block = {};
+  }
+}
+
+template <class T, int kBlocks, int kColumns, bool kBackward, Extras kExtras>
+CORTADO_DEVICE void consume(const GemmParams& p, GemmShared shared, int warp) {
+  constexpr GemmTile kTile{kBlocks, kColumns};
+  using Output = Epilogue<T, kBlocks, kColumns, kBackward, kExtras>;
+  const uint32_t warpgroup = warp / 4;
+  const uint32_t classes = kBackward ? p.classes : 1;
+  // Where the block's turn-th job goes under the fixed schedule; nowhere, past its last.
+  const auto place_at = [&](uint32_t turn) {
+    const uint32_t tile = blockIdx.x + turn / classes * gridDim.x;
+    return place_of<kBlocks, kBackward>(p, GemmJob(p, kTile, tile, turn % classes), warp);
+  };
+  Output output(p.output, shared.stage(kTile, p.stages), warp);
+  typename Output::Place next = place_at(warpgroup);
+  output.start(next);
+
+  Ring ring = shared.stages(p);
+  Ring queue = shared.queue();
+  for (uint32_t tile = blockIdx.x, turn = 0; tile < p.tiles;) {
+#pragma unroll 1
+    for (uint32_t which_class = 0; which_class < classes; ++which_class, ++turn) {
+      const GemmJob job(p, kTile, tile, which_class);
+      if (turn % 2 != warpgroup) {
+        ring.skip(job.steps(p));
+        continue;
+      }
+      Accumulators<kColumns> sums[kBlocks];
+      output.fetch_mask(next);
+      multiply_job<T, kBlocks, kColumns, kBackward>(p, shared, job.steps(p), turn, ring, sums);
+      const auto place =
+          Output::kNeedsFixedSchedule ? next : place_of<kBlocks, kBackward>(p, job, warp);
+      if constexpr (Output::kNeedsFixedSchedule) next = place_at(turn + 2);
+      output.write(sums, place, next);
+    }
+    if (Output::kNeedsFixedSchedule || p.tile_counter == nullptr) {
+      tile += gridDim.x;
+      continue;
+    }
+    queue.wait_full();
+    tile = __shfl_sync(kAllLanes, shared.queued_tile(queue), 0);
+    queue.empty().arrive_once_per_warp();
+    queue.advance();
+  }
+  output.finish(p.column_tiles.divide(blockIdx.x), next.channel, next.channel_end);
+}
+
+template <class T, int kBlocks, int kColumns, bool kBackward, Extras kExtras>
+__global__ void __launch_bounds__(kGemmThreads, 1)
+    sm90_implicit_gemm(const __grid_constant__ GemmParams p) {
+  const GemmShared shared{shared_base()};
+  const int warp = warp_index();
+  if (threadIdx.x == 0) shared.stages(p).init(1, 4);
+  if (threadIdx.x == kWarpSize) {
+    shared.queue().init(1, kConsumerWarps);
+    shared.turns().init();
+    prefetch_map(p.image);
+    prefetch_map(p.filter);
+  }
+  publish_barriers();
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  if (warp >= kConsumerWarps) {
+    shrink_registers<40>();
+    if (warp == kConsumerWarps && elect_one()) produce<kBlocks, kColumns, kBackward>(p, shared);
+  } else {
+    grow_registers<232>();
+    consume<T, kBlocks, kColumns, kBackward, kExtras>(p, shared, warp);
+  }
+}
+
+template <class T, bool kBackward, int kTile = 0>
+GemmKernel find_gemm_kernel(int tile, Extras extras) {
+  if constexpr (kTile < std::size(kGemmTiles)) {
+    constexpr GemmTile kSize = kGemmTiles[kTile];
+    if (tile != kTile) return find_gemm_kernel<T, kBackward, kTile + 1>(tile, extras);
+    if (extras == Extras::none)
+      return sm90_implicit_gemm<T, kSize.blocks, kSize.columns, kBackward, Extras::none>;
+    if constexpr (kSize.takes(Extras::operands)) {
+      constexpr Extras kMoments = kBackward ? Extras::operands : Extras::moments;
+      if (extras == kMoments)
+        return sm90_implicit_gemm<T, kSize.blocks, kSize.columns, kBackward, kMoments>;
+      return sm90_implicit_gemm<T, kSize.blocks, kSize.columns, kBackward, Extras::operands>;
+    }
+  }
+  return nullptr;
+}
+
+template <class T, bool kBackward>
+GemmKernel gemm_kernel(int tile, Extras extras) {
+  return find_gemm_kernel<T, kBackward>(tile, extras);
+}
+
+}  // namespace cortado::sm90

@@ -1,0 +1,5 @@
+#include "conv/sm90/wgrad_kernel.cuh"
+
+namespace cortado::sm90 {
+template WgradKernel wgrad_kernel<f16>(int);
+}  // namespace cortado::sm90

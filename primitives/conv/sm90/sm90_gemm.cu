@@ -1,0 +1,160 @@
+// The `sm90` engine for fprop and dgrad: which windows and taps the kernel visits, which tiles are
+// on offer and what each should cost.
+#include <algorithm>
+#include <numeric>
+#include <optional>
+
+#include "conv/sm90/gemm.cuh"
+
+namespace cortado::sm90 {
+namespace {
+
+// Fills in the windows and taps. Returns false if TMA cannot address them.
+bool describe_taps(const Task& task, GemmParams& p) {
+  const ConvShape& shape = task.shape;
+  const bool backward = task.pass == ConvPass::dgrad;
+  p.windows = forward_windows(shape);
+  p.windows.total = shape.n;
+  p.classes = 1;
+  int64_t reach[kConvAxes];
+  int64_t index_pitch = shape.taps();
+  for (int axis = 0; axis < kConvAxes; ++axis) {
+    const int64_t taps = shape.filter[axis];
+    const int64_t dilation = taps == 1 ? 1 : shape.dilation[axis];
+    const int64_t classes = backward ? shape.stride[axis] : 1;
+    if (classes > AxisTaps::kMaxClasses || std::max(taps * dilation, shape.pad[axis]) > 2048)
+      return false;
+    index_pitch /= taps;
+    // Where tap r reads, for position 0 of a class; nothing if the class does not meet the tap.
+    const auto source = [&](int64_t remainder, int64_t r) -> std::optional<int64_t> {
+      if (!backward) return r * dilation - shape.pad[axis];
+      const int64_t scaled = remainder + shape.pad[axis] - r * dilation;
+      return scaled % classes == 0 ? std::optional(scaled / classes) : std::nullopt;
+    };
+    int64_t lowest = INT32_MAX;
+    int64_t highest = INT32_MIN;
+    for (int64_t i = 0; i < classes * taps; ++i) {
+      if (const auto at = source(i / taps, i % taps)) {
+        lowest = std::min(lowest, *at);
+        highest = std::max(highest, *at);
+      }
+    }
+    reach[axis] = highest - lowest;
+
+    AxisTaps& along = p.axes[axis];
+    const int64_t tap_step = classes / std::gcd(classes, dilation);
+    along.classes = Divisor(classes);
+    along.offset_step = backward ? -tap_step * dilation / classes : dilation;
+    along.index_step = (shape.flip ? -tap_step : tap_step) * index_pitch;
+    along.result_size = backward ? shape.input[axis] : shape.output[axis];
+    for (int64_t i = 0; i < classes * taps; ++i) {
+      const int64_t r = i % taps;
+      const auto at = source(i / taps, r);
+      AxisTaps::Class& of = along.of[i / taps];
+      if (!at || of.taps++ > 0) continue;
+      of.first_offset = *at - lowest;
+      of.first_index = (shape.flip ? taps - 1 - r : r) * index_pitch;
+    }
+    p.windows.first[axis] = lowest;
+    if (backward) {
+      p.windows.count[axis] = Divisor(ceil_div(shape.input[axis], classes));
+      p.windows.step[axis] = 1;
+    }
+    p.windows.total *= p.windows.count[axis].value;
+    p.classes *= classes;
+  }
+  return tma_can_address(p.windows, backward ? shape.output : shape.input, reach);
+}
+
+double estimate_seconds(const Task& task, const Device& device, const GemmParams& p, GemmTile tile,
+                        int blocks, bool counted) {
+  // A step is bound by the tensor cores, or by filling its stage at 64 bytes a cycle.
+  const auto step_cycles = [&](int slices) {
+    return std::max(tile.rows() * tile.columns * slices / 128.0, tile.stage_bytes() / 60.0) *
+           (p.stages < 5 ? 1.05 : 1);
+  };
+  const double tap_cycles = (p.chunks - 1) * step_cycles(4) + step_cycles(p.last_slices);
+  const double multiplying = tap_cycles * task.shape.taps();
+  const double storing = p.classes * epilogue_cycles(task, {tile.blocks, tile.columns});
+  const double rounds = ceil_div(p.tiles, blocks);
+  const double busy =
+      rounds * std::max(multiplying, (multiplying + storing) / 2) + storing / p.classes / 2;
+  // Under the fixed schedule, the multiprocessors that are slowest to store set the pace.
+  const double written = 2.0 * task.result().count();
+  const double memory = (task.bytes() + (counted ? 0 : 0.1 * written)) / device.bytes_per_second;
+  return kLaunchSeconds * (task.takes_sums() ? 2.2 : 1.5) + (counted ? 0.3e-6 : 0) +
+         overlapped(busy * cycle_seconds(device), memory);
+}
+
+Kernel make_kernel(const Task& task, const GemmParams& planned, int tile_index, int blocks,
+                   bool counted) {
+  const GemmTile tile = kGemmTiles[tile_index];
+  const bool backward = task.pass == ConvPass::dgrad;
+  const auto find = task.x.type == DataType::bf16
+                        ? (backward ? gemm_kernel<bf16, true> : gemm_kernel<bf16, false>)
+                        : (backward ? gemm_kernel<f16, true> : gemm_kernel<f16, false>);
+  const GemmKernel kernel = find(tile_index, extras_of(task));
+  return [=](const Arguments& arguments) {
+    const ConvShape& shape = task.shape;
+    const int64_t filter_row = shape.taps() * shape.group_c();
+    GemmParams p = planned;
+    p.image = windows_map(p.windows, task.source(), arguments.data(task.source()), tile.rows());
+    p.filter = tiled_map(arguments.data(task.w),
+                         {shape.group_c(), shape.taps(), shape.group_k(), shape.groups},
+                         {shape.group_c(), filter_row, shape.group_k() * filter_row},
+                         {kRowElements, 1, backward ? kRowElements : tile.columns, 1});
+    p.output = output_params(task, {tile.blocks, tile.columns}, arguments);
+    p.tile_counter = counted ? stream_counters(arguments.stream) : nullptr;
+    const size_t shared_bytes =
+        kGemmBarrierBytes + p.stages * tile.stage_bytes() + kConsumerWarps * p.output.warp_bytes;
+    launch(kernel, {blocks, kGemmThreads, shared_bytes, true}, arguments.stream, p);
+    finish_sums(task, blocks / p.column_tiles.value, arguments);
+  };
+}
+
+}  // namespace
+
+Offer implicit_gemm(const Task& task, const Device& device) {
+  if (std::string why = obstacle(task, device, false); !why.empty()) return decline(why);
+  const ConvShape& shape = task.shape;
+  const bool backward = task.pass == ConvPass::dgrad;
+  GemmParams p{};
+  p.source_channels = backward ? shape.group_k() : shape.group_c();
+  p.result_channels = backward ? shape.group_c() : shape.group_k();
+  // A last slice that ran into the next group would multiply its values, NaN included, by zero.
+  if (shape.groups > 1 && p.source_channels % 16 != 0)
+    return decline("a group's source channels must be a multiple of 16");
+  if (!describe_taps(task, p))
+    return decline("TMA cannot address windows with this stride, padding or reach");
+  p.chunks = ceil_div(p.source_channels, kRowElements);
+  p.last_slices = ceil_div(p.source_channels - (p.chunks - 1) * kRowElements, 16);
+
+  const Extras extras = extras_of(task);
+  Offer offer{.declined = "its fused work needs a multiprocessor for each tile of channels"};
+  for (int index = 0; index < std::ssize(kGemmTiles); ++index) {
+    const GemmTile tile = kGemmTiles[index];
+    if (!tile.takes(extras) || (tile.columns > 64 && p.result_channels <= 64)) continue;
+    p.column_tiles_in_group = Divisor(ceil_div(p.result_channels, tile.columns));
+    p.column_tiles = Divisor(shape.groups * p.column_tiles_in_group.value);
+    const int64_t tiles = ceil_div(int64_t{p.windows.total}, tile.rows()) * p.column_tiles.value;
+    int blocks = std::min<int64_t>(tiles, device.processors);
+    if (task.takes_sums()) blocks -= blocks % p.column_tiles.value;  // a block keeps its channels
+    if (blocks == 0 || tiles > INT32_MAX / 2) continue;
+    p.tiles = tiles;
+    const size_t room = device.shared_bytes - kGemmBarrierBytes -
+                        kConsumerWarps * epilogue_warp_bytes(task, {tile.blocks, tile.columns});
+    p.stages = std::min<size_t>(room / tile.stage_bytes(), 12);
+    for (const bool counted : {false, true}) {
+      if (counted && (extras != Extras::none || tiles < 3 * blocks)) continue;
+      offer.candidates.push_back(
+          {.config = std::to_string(tile.rows()) + "x" + std::to_string(tile.columns) +
+                     (counted ? "_counted" : ""),
+           .seconds = estimate_seconds(task, device, p, tile, blocks, counted),
+           .workspace_bytes = partial_sums_bytes(task, blocks / p.column_tiles.value),
+           .build = [=] { return make_kernel(task, p, index, blocks, counted); }});
+    }
+  }
+  return offer;
+}
+
+}  // namespace cortado::sm90

@@ -1,0 +1,137 @@
+// The `sm90` engine for wgrad: the tiles and ways of sharing on offer, their cost, and the merging
+// of partial sums.
+#include <algorithm>
+
+#include "conv/sm90/wgrad.cuh"
+
+namespace cortado::sm90 {
+namespace {
+
+__global__ void __launch_bounds__(kMergeThreads, 1)
+    merge_wgrad(const __grid_constant__ WgradParams p, WgradTile size) {
+  wait_for_previous_kernel();
+  const uint32_t quads = size.rows() * size.columns() / 4;
+  const uint32_t tile = blockIdx.y;
+  const uint32_t element = blockIdx.x * blockDim.x + threadIdx.x;
+  // The run that holds a unit of work: the inverse of how for_each_piece() cuts them.
+  const auto run_of = [&](uint64_t unit) {
+    return static_cast<uint32_t>(((unit + 1) * p.blocks - 1) / (p.tiles * p.steps));
+  };
+  const bool streamed = p.sharing == Sharing::streamed;
+  const uint32_t first = streamed ? run_of(tile * p.steps) + tile : tile * (p.blocks / p.tiles);
+  const uint32_t slots =
+      streamed ? run_of((tile + 1) * p.steps - 1) + tile + 1 - first : p.blocks / p.tiles;
+  const float4 sums = merge_slots(p.partial + first * quads + element, quads, slots);
+  if (threadIdx.y > 0) return;
+  WgradCorner(p, size, tile)
+      .store(p, size, element % size.consumers(), element / size.consumers(), sums);
+}
+
+size_t partial_bytes(const WgradParams& p, WgradTile tile) {
+  if (p.sharing == Sharing::whole) return 0;
+  const size_t slots = p.blocks + (p.sharing == Sharing::streamed ? p.tiles - 1 : 0);
+  return slots * tile.rows() * tile.columns() * sizeof(float);
+}
+
+double estimate_seconds(const Task& task, const Device& device, const WgradParams& p,
+                        WgradTile tile) {
+  const double step_cycles =
+      std::max(tile.rows() * tile.columns() * tile.pixels / 2048.0, tile.stage_bytes() / 56.0);
+  const double pieces = ceil_div(p.tiles, p.blocks) + (p.sharing == Sharing::streamed ? 1 : 0);
+  const double steps =
+      p.sharing == Sharing::whole ? pieces * p.steps : ceil_div(p.tiles * p.steps, p.blocks);
+  const double storing =
+      pieces * tile.rows() * tile.columns() / (p.sharing == Sharing::whole ? 4 : 12);
+  // Streamed blocks are at different pixels, so once the images outgrow L2 each reads its own.
+  double bytes = task.bytes();
+  if (p.sharing == Sharing::streamed && bytes > 0.6 * device.cache_bytes) {
+    const double missed = 1 - 0.6 * device.cache_bytes / bytes;
+    bytes = std::max(bytes, 0.5 * missed * p.tiles * p.steps * tile.stage_bytes());
+  }
+  return 1.5 * kLaunchSeconds + storing * cycle_seconds(device) +
+         merge_seconds(partial_bytes(p, tile), device) +
+         overlapped(steps * step_cycles * cycle_seconds(device), bytes / device.bytes_per_second);
+}
+
+Kernel make_kernel(const Task& task, const WgradParams& planned, int tile_index) {
+  const WgradTile tile = kWgradTiles[tile_index];
+  const WgradKernel kernel = task.x.type == DataType::bf16 ? wgrad_kernel<bf16>(tile_index)
+                                                           : wgrad_kernel<f16>(tile_index);
+  return [=](const Arguments& arguments) {
+    WgradParams p = planned;
+    p.dy = tiled_map(arguments.data(task.y), {task.shape.k, p.windows.total}, {pixel_pitch(task.y)},
+                     {kRowElements, tile.pixels});
+    p.x = windows_map(p.windows, task.x, arguments.data(task.x), tile.pixels);
+    p.dw = FilterGradient::of(task, arguments);
+    p.partial = static_cast<float4*>(arguments.workspace);
+    const size_t shared_bytes = kWgradBarrierBytes + p.stages * tile.stage_bytes();
+    launch(kernel, {p.blocks, tile.consumers() + kWarpSize, shared_bytes, true}, arguments.stream,
+           p);
+    if (p.sharing == Sharing::whole) return;
+    const dim3 block = merge_block(ceil_div(p.blocks, p.tiles));
+    const dim3 grid(tile.rows() * tile.columns() / 4 / block.x, p.tiles);
+    launch(merge_wgrad, {.grid = grid, .block = block, .early = true}, arguments.stream, p, tile);
+  };
+}
+
+}  // namespace
+
+Offer implicit_gemm_wgrad(const Task& task, const Device& device) {
+  if (std::string why = obstacle(task, device, false); !why.empty()) return decline(why);
+  const ConvShape& shape = task.shape;
+  WgradParams p{.windows = forward_windows(shape)};
+  int64_t reach[kConvAxes];
+  for (int axis = 0; axis < kConvAxes; ++axis) {
+    reach[axis] = (shape.filter[axis] - 1) * shape.dilation[axis];
+    p.filter_size[axis] = Divisor(shape.filter[axis]);
+    p.dilation[axis] = shape.dilation[axis];
+  }
+  if (!tma_can_address(p.windows, shape.input, reach))
+    return decline("TMA cannot address windows with this stride, padding or reach");
+  p.channels = shape.group_c();
+  p.filters = shape.group_k();
+  p.taps = shape.taps();
+  p.flip = shape.flip;
+  p.boxes_per_tap = Divisor(ceil_div(p.channels, kRowElements));
+  p.boxes = p.taps * p.boxes_per_tap.value;
+
+  Offer offer{.declined = "it has more than 2^31 steps of work"};
+  const uint32_t processors = device.processors;
+  for (int index = 0; index < std::ssize(kWgradTiles); ++index) {
+    const WgradTile tile = kWgradTiles[index];
+    const bool mostly_empty =
+        tile.rows() >= 2 * round_up(p.filters, 64) || tile.columns() >= 2 * p.boxes * kRowElements;
+    p.row_tiles = Divisor(ceil_div(p.filters, tile.rows()));
+    p.column_tiles = Divisor(ceil_div(p.boxes, tile.columns() / kRowElements));
+    p.steps = ceil_div(p.windows.total, tile.pixels);
+    const int64_t tiles = shape.groups * p.row_tiles.value * p.column_tiles.value;
+    if (mostly_empty || tiles * p.steps > INT32_MAX) continue;
+    p.tiles = tiles;
+    p.stages = std::min<size_t>((device.shared_bytes - kWgradBarrierBytes) / tile.stage_bytes(), 8);
+
+    const auto add = [&](Sharing sharing, uint32_t blocks, const std::string& suffix) {
+      p.sharing = sharing;
+      p.blocks = blocks;
+      if (partial_bytes(p, tile) > kMaxPartialBytes) return;
+      offer.candidates.push_back(
+          {.config = std::to_string(tile.rows()) + "x" + std::to_string(tile.columns()) + suffix,
+           .seconds = estimate_seconds(task, device, p, tile),
+           .workspace_bytes = partial_bytes(p, tile),
+           .build = [=] { return make_kernel(task, p, index); }});
+    };
+    add(Sharing::whole, std::min(p.tiles, processors), "");
+    // Short sums gain less from more blocks than merging them costs.
+    for (uint32_t splits = std::min(processors / p.tiles, p.steps); splits > 1; splits /= 2) {
+      add(Sharing::split, splits * p.tiles, "_split" + std::to_string(splits));
+      if (p.steps / splits >= 16) break;
+    }
+    const double idle =
+        1 - static_cast<double>(p.tiles > processors ? p.tiles : processors / p.tiles * p.tiles) /
+                round_up(p.tiles, processors);
+    if (idle > 0.05 && p.tiles * p.steps >= 2 * processors)
+      add(Sharing::streamed, processors, "_streamed");
+  }
+  return offer;
+}
+
+}  // namespace cortado::sm90

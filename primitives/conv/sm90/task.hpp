@@ -1,0 +1,63 @@
+// What the Hopper engines are asked to do, and what they all require of it.
+#pragma once
+
+#include <string>
+
+#include "conv/fused.hpp"
+#include "conv/task.hpp"
+#include "core/engine.hpp"
+
+namespace cortado::sm90 {
+
+// Any pass, with whatever the graph has fused into it. See conv/fused.hpp for the tensors.
+struct Task : ConvTask {
+  using ConvTask::ConvTask;
+  explicit Task(const FusedConvForward& p)
+      : ConvTask(p.conv), mask(p.mask), mean(p.mean), variance(p.variance) {}
+  explicit Task(const FusedConvBackwardData& p)
+      : ConvTask(p.conv),
+        mask(p.mask),
+        mean(p.mean),
+        variance(p.variance),
+        norm_x(p.x),
+        dscale(p.dscale),
+        dshift(p.dshift),
+        epsilon(p.epsilon) {}
+
+  // The image that fprop or dgrad reads.
+  const Tensor& source() const { return pass == ConvPass::dgrad ? y : x; }
+  bool takes_sums() const { return mean || dshift; }
+  double bytes() const {
+    return ConvTask::bytes() +
+           static_cast<double>((mask ? mask.count() : 0) + (norm_x ? 2 * norm_x.count() : 0));
+  }
+
+  Tensor mask;
+  Tensor mean;
+  Tensor variance;
+  Tensor norm_x;
+  Tensor dscale;
+  Tensor dshift;
+  float epsilon = 0;
+};
+
+// The elements from one pixel to the next, if channels are consecutive and all pixels of all images
+// are evenly spaced: a channels-last tensor, or some channels of one. Otherwise 0.
+int64_t pixel_pitch(const Tensor& image);
+
+// Why no Hopper engine can run the task, or "". `narrow_x` allows an x of under 8 channels.
+std::string obstacle(const Task& task, const Device& device, bool narrow_x);
+
+// The cost models count multiprocessor cycles, at the clock that the card holds under load.
+inline double cycle_seconds(const Device& device) {
+  return 4096 * device.processors / device.tensor_flops;
+}
+// The time of two activities that overlap, but never perfectly.
+double overlapped(double a, double b);
+
+Offer implicit_gemm(const Task& task, const Device& device);  // fprop and dgrad
+Offer implicit_gemm_wgrad(const Task& task, const Device& device);
+Offer patch(const Task& task, const Device& device);  // fprop and dgrad
+Offer patch_wgrad(const Task& task, const Device& device);
+
+}  // namespace cortado::sm90

@@ -1,0 +1,95 @@
+// What the host tells the implicit-GEMM kernel of wgrad (wgrad_kernel.cuh), and where its sums go.
+#pragma once
+
+#include "conv/sm90/partial.cuh"
+#include "conv/sm90/windows.cuh"
+
+namespace cortado::sm90 {
+
+// `down` x `across` consumer warpgroups each hold `blocks` x 64 rows by `width` columns.
+struct WgradTile {
+  int down;
+  int across;
+  int blocks;
+  int width;
+  int pixels;  // reduced at each step
+
+  constexpr int consumers() const { return down * across * kWarpgroupThreads; }
+  constexpr int rows() const { return down * blocks * 64; }
+  constexpr int columns() const { return across * width; }
+  constexpr int box_bytes() const { return pixels * kRowBytes; }
+  constexpr int stage_bytes() const { return (rows() + columns()) / kRowElements * box_bytes(); }
+};
+
+constexpr WgradTile kWgradTiles[] = {{2, 1, 1, 256, 64}, {2, 1, 1, 192, 64}, {2, 1, 1, 128, 64},
+                                     {1, 2, 1, 128, 64}, {2, 1, 2, 64, 64},  {1, 1, 1, 64, 128}};
+constexpr int kWgradBarrierBytes = 1024;
+
+// How the tiles x steps units of work are dealt to the blocks.
+enum class Sharing {
+  whole,     // whole tiles, written straight to dw with no workspace
+  split,     // each tile's steps are cut evenly among the same number of blocks
+  streamed,  // one even run of units a block, which may cross from one tile into the next
+};
+
+// A tile's columns are boxes of 64 channels of one tap; a tap's last box may be ragged.
+struct WgradParams {
+  CUtensorMap dy;
+  CUtensorMap x;
+  Windows windows;
+  FilterGradient dw;
+  float4* partial;  // [slot][accumulator / 4][consumer thread]
+  Sharing sharing;
+  uint32_t blocks;
+  uint32_t tiles;
+  uint32_t steps;
+  uint32_t stages;
+  Divisor row_tiles;  // of one group, as are the next four
+  Divisor column_tiles;
+  int channels;
+  int filters;
+  int boxes;
+  Divisor boxes_per_tap;
+  Divisor filter_size[kConvAxes];
+  int dilation[kConvAxes];
+  int taps;
+  bool flip;
+};
+
+struct WgradCorner {
+  int group;
+  int row;
+  int box;
+
+  CORTADO_DEVICE WgradCorner(const WgradParams& p, WgradTile size, uint32_t tile) {
+    box = p.column_tiles.split(tile) * (size.columns() / kRowElements);
+    row = p.row_tiles.split(tile) * size.rows();
+    group = tile;
+  }
+
+  // Stores what one consumer thread holds in values 4 * quad to 4 * quad + 3 of its blocks.
+  CORTADO_DEVICE void store(const WgradParams& p, WgradTile size, int thread, int quad,
+                            float4 sums) const {
+    const int warpgroup = thread / kWarpgroupThreads;
+    const int block = warpgroup / size.across * size.blocks + quad / (size.width / 8);
+    const int k = row + block * 64 + thread / kWarpSize % 4 * 16 + thread % kWarpSize / 4;
+    const int column =
+        warpgroup % size.across * size.width + quad % (size.width / 8) * 8 + thread % 4 * 2;
+    uint32_t tap = box + column / kRowElements;
+    const int c = p.boxes_per_tap.split(tap) * kRowElements + column % kRowElements;
+    if (tap >= p.taps || c >= p.channels) return;
+    const int filter_row = p.taps * p.channels;
+    const int index =
+        (group * p.filters + k) * filter_row + (p.flip ? p.taps - 1 - tap : tap) * p.channels + c;
+    if (k < p.filters) p.dw.store_pair(index, sums.x, sums.y);
+    if (k + 8 < p.filters) p.dw.store_pair(index + 8 * filter_row, sums.z, sums.w);
+  }
+};
+
+using WgradKernel = void (*)(WgradParams);
+
+// `tile` indexes kWgradTiles.
+template <class T>
+WgradKernel wgrad_kernel(int tile);
+
+}  // namespace cortado::sm90

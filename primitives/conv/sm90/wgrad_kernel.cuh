@@ -1,0 +1,174 @@
+// The weight gradient as an implicit GEMM.
+//
+//   rows: filters (K)    columns: taps x channels    reduction: pixels of dy
+//
+// Pixels are the rows of both operands in memory, so both are MN-major.
+// Tile: see WgradTile. Its one or two consumer warpgroups share every stage.
+// Warps: the consumers come first. One lane of the next warp is the producer, which at each step
+// has
+//   TMA load a run of dy's pixels and, for each box of columns, one tap of the same windows of x.
+// Shared memory: the barriers (1 KiB), then as many stages as fit.
+// Barriers: one Ring over the stages.
+#pragma once
+
+#include "conv/sm90/wgrad.cuh"
+
+namespace cortado::sm90 {
+
+// Calls f(tile, slot of the workspace, first step, end step) for each piece of this block's work.
+template <class F>
+CORTADO_DEVICE void for_each_piece(const WgradParams& p, F f) {
+  // Splitting gives neighbouring blocks the same pixels, which they then share through L2. Giving
+  // them the same tile instead is up to 1.7 times slower (H200, ResNet-50).
+  const uint32_t run = p.sharing == Sharing::split
+                           ? blockIdx.x % p.tiles * (p.blocks / p.tiles) + blockIdx.x / p.tiles
+                           : blockIdx.x;
+  const uint32_t grain = p.sharing == Sharing::whole ? p.steps : 1;
+  const uint64_t grains = p.tiles * p.steps / grain;
+  const uint32_t end = (run + 1) * grains / p.blocks * grain;
+#pragma unroll 1
+  for (uint32_t unit = run * grains / p.blocks * grain; unit < end;) {
+    const uint32_t tile = unit / p.steps;
+    const uint32_t stop = min(end, (tile + 1) * p.steps);
+    f(tile, run + (p.sharing == Sharing::streamed ? tile : 0), unit - tile * p.steps,
+      stop - tile * p.steps);
+    unit = stop;
+  }
+}
+
+template <WgradTile kTile>
+CORTADO_DEVICE void produce_wgrad(const WgradParams& p, uint32_t stages, Ring ring) {
+  constexpr int kRowBoxes = kTile.rows() / kRowElements;
+  constexpr int kColumnBoxes = kTile.columns() / kRowElements;
+  for_each_piece(p, [&](uint32_t tile, uint32_t /*slot*/, uint32_t first, uint32_t end) {
+    const WgradCorner corner(p, kTile, tile);
+    // Boxes past the edge are not loaded. What they multiply to is never stored.
+    const int row_boxes = min(kRowBoxes, ceil_div(p.filters - corner.row, kRowElements));
+    const int column_boxes = min(kColumnBoxes, p.boxes - corner.box);
+    int channel[kColumnBoxes];
+    uint32_t offsets[kColumnBoxes];  // a byte an axis
+#pragma unroll
+    for (int i = 0; i < kColumnBoxes; ++i) {
+      uint32_t tap = corner.box + i;
+      channel[i] = corner.group * p.channels + p.boxes_per_tap.split(tap) * kRowElements;
+      offsets[i] = 0;
+#pragma unroll
+      for (int axis = kConvAxes - 1; axis >= 0; --axis) {
+        offsets[i] |= p.filter_size[axis].split(tap) * p.dilation[axis] << 8 * axis;
+      }
+    }
+#pragma unroll 1
+    for (uint32_t step = first; step < end; ++step, ring.advance()) {
+      const uint32_t stage = stages + ring.stage * kTile.stage_bytes();
+      const Pixel origin = p.windows.origin(step * kTile.pixels);
+      ring.wait_empty();
+      ring.full().arrive_expecting((row_boxes + column_boxes) * kTile.box_bytes());
+#pragma unroll
+      for (int i = 0; i < kRowBoxes; ++i) {
+        if (i >= row_boxes) break;
+        load_box(stage + i * kTile.box_bytes(), p.dy, ring.full(),
+                 corner.group * p.filters + corner.row + i * kRowElements, step * kTile.pixels);
+      }
+#pragma unroll
+      for (int i = 0; i < kColumnBoxes; ++i) {
+        if (i >= column_boxes) break;
+        load_windows(stage + (kRowBoxes + i) * kTile.box_bytes(), p.x, ring.full(),
+                     p.windows.volume, channel[i], origin, offsets[i] & 255, offsets[i] >> 8 & 255,
+                     offsets[i] >> 16);
+      }
+    }
+  });
+}
+
+template <class T, WgradTile kTile>
+CORTADO_DEVICE void consume_wgrad(const WgradParams& p, uint32_t stages, Ring ring, int warpgroup) {
+  constexpr int kBox = kTile.box_bytes();
+  constexpr int kQuads = kTile.width / 8;
+  const uint32_t own_dy = warpgroup / kTile.across * kTile.blocks * kBox;
+  const uint32_t own_x =
+      (kTile.rows() + warpgroup % kTile.across * kTile.width) / kRowElements * kBox;
+  for_each_piece(p, [&](uint32_t tile, uint32_t slot, uint32_t first, uint32_t end) {
+    Accumulators<kTile.width> sums[kTile.blocks];
+    Barrier previous{};
+#pragma unroll 1
+    for (uint32_t step = 0; step < end - first; ++step, ring.advance()) {
+      const uint32_t stage = stages + ring.stage * kTile.stage_bytes();
+      const Descriptor dy = mn_major_rows(stage + own_dy, kBox);
+      const Descriptor x = mn_major_rows(stage + own_x, kBox);
+      ring.wait_full();
+      begin_products();
+#pragma unroll
+      for (int pixel = 0; pixel < kTile.pixels; pixel += 16) {
+#pragma unroll
+        for (int block = 0; block < kTile.blocks; ++block) {
+          multiply<T, kMnMajor, kMnMajor>(sums[block], dy + (block * kBox + pixel * kRowBytes),
+                                          x + pixel * kRowBytes, step + pixel > 0);
+        }
+      }
+      commit_products();
+      wait_for_products<1>();
+      if (step > 0) previous.arrive_once_per_warp();
+      previous = ring.empty();
+    }
+    wait_for_products<0>();
+    previous.arrive_once_per_warp();
+
+#pragma unroll
+    for (int block = 0; block < kTile.blocks; ++block) {
+      sums[block].settle();
+      if (p.sharing != Sharing::whole) {
+        const uint32_t quad = (slot * kTile.blocks + block) * kQuads;
+        store_partial(p.partial + quad * kTile.consumers() + threadIdx.x, kTile.consumers(),
+                      sums[block]);
+        continue;
+      }
+      const WgradCorner corner(p, kTile, tile);
+#pragma unroll
+      for (int quad = 0; quad < kQuads; ++quad) {
+        const float* v = &sums[block].values[4 * quad];
+        corner.store(p, kTile, threadIdx.x, block * kQuads + quad, {v[0], v[1], v[2], v[3]});
+      }
+    }
+  });
+}
+
+template <class T, int kDown, int kAcross, int kBlocks, int kWidth, int kPixels>
+__global__ void __launch_bounds__(kDown* kAcross* kWarpgroupThreads + kWarpSize, 1)
+    sm90_implicit_gemm_wgrad(const __grid_constant__ WgradParams p) {
+  constexpr WgradTile kTile{kDown, kAcross, kBlocks, kWidth, kPixels};
+  const Ring ring{shared_base(), p.stages};
+  const uint32_t stages = shared_base() + kWgradBarrierBytes;
+  const int warpgroup = warp_index() / 4;
+  if (threadIdx.x == 0) {
+    prefetch_map(p.dy);
+    prefetch_map(p.x);
+    ring.init(1, kTile.consumers() / kWarpSize);
+    publish_barriers();
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+  if (warpgroup < kDown * kAcross) {
+    consume_wgrad<T, kTile>(p, stages, ring, warpgroup);
+  } else if (elect_one()) {
+    produce_wgrad<kTile>(p, stages, ring);
+  }
+}
+
+template <class T, int kIndex = 0>
+WgradKernel find_wgrad_kernel(int tile) {
+  if constexpr (kIndex < std::size(kWgradTiles)) {
+    constexpr WgradTile kTile = kWgradTiles[kIndex];
+    if (tile != kIndex) return find_wgrad_kernel<T, kIndex + 1>(tile);
+    return sm90_implicit_gemm_wgrad<T, kTile.down, kTile.across, kTile.blocks, kTile.width,
+                                    kTile.pixels>;
+  } else {
+    return nullptr;
+  }
+}
+
+template <class T>
+WgradKernel wgrad_kernel(int tile) {
+  return find_wgrad_kernel<T>(tile);
+}
+
+}  // namespace cortado::sm90
