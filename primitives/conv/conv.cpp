@@ -1,6 +1,7 @@
 // The three convolution operations: their fields, checks and engines.
 #include "conv/engines.hpp"
 #include "conv/reference.hpp"
+#include "conv/sm90/engines.hpp"
 #include "core/build_config.hpp"
 #include "core/operation.hpp"
 #include "core/overlap.hpp"
@@ -119,7 +120,7 @@ Engine<P> task_engine(const char* name, DeviceKind kind,
 
 template <class P>
 std::vector<Engine<P>> engines() {
-  return {
+  std::vector<Engine<P>> all = {
 #if CORTADO_WITH_CUDA
       task_engine<P>("sm80", DeviceKind::cuda, conv::sm80_engine),
       task_engine<P>("direct", DeviceKind::cuda, conv::direct_engine),
@@ -129,6 +130,9 @@ std::vector<Engine<P>> engines() {
       task_engine<P>("cpu", DeviceKind::cpu, conv::cpu_engine),
       task_engine<P>("im2col", DeviceKind::cpu, conv::im2col_engine, true),
   };
+  const std::vector<Engine<P>> hopper = sm90::engines<P>();
+  all.insert(all.begin(), hopper.begin(), hopper.end());
+  return all;
 }
 
 template <class P>

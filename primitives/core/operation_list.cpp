@@ -1,3 +1,4 @@
+#include "conv/fused.hpp"
 #include "core/operation.hpp"
 #include "cortado/conv.hpp"
 #include "cortado/image.hpp"
@@ -16,6 +17,8 @@ const std::vector<const Operation*>& all_operations() {
   static const std::vector<const Operation*> kOperations = {
       // clang-format off
       &ConvForward::operation(), &ConvBackwardData::operation(), &ConvBackwardFilter::operation(),
+      &FusedConvForward::operation(),
+      &FusedConvBackwardData::operation(),
       &Pointwise::operation(),
       &Reduce::operation(),
       &CheckRange::operation(),

@@ -7,30 +7,6 @@
 namespace cortado {
 namespace {
 
-struct Gate {
-  Activation activation = Activation::none;
-  Tensor y;
-  Tensor dy;
-  Tensor g;
-};
-
-std::optional<Gate> as_gate(const Node& node) {
-  const Assignment* assignment = single_assignment(&node);
-  if (assignment == nullptr) return std::nullopt;
-  const std::vector<Tensor> inputs = assignment->formula.tensors();
-  if (inputs.size() != 2 || !same_type_and_sizes(inputs[0], assignment->y) ||
-      !same_type_and_sizes(inputs[1], assignment->y)) {
-    return std::nullopt;
-  }
-  for (const Activation activation : {Activation::relu, Activation::relu6}) {
-    if (assignment->formula.same_as(
-            formula::activation_gradient(activation, inputs[0], inputs[1]))) {
-      return Gate{activation, inputs[0], inputs[1], assignment->y};
-    }
-  }
-  return std::nullopt;
-}
-
 // The problem that made the gate's y, changed to write a mask as well.
 std::optional<Problem> with_mask(const Node& producer, const Gate& gate, const Tensor& mask) {
   if (const auto* norm = producer.as<BatchNormForward>()) {
@@ -86,6 +62,23 @@ bool gate_in_batch_norm(Program& program, Node& node, const Gate& gate, const Te
 
 }  // namespace
 
+std::optional<Gate> as_gate(const Node& node) {
+  const Assignment* assignment = single_assignment(&node);
+  if (assignment == nullptr) return std::nullopt;
+  const std::vector<Tensor> inputs = assignment->formula.tensors();
+  if (inputs.size() != 2 || !same_type_and_sizes(inputs[0], assignment->y) ||
+      !same_type_and_sizes(inputs[1], assignment->y)) {
+    return std::nullopt;
+  }
+  for (const Activation activation : {Activation::relu, Activation::relu6}) {
+    if (assignment->formula.same_as(
+            formula::activation_gradient(activation, inputs[0], inputs[1]))) {
+      return Gate{activation, inputs[0], inputs[1], assignment->y};
+    }
+  }
+  return std::nullopt;
+}
+
 // Max pooling sends a gradient only to the winner, whose value is the pooled output. So the gate
 // can act on the pooled tensors, which are smaller, and the full-size y need not be kept. A bias's
 // gradient moves with it.
@@ -126,9 +119,7 @@ bool gate_by_mask(Program& program, Node& node) {
   const std::optional<Gate> gate = as_gate(node);
   Node* producer = gate ? program.writer(gate->y) : nullptr;
   if (producer == nullptr || gate->y.rank() < 2 || gate->y.sizes[1] % 8 != 0) return false;
-  Dims mask_sizes = gate->y.sizes;
-  mask_sizes[1] /= 8;
-  const Tensor mask = Tensor::channels_last(DataType::u8, mask_sizes);
+  const Tensor mask = mask_for(gate->y);
   const std::optional<Problem> masking = with_mask(*producer, *gate, mask);
   if (!masking) return false;
   // Writing the mask must not push the producer off its engine.

@@ -1,6 +1,7 @@
 // Batch norm is bound by memory traffic, so each of these rules saves it a pass over a tensor.
 #include "conv/fused.hpp"
 #include "graph/fusion.hpp"
+#include "pool/normalized_pool.hpp"
 
 namespace cortado {
 namespace {
@@ -84,6 +85,57 @@ bool fold_norm_into_filter(Program& program, Node& node) {
        assign(conv.bias, norm->shift ? centred * factor(1) + norm->shift : centred * factor(1)),
        conv},
       "batch norm into the filter");
+}
+
+// A stem's batch norm, activation and max pooling become one kernel each way. It starts from what
+// gate_before_pooling() leaves: gate, pooling's gradient, the sums, batch norm's gradient.
+bool normalize_while_pooling(Program& program, Node& node) {
+  const std::string what = "batch norm and pooling";
+  const auto* pool = node.as<PoolForward>();
+  if (pool == nullptr || program.only_reader(pool->x) != &node) return false;
+  Node* norm_node = program.writer(pool->x);
+  const auto* norm = norm_node->as<BatchNormForward>();
+  if (norm == nullptr || norm->addend || norm->mask || pool->geometry.mode != PoolMode::max)
+    return false;
+  NormalizedPoolForward forward{norm->x,     norm->mean,       norm->variance,
+                                pool->y,     norm->epsilon,    norm->scale,
+                                norm->shift, norm->activation, pool->geometry};
+  if (!pool->indices || program.read_only_by(pool->indices, {})) {
+    return program.replace({norm_node, &node}, {forward}, what);
+  }
+
+  Node* spread_node = program.only_reader(pool->indices);
+  const auto* spread = spread_node == nullptr ? nullptr : spread_node->as<PoolBackward>();
+  if (spread == nullptr || program.only_reader(spread->dy) != spread_node ||
+      program.writer(spread->dx) != spread_node || pool->y.sizes[1] % 8 != 0) {
+    return false;
+  }
+  Node* gate_node = program.writer(spread->dy);
+  const std::optional<Gate> gate = as_gate(*gate_node);
+  const Nodes users = program.readers(spread->dx);
+  if (!gate || gate->y != pool->y || gate->activation != norm->activation || users.size() != 2 ||
+      !program.read_only_by(spread->dx, users)) {
+    return false;
+  }
+  const auto* old_sums = users[0]->as<BatchNormSums>();
+  const auto* old = users[1]->as<BatchNormBackward>();
+  if (old_sums == nullptr || old == nullptr || old_sums->x != norm->x || old->x != norm->x ||
+      old_sums->mask || old_sums->g || old->mask) {
+    return false;
+  }
+  forward.indices = pool->indices;
+  forward.winners = Tensor::like(pool->y);
+  forward.mask = mask_for(pool->y);
+  BatchNormSums sums = *old_sums;
+  sums.x = forward.winners;
+  sums.dy = gate->dy;
+  sums.mask = forward.mask;
+  const NormalizedPoolBackward backward{old->x,        gate->dy,    pool->indices, old->mean,
+                                        old->variance, old->dscale, old->dshift,   old->dx,
+                                        old->epsilon,  old->scale,  pool->geometry};
+  return program.can_replace({norm_node, &node}, {forward}, what) &&
+         program.replace({users[1], users[0], spread_node, gate_node}, {sums, backward}, what) &&
+         program.replace({norm_node, &node}, {forward}, what);
 }
 
 bool take_moments_in_convolution(Program& program, Node& node) {

@@ -25,7 +25,7 @@ void fuse(Program& program) {
   apply_until_stable(program, {absorb_scale_gradient});
   apply_until_stable(program, {absorb_scale, absorb_bias, absorb_addend, absorb_activation});
   apply_until_stable(program, {fold_norm_into_filter, gate_before_pooling});
-  apply_until_stable(program, {gate_by_mask});
+  apply_until_stable(program, {normalize_while_pooling, gate_by_mask});
   apply_until_stable(program, {take_moments_in_convolution, take_sums_in_data_gradient});
   // Last, because the rules above know only the formulas as they were recorded.
   apply_until_stable(program, {write_copy_in_place});
@@ -36,6 +36,12 @@ const Assignment* single_assignment(const Node* node) {
   const auto* pointwise = node == nullptr ? nullptr : node->as<Pointwise>();
   return pointwise != nullptr && pointwise->outputs.size() == 1 ? pointwise->outputs.data()
                                                                 : nullptr;
+}
+
+Tensor mask_for(const Tensor& image) {
+  Dims sizes = image.sizes;
+  sizes[1] /= 8;
+  return Tensor::channels_last(DataType::u8, sizes);
 }
 
 bool same_type_and_sizes(const Tensor& a, const Tensor& b) {

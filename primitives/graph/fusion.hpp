@@ -19,6 +19,7 @@ bool absorb_activation(Program& program, Node& node);
 // fuse_norm.cpp: batch norm with its neighbours.
 bool absorb_scale_gradient(Program& program, Node& node);
 bool fold_norm_into_filter(Program& program, Node& node);
+bool normalize_while_pooling(Program& program, Node& node);
 bool take_moments_in_convolution(Program& program, Node& node);
 bool take_sums_in_data_gradient(Program& program, Node& node);
 
@@ -31,6 +32,17 @@ bool write_copy_in_place(Program& program, Node& node);
 bool merge_formulas(Program& program, Node& node);
 
 // What the rules share.
+
+// g = activation_gradient(activation, y, dy)
+struct Gate {
+  Activation activation = Activation::none;
+  Tensor y;
+  Tensor dy;
+  Tensor g;
+};
+std::optional<Gate> as_gate(const Node& node);
+// A new tensor with a bit for each element of an image whose channels are a multiple of 8.
+Tensor mask_for(const Tensor& image);
 
 // The node's assignment, if it is a Pointwise with one output. `node` may be null.
 const Assignment* single_assignment(const Node* node);

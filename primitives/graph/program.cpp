@@ -148,11 +148,12 @@ std::string Program::objection(const Nodes& nodes, const std::vector<Problem>& p
   return fmt::format("it would take {:.1f} us, against {:.1f} us apart", fused * 1e6, apart * 1e6);
 }
 
-bool Program::replace(const Nodes& nodes, const std::vector<Problem>& problems,
-                      const std::string& what) {
+std::optional<Program::Span> Program::make_room(const Nodes& nodes,
+                                                const std::vector<Problem>& problems,
+                                                const std::string& what) const {
   const auto refuse = [&](const std::string& why) {
     add_once(nodes[0]->notes, "did not fuse " + what + ": " + why);
-    return false;
+    return std::nullopt;
   };
   // Of the other nodes in the span, those that must follow a replaced one go after the new nodes,
   // and the rest before.
@@ -173,7 +174,14 @@ bool Program::replace(const Nodes& nodes, const std::vector<Problem>& problems,
     }
   }
   if (const std::string why = objection(nodes, problems); !why.empty()) return refuse(why);
+  return Span{first, last, before, after};
+}
 
+bool Program::replace(const Nodes& nodes, const std::vector<Problem>& problems,
+                      const std::string& what) {
+  std::optional<Span> room = make_room(nodes, problems, what);
+  if (!room) return false;
+  auto& [first, last, before, after] = *room;
   for (const Problem& problem : problems) {
     Node fused(problem);
     fused.part = nodes[0]->part;

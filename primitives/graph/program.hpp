@@ -69,6 +69,10 @@ class Program {
   // needed. Changes nothing and returns false if no order allows that, no engine can run them or
   // they would be slower; the first node then notes why. `what` says what is being fused.
   bool replace(const Nodes& nodes, const std::vector<Problem>& problems, const std::string& what);
+  bool can_replace(const Nodes& nodes, const std::vector<Problem>& problems,
+                   const std::string& what) const {
+    return make_room(nodes, problems, what).has_value();
+  }
   // Changes one node's problem, with none of those checks.
   void edit(Node& node, const Problem& problem);
   void erase(Node& node);
@@ -83,6 +87,16 @@ class Program {
     Nodes writers;
   };
 
+  // The positions from the first replaced node to the last, and the other nodes among them.
+  struct Span {
+    int first;
+    int last;
+    Nodes before;
+    Nodes after;
+  };
+
+  std::optional<Span> make_room(const Nodes& nodes, const std::vector<Problem>& problems,
+                                const std::string& what) const;
   Node& adopt(Node node);
   void index(Node& node, bool present);
   void renumber();

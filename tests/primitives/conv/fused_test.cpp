@@ -1,0 +1,130 @@
+// The Hopper engines with the graph's extra work in their epilogues, and on problems that keep
+// every block busy for many tiles.
+#include "conv/fused.hpp"
+
+#include "primitives/conv/random_problems.hpp"
+#include "support/sampler.hpp"
+
+namespace cortado::test {
+namespace {
+
+Tensor vector_for(const Tensor& image) { return Tensor::packed(DataType::f32, {image.sizes[1]}); }
+
+Tensor mask_for(const Tensor& image) {
+  Dims sizes = image.sizes;
+  sizes[1] /= 8;
+  return Tensor::channels_last(DataType::u8, sizes);
+}
+
+// Small integers, so that the stored result is exact and only the sums are rounded.
+verify::Case with_extras(const Problem& plain, Sampler& sampler) {
+  verify::Case result{plain, {{"*", verify::integers(-2, 2)}}, 1e-5};
+  if (const auto* conv = plain.as<ConvForward>()) {
+    FusedConvForward fused{*conv};
+    if (!conv->addend && conv->beta == 0 && !sampler.one_in(3)) {
+      fused.mean = vector_for(conv->y);
+      fused.variance = vector_for(conv->y);
+    }
+    if (!fused.mean || sampler.one_in(4)) fused.mask = mask_for(conv->y);
+    result.problem = fused;
+  } else if (const auto* gradient = plain.as<ConvBackwardData>()) {
+    const Tensor& dx = gradient->dx;
+    FusedConvBackwardData fused{*gradient, sampler.maybe(mask_for(dx))};
+    if (!fused.mask || !sampler.one_in(4)) fused.dshift = vector_for(dx);
+    if (fused.dshift && !sampler.one_in(4)) {
+      fused.x = sampler.fast_layout(dx.type, dx.sizes);
+      fused.mean = vector_for(dx);
+      fused.variance = vector_for(dx);
+      fused.dscale = vector_for(dx);
+      result.fillers["variance"] = verify::uniform(0.5, 2);
+    }
+    result.problem = fused;
+  }
+  return result;
+}
+
+class HopperConv : public OnEachDevice {
+ protected:
+  void SetUp() override {
+    OnEachDevice::SetUp();
+    if (device().is_cuda() && device().architecture != 90) GTEST_SKIP() << "needs a Hopper GPU";
+  }
+
+  // The number of runs.
+  int check(const verify::Case& test_case, const Device& on) const {
+    std::map<std::string, int> ran;
+    for (const std::string& fault : verify::check_all_engines(test_case, on, &ran, false)) {
+      ADD_FAILURE() << fault;
+    }
+    return ran["sm90"] + ran["sm90_patch"];
+  }
+
+  void check_random(uint64_t first_seed, const Device& on) const {
+    int runs = 0;
+    for (uint64_t seed = first_seed; seed < first_seed + 250; ++seed) {
+      const Problem plain = random_conv_case(seed, 4e7).problem;
+      const std::vector<Choice> choices = list_choices(plain, on);
+      const bool accepted = std::ranges::any_of(choices, [](const Choice& choice) {
+        return choice.engine.starts_with("sm90") && choice.declined.empty();
+      });
+      if (!accepted) continue;
+      Sampler sampler(seed);
+      runs += check(with_extras(plain, sampler), on);
+    }
+    EXPECT_GT(runs, 100);
+  }
+
+  // With few multiprocessors, small problems wrap the rings many times.
+  Device small_card(int processors) const {
+    Device card = device();
+    card.processors = processors;
+    return card;
+  }
+};
+CORTADO_ON_GPU(HopperConv);
+
+TEST_P(HopperConv, RandomExtras) { check_random(10000, device()); }
+TEST_P(HopperConv, RandomExtrasOnThreeProcessors) { check_random(20000, small_card(3)); }
+TEST_P(HopperConv, RandomExtrasOnSixProcessors) { check_random(30000, small_card(6)); }
+
+TEST_P(HopperConv, PlainOnTwoProcessors) {
+  int runs = 0;
+  for (uint64_t seed = 40000; seed < 40200; ++seed)
+    runs += check(random_conv_case(seed, 4e7), small_card(2));
+  EXPECT_GT(runs, 100);
+}
+
+// y is 2048 + 2i for i in -1..1, which f16 holds exactly. Plain FP32 sums of squares would be out
+// by more than the variance itself.
+TEST_P(HopperConv, StatisticsSurviveALargeMean) {
+  const Tensor y = Tensor::channels_last(DataType::f16, {16, 64, 30, 30});
+  const FusedConvForward fused{{.x = Tensor::channels_last(DataType::f16, {16, 8, 30, 30}),
+                                .w = Tensor::channels_last(DataType::f16, {64, 8, 1, 1}),
+                                .y = y,
+                                .bias = vector_for(y)},
+                               vector_for(y),
+                               vector_for(y)};
+  const verify::Case test_case{fused,
+                               {{"x", verify::integers(-1, 1)},
+                                {"w", verify::listed({2, 0, 0, 0, 0, 0, 0, 0})},
+                                {"bias", verify::listed({2048})}},
+                               1e-5};
+  EXPECT_GT(check(test_case, small_card(2)), 1);
+}
+
+TEST(FusedConv, ReferenceGatesAndSums) {
+  const Tensor dx = Tensor::channels_last(DataType::bf16, {1, 8, 1, 2});
+  const FusedConvBackwardData fused{
+      .conv = {Tensor::like(dx), Tensor::channels_last(DataType::bf16, {8, 8, 1, 1}), dx},
+      .mask = mask_for(dx),
+      .dshift = vector_for(dx)};
+  verify::Trial trial(
+      {fused, {{"*", verify::listed({1})}, {"mask", verify::listed({0b11, 0b110})}}},
+      Device::cpu());
+  EXPECT_EQ(trial.expected("dshift"), (std::vector<double>{8, 16, 8, 0, 0, 0, 0, 0}));
+  const std::string line = Problem(fused).to_string();
+  EXPECT_EQ(Problem::parse(line).to_string(), line);
+}
+
+}  // namespace
+}  // namespace cortado::test

@@ -1,0 +1,186 @@
+#include "cortado/graph.hpp"
+
+#include <cmath>
+
+#include "core/build_config.hpp"
+#include "core/overlap.hpp"
+#include "cortado/error.hpp"
+#include "cortado/pointwise.hpp"
+#include "primitives/graph/toy_net.hpp"
+
+namespace cortado::test {
+namespace {
+
+using enum DataType;
+
+// Over all outputs at once: a single small one is too much at the mercy of one flipped ReLU.
+double relative_error(const ToyNet::Results& got, const ToyNet::Results& want) {
+  double difference = 0;
+  double size = 0;
+  for (size_t i = 0; i < want.size(); ++i) {
+    for (size_t j = 0; j < want[i].size(); ++j) {
+      difference += std::pow(got[i][j] - want[i][j], 2);
+      size += std::pow(want[i][j], 2);
+    }
+  }
+  return std::sqrt(difference / size);
+}
+
+std::map<std::string, int> launches(const Executable& executable) {
+  std::map<std::string, int> counts;
+  for (const Step& step : executable.steps()) ++counts[step.problem.name()];
+  return counts;
+}
+
+class Graphs : public OnEachDevice {
+ protected:
+  void check_fusion(DataType type, uint64_t first_seed, double rounding) const {
+    for (uint64_t seed = first_seed; seed < first_seed + 10; ++seed) {
+      SCOPED_TRACE(testing::Message() << "seed " << seed);
+      ToyNet net(type, {6, 3, 14, 18}, seed);
+      net.finish(net.random_blocks(net.input()));
+      const ToyNet::Results want = net.reference();
+      const double unfused = relative_error(net.run(device(), {.fuse = false}), want);
+      EXPECT_LE(relative_error(net.run(device(), {}), want), 2 * unfused + rounding);
+      EXPECT_LT(unfused, type == f32 ? 1e-3 : 0.3);
+    }
+  }
+};
+CORTADO_ON_EACH_DEVICE(Graphs);
+
+TEST_P(Graphs, FusionKeepsAccuracyInF32) { check_fusion(f32, 100, 0x1p-21); }
+TEST_P(Graphs, FusionKeepsAccuracyInBf16) { check_fusion(bf16, 200, 0x1p-8); }
+TEST_P(Graphs, FusionKeepsAccuracyInF16) { check_fusion(f16, 300, 0x1p-11); }
+
+TEST_P(Graphs, MemoryPlanningChangesNoBit) {
+  int recomputing = 0;
+  for (uint64_t seed = 400; seed < 412; ++seed) {
+    ToyNet net(seed % 3 == 0 ? f32 : bf16, {4, 3, 16, 16}, seed);
+    net.finish(net.random_blocks(net.random_blocks(net.input())));
+    const PlanOptions plan{.deterministic = true};
+    const ToyNet::Results want =
+        net.run(device(), {.plan = plan, .reuse_memory = false, .overlap = false});
+    const size_t whole = Executable(net.graph(), device(), {.plan = plan}).arena_bytes();
+    for (const size_t limit : {SIZE_MAX, whole * 8 / 10, size_t{0}}) {
+      EXPECT_TRUE(net.run(device(), {.plan = plan, .arena_limit = limit}) == want)
+          << seed << " " << limit;
+    }
+    recomputing +=
+        Executable(net.graph(), device(), {.plan = plan, .arena_limit = 0}).arena_bytes() < whole;
+  }
+  EXPECT_GE(recomputing, 4);
+}
+
+TEST_P(Graphs, InferenceFoldsBatchNormIntoTheFilter) {
+  ToyNet net(f32, {16, 16, 16, 16}, 1);
+  net.finish(net.activate(net.add(net.norm(net.conv(net.input(), 16, 3), true), net.input())),
+             true);
+  EXPECT_LT(relative_error(net.run(device(), {}), net.reference()), 1e-6);
+  if (device().is_cuda())
+    return;  // at this size, two more launches may cost a GPU more than one pass
+  EXPECT_FALSE(launches(Executable(net.graph(), device())).contains("batch_norm_forward"));
+}
+
+TEST_P(Graphs, PartsCallsAndKeptTensors) {
+  const Tensor x = Tensor::packed(f32, {2});
+  const Tensor copy = Tensor::like(x);
+  const Tensor y = Tensor::like(x);
+  Graph graph;
+  graph.external(x);
+  graph.external(y);
+  const Tensor doubled = graph.evaluate(x * 2);
+  graph.keep(doubled);
+  graph.add(Call{{doubled}, {copy}, [=](const Bindings& at, Stream& on) {
+                   on.copy(at[copy], at[doubled], 8);
+                 }});
+  graph.cut();
+  graph.add(assign(y, copy + 1));
+
+  Executable executable(graph, device());
+  Stream stream(device());
+  const Buffer memory(device(), 32);
+  const Buffer arena(device(), executable.arena_bytes());
+  auto* data = static_cast<float*>(memory.data());
+  std::vector<float> host = {3, 4, 0, 0, 0, 0};
+  const auto read = [&](const Tensor& tensor) {
+    stream.copy(host.data(), executable.address(tensor), 8);
+    stream.synchronize();
+    return std::pair(host[0], host[1]);
+  };
+  stream.copy(data, host.data(), 24);
+  EXPECT_THROW(executable.run(stream), Error);
+  EXPECT_THROW(executable.bind({{x, data}}, arena.data()), Error);
+  executable.bind({{x, data}, {y, data + 4}}, arena.data());
+  executable.run(stream, 0);
+  EXPECT_EQ(read(doubled), std::pair(6.0F, 8.0F));
+  EXPECT_EQ(read(y), std::pair(0.0F, 0.0F));
+  executable.run(stream, 1);
+  EXPECT_EQ(read(y), std::pair(7.0F, 9.0F));
+  EXPECT_THROW(executable.address(copy), Error);
+  EXPECT_EQ(executable.time_steps(stream).size(), 3);
+}
+
+TEST(Graph, RefusesToReadWhatNothingWrote) {
+  Graph graph;
+  graph.set_label("relu1");
+  graph.keep(graph.evaluate(Tensor::packed(f32, {4}) * 2));
+  try {
+    const Executable executable(graph, Device::cpu());
+    FAIL();
+  } catch (const Error& error) {
+    EXPECT_TRUE(std::string(error.what()).starts_with("relu1: pointwise reads in0"))
+        << error.what();
+  }
+}
+
+TEST(Graph, MergesAChainOfFormulasAndDropsDeadWork) {
+  const Tensor x = Tensor::channels_last(f32, {4, 8, 5, 5});
+  const Tensor slope = Tensor::packed(f32, {8});
+  Graph graph;
+  graph.external(x);
+  graph.external(slope);
+  const Tensor scaled = graph.evaluate(x * slope.along(1, 4));
+  graph.evaluate(formula::exp(scaled));
+  graph.keep(graph.evaluate(formula::tanh(graph.evaluate(scaled + 1)) * scaled));
+  const Executable executable(graph, Device::cpu());
+  ASSERT_EQ(executable.steps().size(), 1);
+  EXPECT_EQ(executable.steps()[0].notes, std::vector<std::string>{"fused formulas"});
+  EXPECT_EQ(executable.arena_bytes(), 3328);
+}
+
+TEST(Graph, ConcatenationCopiesNothing) {
+  ToyNet net(f32, {2, 8, 8, 8}, 1);
+  const Tensor left = net.activate(net.conv(net.input(), 8, 1, 1, true));
+  net.finish(net.concat(left, net.conv(net.input(), 16, 3)), true);
+  // Three convolutions, and the conversion of the output.
+  EXPECT_LE(Executable(net.graph(), Device::cpu()).steps().size(), 4);
+}
+
+TEST(Graph, ChannelSlicesDoNotOverlap) {
+  const Tensor x = Tensor::channels_last(f32, {2, 8, 3, 3});
+  EXPECT_FALSE(may_overlap(x.slice(1, 0, 3), x.slice(1, 3, 5)));
+  EXPECT_TRUE(may_overlap(x.slice(1, 0, 4), x.slice(1, 3, 5)));
+  EXPECT_TRUE(may_overlap(x.slice(1, 0, 4), x.slice(3, 1, 2)));
+  EXPECT_FALSE(may_overlap(x, Tensor::like(x)));
+}
+
+#if CORTADO_WITH_CUDA
+TEST(Graph, OnHopperBatchNormTakesOnePassEachWay) {
+  ToyNet net(bf16, {64, 3, 64, 64}, 1);
+  const Tensor x = net.max_pool(net.activate(net.norm(net.conv(net.input(), 64, 7, 2))));
+  const Tensor inner = net.activate(net.norm(net.conv(x, 64, 3)));
+  net.finish(net.activate(net.add(net.norm(net.conv(inner, 64, 3)), x)));
+  std::map<std::string, int> counts = launches(Executable(net.graph(), Device::described("h100")));
+  EXPECT_EQ(counts["conv_fprop_fused"], 3);
+  EXPECT_EQ(counts["conv_dgrad_fused"], 3);
+  EXPECT_EQ(counts["batch_norm_forward"], 2);
+  EXPECT_EQ(counts["batch_norm_backward"], 2);
+  for (const char* gone :
+       {"moments", "batch_norm_sums", "reduce", "pool_forward", "pool_backward"}) {
+    EXPECT_EQ(counts[gone], 0) << gone;
+  }
+}
+#endif
+
+}  // namespace
+}  // namespace cortado::test

@@ -1,0 +1,55 @@
+// Records small training steps straight into a Graph, in the forms that a framework's layers use,
+// and runs them: compiled on a device, or node by node in double precision.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "cortado/graph.hpp"
+#include "support/sampler.hpp"
+
+namespace cortado::test {
+
+class ToyNet {
+ public:
+  using Results = std::vector<std::vector<double>>;  // of each output, in logical order
+
+  ToyNet(DataType type, const Dims& image, uint64_t seed);
+
+  const Graph& graph() const { return graph_; }
+  const Tensor& input() const { return inputs_[0].first; }
+
+  Tensor conv(const Tensor& x, int64_t channels, int64_t size, int64_t stride = 1,
+              bool bias = false);
+  // Normalises and scales, with batch statistics unless `frozen`.
+  Tensor norm(const Tensor& x, bool frozen = false);
+  Tensor activate(const Tensor& x, Activation activation = Activation::relu);
+  Tensor add(const Tensor& a, const Tensor& b);
+  Tensor max_pool(const Tensor& x);
+  Tensor swish(const Tensor& x);  // as three formulas
+  Tensor concat(const Tensor& a, const Tensor& b);
+  // A few random blocks of the above.
+  Tensor random_blocks(Tensor x);
+
+  // Makes y an output and, unless `forward_only`, records the backward pass from a random gradient.
+  void finish(const Tensor& y, bool forward_only = false);
+
+  Results run(const Device& device, const GraphOptions& options) const;
+  Results reference() const;
+
+ private:
+  Tensor new_input(const Tensor& tensor, double low, double high);
+  Tensor new_output(const Tensor& tensor);
+  void on_backward(const Tensor& y, const std::function<void(const Tensor&)>& record);
+  void send(const Tensor& x, const Tensor& dx) { gradients_[x.buffer].push_back(dx); }
+
+  Sampler sampler_;
+  Graph graph_;
+  std::vector<std::pair<Tensor, std::vector<double>>> inputs_;
+  std::vector<Tensor> outputs_;
+  std::vector<std::function<void()>> tape_;
+  std::map<uint64_t, std::vector<Tensor>> gradients_;
+};
+
+}  // namespace cortado::test
