@@ -78,7 +78,7 @@ TEST_P(Graphs, InferenceFoldsBatchNormIntoTheFilter) {
   EXPECT_LT(relative_error(net.run(device(), {}), net.reference()), 1e-6);
   if (device().is_cuda())
     return;  // at this size, two more launches may cost a GPU more than one pass
-  EXPECT_FALSE(launches(Executable(net.graph(), device())).contains("batch_norm_forward"));
+  EXPECT_FALSE(launches(Executable(net.graph(), device())).contains("batch_norm_fwd"));
 }
 
 TEST_P(Graphs, PartsCallsAndKeptTensors) {
@@ -173,10 +173,10 @@ TEST(Graph, OnHopperBatchNormTakesOnePassEachWay) {
   std::map<std::string, int> counts = launches(Executable(net.graph(), Device::described("h100")));
   EXPECT_EQ(counts["conv_fprop_fused"], 3);
   EXPECT_EQ(counts["conv_dgrad_fused"], 3);
-  EXPECT_EQ(counts["batch_norm_forward"], 2);
-  EXPECT_EQ(counts["batch_norm_backward"], 2);
+  EXPECT_EQ(counts["batch_norm_fwd"], 2);
+  EXPECT_EQ(counts["batch_norm_bwd"], 2);
   for (const char* gone :
-       {"moments", "batch_norm_sums", "reduce", "pool_forward", "pool_backward"}) {
+       {"moments", "batch_norm_sums", "reduce", "pool_fwd", "pool_bwd"}) {
     EXPECT_EQ(counts[gone], 0) << gone;
   }
 }
