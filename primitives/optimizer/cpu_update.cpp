@@ -13,7 +13,7 @@ constexpr int64_t kChunksPerThread = 4;
 template <UpdateRule kRule>
 [[gnu::always_inline]] inline void apply_rule(Coefficients k, int32_t n, const float* g, float* w,
                                               float* h, float* h2) {
-#pragma GCC ivdep
+#pragma omp simd
   for (int32_t i = 0; i < n; ++i) {
     float second = has_two_histories(kRule) ? h2[i] : 0;
     k.apply(kRule, g[i], w[i], h[i], second);

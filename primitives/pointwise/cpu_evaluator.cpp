@@ -15,7 +15,7 @@ CORTADO_VECTORIZED void compute(Function function, int64_t n, const float* as, c
                                 const float* cs, float* y) {
 #define CORTADO_CASE(name, value)                                   \
   case Function::name:                                              \
-    _Pragma("GCC ivdep") for (int64_t i = 0; i < n; ++i) {          \
+    _Pragma("omp simd") for (int64_t i = 0; i < n; ++i) {           \
       [[maybe_unused]] const float a = as[i], b = bs[i], c = cs[i]; \
       y[i] = (value);                                               \
     }                                                               \
