@@ -18,3 +18,8 @@ function(cortado_test_program name folder)
 endfunction()
 
 cortado_test_program(primitives primitives)
+
+find_package(nlohmann_json REQUIRED)
+cortado_test_program(opbench opbench nlohmann_json::nlohmann_json)
+target_compile_definitions(test_opbench PRIVATE CORTADO_OPBENCH="$<TARGET_FILE:cortado-opbench>")
+add_dependencies(test_opbench cortado-opbench)

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -22,6 +23,7 @@ void send(const Json& message, FILE* pipe) {
 [[noreturn]] void run_child(const std::vector<Entry>& entries, size_t first,
                             const MeasureOptions& options,
                             const std::function<Device()>& open_device, FILE* pipe) {
+  std::signal(SIGPIPE, SIG_DFL);  // so that it ends if its parent has
   std::optional<Stream> stream;
   try {
     stream.emplace(open_device());

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int64_t kMostWorkspaceBytes = 32 << 20;
 constexpr int kThreads = 256;
+constexpr int kBatch = 16;  // loads that a thread has in flight together
 
 struct Merge {
   uint32_t count;
@@ -24,11 +25,16 @@ __global__ void __launch_bounds__(kThreads)
   wait_for_previous_kernel();
   uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
   float sum = 0;
-  if (index < merge.count) {
-#pragma unroll 8
-    for (int split = threadIdx.y; split < merge.splits; split += blockDim.y) {
-      sum += partial[split * merge.count + index];
+  for (int first = threadIdx.y; index < merge.count && first < merge.splits;
+       first += kBatch * blockDim.y) {
+    float values[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int split = first + i * blockDim.y;
+      values[i] = split < merge.splits ? partial[split * merge.count + index] : 0;
     }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) sum += values[i];
   }
   lane_sums[threadIdx.y * blockDim.x + threadIdx.x] = sum;
   __syncthreads();
@@ -71,7 +77,7 @@ Candidate SplitTask::candidate(std::string config, double seconds, const Device&
       .filter = {Divisor(shape.filter[0]), Divisor(shape.filter[1]), Divisor(shape.filter[2])},
       .strides = conv_strides(task_.w, shape)};
   unsigned lanes = 1;
-  while (lanes < 32 && lanes * 8 < splits_) lanes *= 2;
+  while (lanes < 32 && lanes * kBatch < splits_) lanes *= 2;
   const Launch how = {.grid = ceil_div(merge.count, kThreads / lanes),
                       .block = {kThreads / lanes, lanes},
                       .early = true};
@@ -101,7 +107,7 @@ std::vector<int64_t> split_counts(const ConvTask& task, int64_t blocks, int64_t 
   constexpr int64_t kFewestSteps = 2;
   const int64_t most = std::min(most_splits(task), steps / kFewestSteps);
   std::vector<int64_t> counts = {1};
-  for (const int64_t filled : {slots / 2, slots, 2 * slots}) {
+  for (const int64_t filled : {slots / 2, slots, 2 * slots, 4 * slots}) {
     const int64_t count = std::min(filled / blocks, most);
     if (count > counts.back()) counts.push_back(count);
   }

@@ -88,4 +88,10 @@ CORTADO_DEVICE uint32_t round_for_tf32(uint32_t bits) {
   return __float_as_uint(__uint_as_float(bits) * (1 + 0x1.7p-12F));
 }
 
+// Prepares a register of any type's fragment.
+template <class T>
+CORTADO_DEVICE uint32_t round_operand(uint32_t bits) {
+  return sizeof(T) == 4 ? round_for_tf32(bits) : bits;
+}
+
 }  // namespace cortado::conv::warp

@@ -55,10 +55,21 @@ struct ChannelThread {
   template <class T, class TapOffset>
   CORTADO_DEVICE void stage_filter(float* to, const void* filter, uint32_t channel_stride,
                                    uint32_t taps, TapOffset tap_offset) const {
-#pragma unroll 4
-    for (uint32_t i = index(); i < count * taps; i += threads()) {
-      const uint32_t offset = (first + i / taps) * channel_stride + tap_offset(i % taps);
-      to[i % taps * pitch + i / taps] = static_cast<const T*>(filter)[offset];
+    constexpr int kBatch = 9;  // loads in flight together; those past the end repeat the last
+    for (uint32_t start = index(); start < count * taps; start += kBatch * threads()) {
+      const auto element = [&](int i) { return min(start + i * threads(), count * taps - 1); };
+      T values[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const uint32_t offset =
+            (first + element(i) / taps) * channel_stride + tap_offset(element(i) % taps);
+        values[i] = static_cast<const T*>(filter)[offset];
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (start + i * threads() < count * taps)
+          to[element(i) % taps * pitch + element(i) / taps] = values[i];
+      }
     }
   }
 

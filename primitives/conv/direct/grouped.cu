@@ -1,11 +1,12 @@
-// Groups of 2 to 32 channels, as in ResNeXt, on tensor cores: 16-bit, channels last, up to 9 taps.
+// Groups of 2 to 32 channels, as in ResNeXt, on tensor cores: channels last, up to 9 taps.
 //
 // A block takes a slab of 64 channels, whatever groups those are, so that it moves whole cache
 // lines. Each of its four warps takes 16 of them as a block-diagonal matrix, which stays in
 // registers while tiles go by. ldmatrix reads each tap's rows straight from the patch. Blocks do
 // not overlap their own loads and arithmetic; the others on the multiprocessor fill the gaps.
 //
-// Shared memory: the rows, the patch, and for the weight gradient the tile of dy. About 50 KB.
+// Shared memory: the rows, the patch, and for the weight gradient the tile of dy. About 50 KB
+// for 16-bit types, and twice that for TF32.
 #include <bit>
 
 #include "conv/cost.hpp"
@@ -21,13 +22,18 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kSlab = 64;
 constexpr int kWarpChannels = 16;
-constexpr int kChunk = 8;                     // channels in 16 bytes
-constexpr int kPitch = (kSlab + kChunk) * 2;  // bytes a pixel, padded against bank conflicts
 constexpr int kMostTaps = 9;
 constexpr int kMostPhases = 4;
 
-// kSlices is how many runs of 16 input channels meet a warp's 16 columns.
-constexpr int resident_by_registers(int slices) { return slices == 1 ? 4 : 2; }
+// Bytes a pixel. The padding keeps ldmatrix, or TF32's single loads, clear of bank conflicts.
+__host__ __device__ constexpr int pixel_pitch(int element_bytes, bool is_wgrad) {
+  return kSlab * element_bytes + (is_wgrad && element_bytes == 4 ? 32 : 16);
+}
+
+// The span is how many input channels meet a warp's 16 columns: 16, or 32 for groups of 32.
+constexpr int planned_resident(int element_bytes, int span) {
+  return element_bytes * span == 32 ? 4 : 2;
+}
 
 struct Taps {
   PatchPhase phase;
@@ -58,13 +64,16 @@ struct Parameters {
   }
 };
 
-template <int kSlices>
+template <class T, int kSpan, bool kWgrad>
 struct Block {
+  static constexpr int kChunk = 16 / sizeof(T);
+  static constexpr int kPitch = pixel_pitch(sizeof(T), kWgrad);
+
   CORTADO_DEVICE explicit Block(const Parameters& parameters) : p(parameters), worker(blockIdx.x) {
     slab = p.slabs.split(worker) * kSlab;
     taps = &p.phases[p.phase_count.split(worker)];
     first_column = slab + threadIdx.x / kWarpSize * kWarpChannels;
-    first_channel = first_column / (kSlices * kWarpChannels) * (kSlices * kWarpChannels);
+    first_channel = first_column / kSpan * kSpan;
     rows = reinterpret_cast<PatchRow*>(warp::dynamic_shared_memory());
     patch = reinterpret_cast<std::byte*>(rows + p.tiling.rows);
   }
@@ -84,7 +93,7 @@ struct Block {
       uint32_t offset;
       const bool present = locate(pixel, offset);
       warp::copy_async<16>(to + pixel * kPitch + chunk * 16,
-                           static_cast<const uint16_t*>(data) + (offset + channel), present);
+                           static_cast<const T*>(data) + (offset + channel), present);
     }
   }
 
@@ -105,11 +114,15 @@ struct Block {
     __syncthreads();
   }
 
-  // What this lane gives ldmatrix for 16 rows and the warp's first 16 input channels.
-  CORTADO_DEVICE const std::byte* patch_row(uint32_t first_row) const {
+  // The warp's input channels under the first tap of a row.
+  CORTADO_DEVICE const std::byte* patch_row(uint32_t row) const {
+    return patch + rows[row].slot * kPitch + (first_channel - slab) * sizeof(T);
+  }
+
+  // What this lane gives ldmatrix for the first slice of 16 rows.
+  CORTADO_DEVICE const std::byte* matrix_row(uint32_t first_row) const {
     const uint32_t lane = threadIdx.x % kWarpSize;
-    return patch + rows[first_row + lane % 16].slot * kPitch +
-           (first_channel - slab + lane / 16 * kChunk) * 2;
+    return patch_row(first_row + lane % 16) + lane / 16 * 16;
   }
 
   const Parameters& p;
@@ -124,35 +137,41 @@ struct Block {
 
 // Fragments of the warp's block-diagonal matrix: [tap][slice][tile of 8 columns][half of the
 // depth].
-template <int kSlices>
+template <class T, int kSpan, int kSlices>
 CORTADO_DEVICE void load_weights(uint32_t (&weights)[kMostTaps][kSlices][2][2],
-                                 const Block<kSlices>& block, const void* filter) {
+                                 const Block<T, kSpan, false>& block, const void* filter) {
+  constexpr int kInWord = 4 / sizeof(T);
   const uint32_t lane = threadIdx.x % kWarpSize;
-  const auto* bits = static_cast<const uint16_t*>(filter);
+  const auto* bits =
+      static_cast<const std::conditional_t<kInWord == 2, uint16_t, uint32_t>*>(filter);
 #pragma unroll
   for (int i = 0; i < kSlices * 4; ++i) {
     const int slice = i / 4, tile = i / 2 % 2, half = i % 2;
     uint32_t offset;
     const bool joined =
         block.p.joins(block.first_column + paired_column(tile, lane),
-                      block.first_channel + slice * 16 + half * 8 + lane % 4 * 2, offset) &&
+                      block.first_channel + (slice * 8 + half * 4 + lane % 4) * kInWord, offset) &&
         block.warp_has_work();
 #pragma unroll
     for (int tap = 0; tap < kMostTaps; ++tap) {
       const uint32_t at = offset + block.taps->filter_offset[tap];
       const bool present = joined && tap < block.taps->count;
-      const uint32_t low = present ? __ldg(bits + at) : 0;
-      const uint32_t high = present ? __ldg(bits + (at + block.p.filter_channel_stride)) : 0;
-      weights[tap][slice][tile][half] = low | high << 16;
+      uint32_t word = present ? __ldg(bits + at) : 0;
+      if constexpr (kInWord == 2) {
+        const uint32_t high = present ? __ldg(bits + (at + block.p.filter_channel_stride)) : 0;
+        word |= high << 16;
+      }
+      weights[tap][slice][tile][half] = warp::round_operand<T>(word);
     }
   }
 }
 
-template <class T, int kSlices>
-__global__ void __launch_bounds__(kThreads, resident_by_registers(kSlices))
+template <class T, int kSpan>
+__global__ void __launch_bounds__(kThreads, planned_resident(sizeof(T), kSpan))
     grouped_image(const __grid_constant__ Parameters p,
                   const __grid_constant__ ConvOperands operands) {
-  const Block<kSlices> block(p);
+  const Block<T, kSpan, false> block(p);
+  constexpr int kSlices = kSpan * sizeof(T) / 32;  // 32 bytes are the depth of one mma
   const uint32_t lane = threadIdx.x % kWarpSize;
   wait_for_previous_kernel();
   uint32_t weights[kMostTaps][kSlices][2][2];
@@ -165,13 +184,15 @@ __global__ void __launch_bounds__(kThreads, resident_by_registers(kSlices))
     block.wait_for_tile();
     if (!block.warp_has_work()) continue;
     for (uint32_t first = 0; first < p.tiling.rows; first += 16) {
-      const std::byte* row = block.patch_row(first);
+      const std::byte* row = block.matrix_row(first);
       float sums[2][4] = {};
       const auto add_tap = [&](int tap) {
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
           uint32_t a[4];
           warp::load_matrices<false>(a, row + block.taps->patch_offset[tap] + slice * 32);
+#pragma unroll
+          for (uint32_t& word : a) word = warp::round_operand<T>(word);
           const auto& b = weights[tap][slice];
           warp::multiply<T>(sums[0], a, b[0][0], b[0][1]);
           warp::multiply<T>(sums[1], a, b[1][0], b[1][1]);
@@ -197,20 +218,59 @@ __global__ void __launch_bounds__(kThreads, resident_by_registers(kSlices))
   }
 }
 
-// For each tap, a warp sums dy' x over the pixels: 16 columns by 16 or 32 input channels.
-template <class T, int kSlices>
-__global__ void __launch_bounds__(kThreads, resident_by_registers(kSlices))
+// For each tap, adds dy' x over 16 rows: the warp's 16 columns by its span of input channels. `dy`
+// is those columns of the first row. Absent taps' sums are dropped later.
+template <class T, int kSpan>
+CORTADO_DEVICE void add_rows(float (&sums)[kMostTaps][kSpan / 8][4],
+                             const Block<T, kSpan, true>& block, const std::byte* dy,
+                             uint32_t first) {
+  constexpr int kPitch = Block<T, kSpan, true>::kPitch;
+  const Taps& taps = block.p.phases[0];
+  const uint32_t lane = threadIdx.x % kWarpSize;
+  uint32_t a[4];
+  if constexpr (sizeof(T) == 2) {
+    const std::byte* row = block.matrix_row(first);
+    warp::load_matrices<true>(a, dy + (lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 16);
+#pragma unroll
+    for (int i = 0; i < kMostTaps * kSpan / 16; ++i) {
+      const int tap = i / (kSpan / 16), slice = i % (kSpan / 16);
+      uint32_t b[4];
+      warp::load_matrices<true>(b, row + taps.patch_offset[tap] + slice * 32);
+      warp::multiply<T>(sums[tap][2 * slice], a, b[0], b[1]);
+      warp::multiply<T>(sums[tap][2 * slice + 1], a, b[2], b[3]);
+    }
+  } else {  // ldmatrix transposes only 16-bit elements
+    const auto word = [&](const std::byte* pixel, int tile) {
+      return warp::round_for_tf32(reinterpret_cast<const uint32_t*>(pixel)[tile * 8 + lane / 4]);
+    };
+#pragma unroll 1
+    for (uint32_t row = lane % 4; row < 16; row += 8) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) a[i] = word(dy + (row + i / 2 * 4) * kPitch, i % 2);
+      const std::byte* low = block.patch_row(first + row);
+      const std::byte* high = block.patch_row(first + row + 4);
+#pragma unroll
+      for (int i = 0; i < kMostTaps * kSpan / 8; ++i) {
+        const int tap = i / (kSpan / 8), tile = i % (kSpan / 8);
+        warp::multiply<T>(sums[tap][tile], a, word(low + taps.patch_offset[tap], tile),
+                          word(high + taps.patch_offset[tap], tile));
+      }
+    }
+  }
+}
+
+template <class T, int kSpan>
+__global__ void __launch_bounds__(kThreads, planned_resident(sizeof(T), kSpan))
     grouped_filter(const __grid_constant__ Parameters p,
                    const __grid_constant__ ConvOperands operands) {
-  const Block<kSlices> block(p);
+  const Block<T, kSpan, true> block(p);
+  constexpr int kPitch = Block<T, kSpan, true>::kPitch;
   const Taps& taps = p.phases[0];
   const uint32_t lane = threadIdx.x % kWarpSize;
   std::byte* dy = block.patch + p.tiling.slots * kPitch;
-  const std::byte* dy_row = dy + (lane / 16 * 8 + lane % 8) * kPitch +
-                            (block.first_column - block.slab + lane / 8 % 2 * kChunk) * 2;
   wait_for_previous_kernel();
 
-  float sums[kMostTaps][2 * kSlices][4] = {};
+  float sums[kMostTaps][kSpan / 8][4] = {};
   for (uint32_t tile = block.worker; tile < p.tiling.tiles; tile += p.workers) {
     block.start_tile(operands.source, tile);
     __syncthreads();  // the rows are listed
@@ -221,30 +281,21 @@ __global__ void __launch_bounds__(kThreads, resident_by_registers(kSlices))
     block.wait_for_tile();
     if (!block.warp_has_work()) continue;
     for (uint32_t first = 0; first < p.tiling.rows; first += 16) {
-      const std::byte* row = block.patch_row(first);
-      uint32_t a[4];
-      warp::load_matrices<true>(a, dy_row + first * kPitch);
-#pragma unroll
-      for (int i = 0; i < kMostTaps * kSlices; ++i) {  // absent taps' sums are dropped
-        const int tap = i / kSlices, slice = i % kSlices;
-        uint32_t b[4];
-        warp::load_matrices<true>(b, row + taps.patch_offset[tap] + slice * 32);
-        warp::multiply<T>(sums[tap][2 * slice], a, b[0], b[1]);
-        warp::multiply<T>(sums[tap][2 * slice + 1], a, b[2], b[3]);
-      }
+      add_rows(sums, block, dy + first * kPitch + (block.first_column - block.slab) * sizeof(T),
+               first);
     }
   }
 
   // A tap at a time goes through shared memory, so that the loop which stores need not be unrolled.
-  constexpr int kChannels = kSlices * kWarpChannels;
-  __shared__ float staged[kThreads / kWarpSize][kWarpChannels][kChannels + 8];
+
+  __shared__ float staged[kThreads / kWarpSize][kWarpChannels][kSpan + 8];
   if (!block.warp_has_work()) return;
   auto& own = staged[threadIdx.x / kWarpSize];
 #pragma unroll
   for (int tap = 0; tap < kMostTaps; ++tap) {
     if (tap >= taps.count) break;
 #pragma unroll
-    for (int i = 0; i < 2 * kSlices * 4; ++i) {
+    for (int i = 0; i < kSpan / 2; ++i) {
       own[i / 2 % 2 * 8 + lane / 4][i / 4 * 8 + lane % 4 * 2 + i % 2] = sums[tap][i / 4][i % 4];
     }
     __syncwarp();
@@ -262,29 +313,31 @@ __global__ void __launch_bounds__(kThreads, resident_by_registers(kSlices))
   }
 }
 
-Taps list_taps(const ImplicitGemm& gemm, int64_t index, const PatchTiling& tiling) {
+Taps list_taps(const ImplicitGemm& gemm, int64_t index, const PatchTiling& tiling, int pitch) {
   Taps taps = {.phase = PatchPhase(gemm, index)};
   const PatchAxis& h = taps.phase.h;
   const PatchAxis& w = taps.phase.w;
   for (int r = 0; r < h.taps; ++r) {
     for (int s = 0; s < w.taps; ++s, ++taps.count) {
       taps.patch_offset[taps.count] =
-          (h.tap_place(r) * tiling.patch_width.value + w.tap_place(s)) * kPitch;
+          (h.tap_place(r) * tiling.patch_width.value + w.tap_place(s)) * pitch;
       taps.filter_offset[taps.count] = h.tap_offset(r) + w.tap_offset(s);
     }
   }
   return taps;
 }
 
-template <class T>
-auto select_kernel(bool is_wgrad, int slices) {
-  if (is_wgrad) return slices == 1 ? grouped_filter<T, 1> : grouped_filter<T, 2>;
-  return slices == 1 ? grouped_image<T, 1> : grouped_image<T, 2>;
+auto select_kernel(const ConvTask& task, int span) {
+  return dispatch_floating(task.x.type, [&]<class T>(T) {
+    if (task.pass == ConvPass::wgrad)
+      return span == 16 ? grouped_filter<T, 16> : grouped_filter<T, 32>;
+    return span == 16 ? grouped_image<T, 16> : grouped_image<T, 32>;
+  });
 }
 
 std::string obstacle(const ConvTask& task, const ImplicitGemm& gemm) {
   const ConvShape& shape = task.shape;
-  if (task.x.type == DataType::f32) return "small groups need a 16-bit type";
+
   if (gemm.channels != gemm.columns || gemm.channels > 32 ||
       !std::has_single_bit(static_cast<uint64_t>(gemm.channels))) {
     return "groups must have 1, 2, 4, 8, 16 or 32 channels, in and out alike";
@@ -294,7 +347,7 @@ std::string obstacle(const ConvTask& task, const ImplicitGemm& gemm) {
     return "small groups take two spatial axes, 9 taps and a data gradient of stride 2 at most";
   }
   for (const Tensor* image : {&task.x, &task.y, &task.addend}) {
-    if (!moves_in_vectors(*image, shape.c, kChunk)) {
+    if (!moves_in_vectors(*image, shape.c, 16 / size_of(task.x.type))) {
       return "the channels do not come in aligned runs of 16 bytes";
     }
   }
@@ -307,17 +360,20 @@ Offer offer_grouped(const ConvTask& task, const Device& device) {
   const ImplicitGemm gemm(task);
   if (std::string reason = obstacle(task, gemm); !reason.empty()) return decline(reason);
   const bool is_wgrad = task.pass == ConvPass::wgrad;
-  const int slices = gemm.channels > kWarpChannels ? 2 : 1;
-  const int resident = resident_by_registers(slices);
+  const int element_bytes = size_of(task.x.type);
+  const int span = std::max<int>(gemm.channels, kWarpChannels);
+  const int pitch = pixel_pitch(element_bytes, is_wgrad);
+  const int resident = planned_resident(element_bytes, span);
+  const int spare_slots = element_bytes == 2 && resident == 2 ? 100 : 0;
   const int64_t slabs = ceil_div(gemm.shape.c, kSlab);
   const int64_t kinds = slabs * gemm.phase_count();
   const int64_t slots = resident * device.processors;
-  const std::optional<PatchTiling> tiling =
-      PatchTiling::choose(gemm, {.rows = is_wgrad ? 112 : 256,
-                                 .row_multiple = 16,
-                                 .slots = (is_wgrad ? 216 : 340) + (slices - 1) * 100,
-                                 .slot_cost = 0.7,
-                                 .workers = std::max<int64_t>(slots / kinds, 1)});
+  const std::optional<PatchTiling> tiling = PatchTiling::choose(
+      gemm, {.rows = is_wgrad ? 112 : 256,
+             .row_multiple = 16,
+             .slots = (is_wgrad ? (element_bytes == 2 ? 216 : 190) : 340) + spare_slots,
+             .slot_cost = 0.7,
+             .workers = std::max<int64_t>(slots / kinds, 1)});
   if (!tiling) return decline("the filter's span does not fit shared memory");
   int64_t workers = count_workers(tiling->tiles, kinds, slots);
   if (is_wgrad) workers = std::min(workers, most_splits(task));
@@ -335,19 +391,22 @@ Offer offer_grouped(const ConvTask& task, const Device& device) {
       .filter_column_stride = static_cast<uint32_t>(split.gemm().filter_column_stride),
       .filter_channel_stride = static_cast<uint32_t>(split.gemm().filter_channel_stride)};
   for (int64_t i = 0; i < gemm.phase_count(); ++i)
-    p.phases[i] = list_taps(split.gemm(), i, *tiling);
+    p.phases[i] = list_taps(split.gemm(), i, *tiling, pitch);
   const Launch how = {.grid = static_cast<unsigned>(kinds * workers),
                       .block = kThreads,
                       .shared_bytes = tiling->rows * sizeof(PatchRow) +
-                                      (tiling->slots + (is_wgrad ? tiling->rows : 0)) * kPitch,
+                                      (tiling->slots + (is_wgrad ? tiling->rows : 0)) * pitch,
                       .early = true};
-  const auto kernel = task.x.type == DataType::bf16 ? select_kernel<bf16>(is_wgrad, slices)
-                                                    : select_kernel<f16>(is_wgrad, slices);
+  constexpr size_t kStaticBytes = 10 << 10;
+  if (how.shared_bytes + (is_wgrad ? kStaticBytes : 0) > device.shared_bytes) {
+    return decline("the patch does not fit shared memory");
+  }
+  const auto kernel = select_kernel(task, span);
 
-  // Shared memory is the limit. It moves a pixel's slab in a cycle.
+  // Shared memory is the limit. It moves a pixel's 16-bit slab in a cycle.
   const double taps = is_wgrad ? kMostTaps : 1.0 * gemm.shape.taps() / gemm.phase_count();
-  const double tile_seconds =
-      (tiling->rows * (taps * slices + 4) + 2 * tiling->slots) * cycle_seconds(device);
+  const double tile_seconds = (tiling->rows * (taps * span / 16 + 4) + 2 * tiling->slots) *
+                              element_bytes / 2 * cycle_seconds(device);
   const double rounds = ceil_div(tiling->tiles, workers);
   const double seconds =
       launch_seconds({.blocks = 1.0 * kinds * workers,

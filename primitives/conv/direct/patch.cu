@@ -45,8 +45,8 @@ std::optional<PatchTiling> PatchTiling::choose(const ImplicitGemm& gemm,
         const int64_t rows = round_up(images * h * w, limits.row_multiple);
         const int64_t slots = images * span(1, h) * span(2, w);
         if (rows > limits.rows || slots > limits.slots) break;
-        const int64_t tiles =
-            ceil_div(gemm.shape.n, images) * ceil_div(all_h, h) * ceil_div(all_w, w);
+        const int64_t tiles = ceil_div(gemm.shape.n, images) * largest.axis[0].rows *
+                              ceil_div(all_h, h) * ceil_div(all_w, w);
         const double cost =
             ceil_div(tiles, limits.workers) * (rows + slots * limits.slot_cost + kTileCost);
         if (best && cost >= least) continue;
@@ -60,6 +60,7 @@ std::optional<PatchTiling> PatchTiling::choose(const ImplicitGemm& gemm,
                 .width = Divisor(w),
                 .patch_height = Divisor(span(1, h)),
                 .patch_width = Divisor(span(2, w)),
+                .planes = Divisor(largest.axis[0].rows),
                 .tiles_h = Divisor(ceil_div(all_h, h)),
                 .tiles_w = Divisor(ceil_div(all_w, w)),
                 .tiles = static_cast<uint32_t>(tiles),

@@ -27,9 +27,11 @@ struct PatchAxis {
 struct PatchPhase {
   PatchPhase() = default;
   PatchPhase(const ImplicitGemm& gemm, int64_t index)
-      : h(gemm, gemm.phase(index), 1), w(gemm, gemm.phase(index), 2) {}
+      : d(gemm, gemm.phase(index), 0),
+        h(gemm, gemm.phase(index), 1),
+        w(gemm, gemm.phase(index), 2) {}
 
-  PatchAxis h, w;
+  PatchAxis d, h, w;
 };
 
 // A target pixel of the current tile. An absent one points at the patch's first pixel.
@@ -54,6 +56,7 @@ struct PatchTiling {
 
   struct Corner {
     uint32_t image;
+    int plane;
     int top;
     int left;
   };
@@ -61,7 +64,8 @@ struct PatchTiling {
   CORTADO_DEVICE Corner corner(uint32_t tile) const {
     const int left = tiles_w.split(tile) * width.value;
     const int top = tiles_h.split(tile) * height.value;
-    return {tile * images, top, left};
+    const int plane = planes.split(tile);
+    return {tile * images, plane, top, left};
   }
 
   CORTADO_DEVICE PatchRow row(const PatchPhase& phase, Corner corner, uint32_t index) const {
@@ -71,13 +75,16 @@ struct PatchTiling {
     const int y = corner.top + i;
     const int x = corner.left + j;
     if (index >= images || n >= batch || y >= phase.h.rows || x >= phase.w.rows) return {};
+    const int target_z = phase.d.first + corner.plane * phase.d.spacing;
     const int target_y = phase.h.first + y * phase.h.spacing;
     const int target_x = phase.w.first + x * phase.w.spacing;
     return {(index * patch_height.value + i * phase.h.step) * patch_width.value + j * phase.w.step,
-            target.at(n, target_y, target_x), addend.at(n, target_y, target_x), 1};
+            target.at(n, target_y, target_x) + target_z * target.d,
+            addend.at(n, target_y, target_x) + target_z * addend.d, 1};
   }
 
-  // Finds the source pixel for a slot of the patch. Returns false in the padding.
+  // Finds the source pixel for a slot of the patch, in the first plane. Returns false in the
+  // padding.
   CORTADO_DEVICE bool locate(const PatchPhase& phase, Corner corner, uint32_t slot,
                              uint32_t& offset) const {
     const int x = phase.w.origin + corner.left * phase.w.step + patch_width.split(slot);
@@ -89,10 +96,10 @@ struct PatchTiling {
 
   PlaneStrides source, target, addend;
   uint32_t batch;
-  uint32_t images;  // a tile is images x height x width
+  uint32_t images;  // a tile is images x height x width, in one plane
   Divisor height, width;
   Divisor patch_height, patch_width;
-  Divisor tiles_h, tiles_w;
+  Divisor planes, tiles_h, tiles_w;
   uint32_t tiles;
   uint32_t rows;  // rounded up to the kernel's multiple
   uint32_t slots;

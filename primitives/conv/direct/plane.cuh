@@ -1,4 +1,4 @@
-// 32-bit geometry for kernels that take one or two spatial axes.
+// 32-bit geometry for kernels that work on a plane of pixels at a time.
 #pragma once
 
 #include <algorithm>
@@ -8,15 +8,20 @@
 
 namespace cortado::conv::direct {
 
-// Whether the depth axis is absent in effect, and coordinates leave room to spare in an int.
+// Whether coordinates leave room to spare in an int.
+inline bool has_small_coordinates(const ConvShape& shape) {
+  for (int axis = 0; axis < kConvAxes; ++axis) {
+    const int64_t padded = shape.input[axis] + shape.pad[axis] + shape.pad_after[axis];
+    if (padded >= (1 << 28) || shape.stride[axis] >= 256 || shape.dilation[axis] >= 256)
+      return false;
+  }
+  return true;
+}
+
+// The same, and the depth axis is absent in effect.
 inline bool is_planar(const ConvShape& shape) {
-  const auto padded = [&](int axis) {
-    return shape.input[axis] + shape.pad[axis] + shape.pad_after[axis];
-  };
-  const auto moderate = [&](int axis) {
-    return padded(axis) < (1 << 28) && shape.stride[axis] < 256 && shape.dilation[axis] < 256;
-  };
-  return padded(0) == 1 && moderate(1) && moderate(2);
+  return shape.input[0] == 1 && shape.pad[0] + shape.pad_after[0] == 0 &&
+         has_small_coordinates(shape);
 }
 
 // In elements. Sums wrap, so a term may stand for a negative number.
@@ -25,6 +30,7 @@ struct PlaneStrides {
   explicit PlaneStrides(const ConvStrides& strides)
       : outer(strides.outer),
         channel(strides.channel),
+        d(strides.spatial[0]),
         h(strides.spatial[1]),
         w(strides.spatial[2]) {}
 
@@ -32,7 +38,7 @@ struct PlaneStrides {
     return n * outer + y * h + x * w;
   }
 
-  uint32_t outer, channel, h, w;
+  uint32_t outer, channel, d, h, w;
 };
 
 CORTADO_DEVICE bool within(int place, int size) {

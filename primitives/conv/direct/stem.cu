@@ -33,7 +33,9 @@ struct Parameters {
   PatchTiling tiling;
   PatchPhase phase;
   Divisor channels;
+  Divisor filter_height;
   Divisor filter_width;
+  Divisor plane_slots;
   Divisor column_blocks;
   Divisor depth_blocks;
   uint32_t depth;  // taps times channels
@@ -47,16 +49,18 @@ struct Parameters {
   CORTADO_DEVICE uint2 locate_depth(uint32_t index) const {
     const uint32_t channel = channels.split(index);
     const uint32_t s = filter_width.split(index);
-    const uint32_t slot =
-        phase.h.tap_place(index) * tiling.patch_width.value + phase.w.tap_place(s);
-    return {slot * channels.value + channel,
-            phase.h.tap_offset(index) + phase.w.tap_offset(s) + channel * filter_channel_stride};
+    const uint32_t r = filter_height.split(index);
+    const uint32_t slot = index * tiling.slots + phase.h.tap_place(r) * tiling.patch_width.value +
+                          phase.w.tap_place(s);
+    return {slot * channels.value + channel, phase.d.tap_offset(index) + phase.h.tap_offset(r) +
+                                                 phase.w.tap_offset(s) +
+                                                 channel * filter_channel_stride};
   }
 };
 
 template <class T>
 CORTADO_DEVICE uint32_t to_tf32(float value) {
-  return sizeof(T) == 4 ? warp::round_for_tf32(__float_as_uint(value)) : __float_as_uint(value);
+  return warp::round_operand<T>(__float_as_uint(value));
 }
 
 CORTADO_DEVICE void list_rows(const Parameters& p, PatchTiling::Corner corner, PatchRow* rows) {
@@ -65,18 +69,24 @@ CORTADO_DEVICE void list_rows(const Parameters& p, PatchTiling::Corner corner, P
   }
 }
 
-// The patch is [slot][channel].
+// The patch is [tap along the filter's depth][slot][channel].
 template <class T>
 CORTADO_DEVICE void gather_patch(const Parameters& p, const void* x, PatchTiling::Corner corner,
                                  uint32_t* patch) {
   constexpr int kBatch = 4;  // pixels whose loads are in flight together
-  for (uint32_t first = threadIdx.x; first < p.tiling.slots; first += kBatch * kThreads) {
+  const uint32_t slots = p.phase.d.taps * p.tiling.slots;
+  for (uint32_t first = threadIdx.x; first < slots; first += kBatch * kThreads) {
     T values[kBatch][kMostStemChannels];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const uint32_t slot = first + i * kThreads;
+      uint32_t tap = first + i * kThreads;
+      const uint32_t slot = p.plane_slots.split(tap);
+      const PatchAxis& d = p.phase.d;
+      const int z = d.origin + corner.plane * d.step + d.tap_place(tap);
       uint32_t offset;
-      const bool present = p.tiling.locate(p.phase, corner, slot, offset) & (slot < p.tiling.slots);
+      const bool present = p.tiling.locate(p.phase, corner, slot, offset) & within(tap, d.taps) &
+                           within(z, d.source_size);
+      offset += z * p.tiling.source.d;
 #pragma unroll
       for (uint32_t c = 0; c < kMostStemChannels; ++c, offset += p.tiling.source.channel) {
         values[i][c] = present && c < p.channels.value ? static_cast<const T*>(x)[offset] : T{};
@@ -86,7 +96,7 @@ CORTADO_DEVICE void gather_patch(const Parameters& p, const void* x, PatchTiling
     for (uint32_t i = 0; i < kBatch * kMostStemChannels; ++i) {
       const uint32_t slot = first + i / kMostStemChannels * kThreads;
       const uint32_t c = i % kMostStemChannels;
-      if (slot < p.tiling.slots && c < p.channels.value) {
+      if (slot < slots && c < p.channels.value) {
         patch[slot * p.channels.value + c] = to_tf32<T>(values[i / kMostStemChannels][c]);
       }
     }
@@ -278,7 +288,7 @@ Offer offer_stem(const ConvTask& task, const Device& device) {
   const bool is_wgrad = task.pass == ConvPass::wgrad;
   const size_t element_bytes = size_of(task.x.type);
   const int width = is_wgrad ? 16 / element_bytes : 4;
-  if (!is_planar(task.shape)) return decline("stems take one or two spatial axes");
+  if (!has_small_coordinates(task.shape)) return decline("the image or a stride is too large");
   if (!moves_in_vectors(task.y, gemm.columns, width) ||
       !moves_in_vectors(task.addend, gemm.columns, width)) {
     return decline("the output's channels do not come in aligned runs of " + std::to_string(width));
@@ -288,15 +298,16 @@ Offer offer_stem(const ConvTask& task, const Device& device) {
   const int64_t depth_blocks = is_wgrad ? ceil_div(depth, kBlockDepth) : 1;
   const int64_t kinds = column_blocks * depth_blocks;
   constexpr int kPatchFloats = 6 << 10;
+  const int64_t slot_floats = gemm.channels * gemm.shape.filter[0];
   const std::optional<PatchTiling> tiling = PatchTiling::choose(
       gemm, {.rows = is_wgrad ? static_cast<int>(512 / element_bytes) : 512,
              .row_multiple = is_wgrad ? kSlice : kWarps * kWarpRows,
-             .slots = static_cast<int>(kPatchFloats / gemm.channels),
-             .slot_cost = 0.1,
+             .slots = static_cast<int>(kPatchFloats / slot_floats),
+             .slot_cost = 0.1 * gemm.shape.filter[0],
              .workers = std::max<int64_t>(kResident * device.processors / kinds, 1)});
   if (!tiling) return decline("the filter's span does not fit shared memory");
   const size_t tile_bytes =
-      tiling->rows * sizeof(PatchRow) + tiling->slots * gemm.channels * sizeof(float);
+      tiling->rows * sizeof(PatchRow) + tiling->slots * slot_floats * sizeof(float);
   const size_t shared_bytes =
       is_wgrad ? std::max(tile_bytes + tiling->rows * (kColumns * element_bytes + 32),
                           kColumns * kBlockDepth * sizeof(float))
@@ -311,7 +322,9 @@ Offer offer_stem(const ConvTask& task, const Device& device) {
       .tiling = *tiling,
       .phase = PatchPhase(split.gemm(), 0),
       .channels = Divisor(gemm.channels),
+      .filter_height = Divisor(gemm.shape.filter[1]),
       .filter_width = Divisor(gemm.shape.filter[2]),
+      .plane_slots = Divisor(tiling->slots),
       .column_blocks = Divisor(column_blocks),
       .depth_blocks = Divisor(depth_blocks),
       .depth = static_cast<uint32_t>(depth),
@@ -329,8 +342,9 @@ Offer offer_stem(const ConvTask& task, const Device& device) {
   const double slice_seconds =
       std::max(1.3 * cycle_seconds(device),
                4.0 * kColumns * kSlice * device.processors / (0.6 * device.tensor_flops));
-  const double tile_seconds = tiling->rows * slices * slice_seconds +
-                              (tiling->rows * 6 + tiling->slots) * cycle_seconds(device);
+  const double tile_seconds =
+      tiling->rows * slices * slice_seconds +
+      (tiling->rows * 6 + tiling->slots * gemm.shape.filter[0]) * cycle_seconds(device);
   const double rounds = ceil_div(tiling->tiles, workers);
   const double seconds =
       launch_seconds({.blocks = 1.0 * kinds * workers,

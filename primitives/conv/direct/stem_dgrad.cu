@@ -110,8 +110,7 @@ CORTADO_DEVICE void add_line(float (&sums)[kWindow / 16][kMostTiles][4], const P
       const uint32_t words[4] = {pixels[i].x, pixels[i].y, pixels[i].z, pixels[i].w};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        a[i / 2][j / 2][j % 2 * 2 + i % 2] =
-            sizeof(T) == 4 ? warp::round_for_tf32(words[j]) : words[j];
+        a[i / 2][j / 2][j % 2 * 2 + i % 2] = warp::round_operand<T>(words[j]);
       }
     }
 #pragma unroll

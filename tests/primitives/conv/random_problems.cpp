@@ -156,7 +156,8 @@ class Drawer {
     const int64_t stride = pick({1, 2, 2, 4});
     const int64_t pad = pick<int64_t>({filter / 2, filter / 2, 0, 2});
     if (chance(0.25)) {
-      add_axes(layer, pick({1, 2, 2, 3}), 12, 0.8);
+      const int axes = between(1, 3);
+      add_axes(layer, axes, axes == 3 ? 5 : 12, 0.7);
     } else {
       add_axis(layer, between(1, 40), filter, stride, 1, pad, pad);
       add_axis(layer, pick<int64_t>({between(1, 40), between(40, 330), 8 * between(1, 32)}), filter,
