@@ -165,7 +165,7 @@ TEST_P(Conv, RepeatsItsBits) {
     const Problem problem =
         Problem::parse("conv_wgrad x=" + type + "[16x32x20x20]:nhwc dy=" + type +
                        "[16x32x18x18]:nhwc dw=f32[32x32x3x3]:nhwc");
-    verify::Trial trial({problem}, device());
+    verify::Trial trial({problem, {}, 6e-5}, device());  // the sweep's bound for 5,184 terms
     std::vector<Numbers> results;
     for (int run = 0; run < 3; ++run) {
       EXPECT_EQ(trial.run(Plan(problem, device(), {.deterministic = true, .tune = true})), "");

@@ -278,7 +278,12 @@ verify::Case random_conv_case(uint64_t seed, double most_products) {
       result.tolerance = 0;
     } else {
       if (auto* forward = result.problem.as<ConvForward>()) forward->activation = Activation::none;
-      result.tolerance = layer.type == DataType::f32 && layer.math == Math::tf32 ? 2e-3 : 2e-5;
+      // Tensor cores round a running sum toward zero after every 8 or 16 terms, and that adds up.
+      const int64_t results = product(result.problem.as<ConvForward>() != nullptr        ? y
+                                      : result.problem.as<ConvBackwardData>() != nullptr ? x
+                                                                                         : w);
+      const bool rounded = layer.type == DataType::f32 && layer.math == Math::tf32;
+      result.tolerance = (rounded ? 2e-3 : 2e-5) + products / results * 0x1p-27;
     }
     return result;
   }
