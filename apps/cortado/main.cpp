@@ -41,7 +41,8 @@ void add_run_flags(CLI::App& command, RunFlags& flags) {
           "Scratch memory for any one operation")
       ->transform(size)
       ->type_name("SIZE");
-  tuning.add_option("--engine", flags.engine, "Prefers this engine wherever it can run");
+  tuning.add_option("--engine", flags.engine,
+                    "Prefers ENGINE wherever it can run, or LAYER=ENGINE in one layer; a list");
   tuning.add_flag("--tune", flags.tune, "Times the engines instead of trusting the cost model");
   tuning.add_flag("--deterministic", flags.deterministic, "The same bits on every run");
   tuning.add_flag("--no_fusion", flags.no_fusion, "Runs each operation on its own");

@@ -1,10 +1,12 @@
 #include "apps/cortado/setup.hpp"
 
+#include <algorithm>
 #include <charconv>
 #include <random>
 #include <sstream>
 
 #include "framework/log.hpp"
+#include "framework/spelling.hpp"
 
 namespace cortado::app {
 
@@ -74,6 +76,23 @@ Precision choose_precision(const RunFlags& flags, const proto::NetParameter& net
   }
   if (nvcaffe_fp16) return Precision::fp16;
   return device.is_cuda() ? Precision::tf32 : Precision::fp32;
+}
+
+// Reads a list such as "sm90,conv1=general".
+void choose_engines(const std::string& list, const proto::NetParameter& net, GraphOptions& graph) {
+  std::vector<std::string> layers;
+  for (const proto::LayerParameter& layer : net.layer()) layers.push_back(layer.name());
+  for (const std::string& item : split_commas(list)) {
+    const size_t equals = item.rfind('=');
+    if (equals == std::string::npos) {
+      graph.plan.engine = item;
+      continue;
+    }
+    const std::string layer = item.substr(0, equals);
+    require(std::find(layers.begin(), layers.end(), layer) != layers.end(),
+            "-engine {}: the net has no layer \"{}\". {}", item, layer, suggest(layer, layers));
+    graph.engines[layer] = graph.engines[layer + " backward"] = item.substr(equals + 1);
+  }
 }
 
 int64_t largest_fitting_batch(int64_t too_large, RunOptions options, const MemoryProbe& need_at) {
@@ -147,11 +166,11 @@ RunOptions run_options(const RunFlags& flags, const proto::NetParameter& net,
   options.precision = choose_precision(flags, net, solver, options.device);
   options.graph = {.plan = {.workspace_limit = flags.workspace_limit.value_or(SIZE_MAX),
                             .deterministic = flags.deterministic,
-                            .tune = flags.tune,
-                            .engine = flags.engine},
+                            .tune = flags.tune},
                    .fuse = !flags.no_fusion,
                    .reuse_memory = !flags.no_reuse,
                    .overlap = !flags.no_overlap};
+  choose_engines(flags.engine, net, options.graph);
   options.seed = solver.random_seed() >= 0 ? solver.random_seed() : std::random_device()();
   const Device& device = options.device;
   log_info(fmt::format("Using {} in {}",

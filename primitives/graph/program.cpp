@@ -98,8 +98,16 @@ Node* Program::only_reader(const Tensor& tensor) const {
   return all.size() == 1 && read_only_by(tensor, all) ? all[0] : nullptr;
 }
 
-PlanOptions Program::plan_options(const Problem& problem) const {
+const std::string& Program::preferred_engine(const Labels& labels) const {
+  for (const std::string& label : labels) {
+    if (options_.engines.contains(label)) return options_.engines.at(label);
+  }
+  return options_.plan.engine;
+}
+
+PlanOptions Program::plan_options(const Problem& problem, const Labels& labels) const {
   PlanOptions plan = options_.plan;
+  plan.engine = preferred_engine(labels);
   if (!plan.engine.empty()) {
     const std::vector<Choice> choices = list_choices(problem, device_, plan);
     if (choices.empty() || !choices[0].declined.empty()) plan.engine.clear();
@@ -107,8 +115,8 @@ PlanOptions Program::plan_options(const Problem& problem) const {
   return plan;
 }
 
-Choice Program::estimate(const Problem& problem) const {
-  const std::vector<Choice> choices = list_choices(problem, device_, plan_options(problem));
+Choice Program::estimate(const Problem& problem, const Labels& labels) const {
+  const std::vector<Choice> choices = list_choices(problem, device_, plan_options(problem, labels));
   if (choices.empty() || choices[0].declined == kOnlyByName) {
     return {.declined = "it has no engine for this device"};
   }
@@ -116,13 +124,17 @@ Choice Program::estimate(const Problem& problem) const {
 }
 
 const Choice& Program::estimate(Node& node) const {
-  if (!node.estimate) node.estimate = estimate(node.problem);
+  if (!node.estimate) node.estimate = estimate(node.problem, node.labels);
   return *node.estimate;
 }
 
 std::string Program::objection(const Nodes& nodes, const std::vector<Problem>& problems) const {
+  Labels labels;
+  for (const Node* node : nodes)
+    labels.insert(labels.end(), node->labels.begin(), node->labels.end());
+  const std::string& preferred = preferred_engine(labels);
   const auto is_preferred = [&](const Choice& choice) {
-    return options_.plan.engine == choice.engine || options_.plan.engine == choice.name();
+    return preferred == choice.engine || preferred == choice.name();
   };
   double apart = 0;
   bool preferred_apart = false;
@@ -135,7 +147,7 @@ std::string Program::objection(const Nodes& nodes, const std::vector<Problem>& p
   bool preferred_fused = false;
   for (const Problem& problem : problems) {
     try {
-      const Choice choice = estimate(problem);
+      const Choice choice = estimate(problem, labels);
       if (!choice.declined.empty()) return choice.declined;
       fused += choice.seconds;
       preferred_fused |= is_preferred(choice);
@@ -143,7 +155,7 @@ std::string Program::objection(const Nodes& nodes, const std::vector<Problem>& p
       return error.what();  // valid parts can make an invalid whole: too many inputs, say
     }
   }
-  if (preferred_apart && !preferred_fused) return options_.plan.engine + " cannot run the whole";
+  if (preferred_apart && !preferred_fused) return preferred + " cannot run the whole";
   if (fused <= kEstimateNoise * apart) return "";
   return fmt::format("it would take {:.1f} us, against {:.1f} us apart", fused * 1e6, apart * 1e6);
 }

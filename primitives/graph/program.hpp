@@ -11,12 +11,14 @@
 
 namespace cortado {
 
+using Labels = std::vector<std::string>;
+
 struct Node {
   explicit Node(Problem from) : problem(std::move(from)), operands(problem.operands()) {}
 
   Problem problem;
   std::vector<Operand> operands;
-  std::vector<std::string> labels;
+  Labels labels;
   std::vector<std::string> notes;
   int part = 0;
   int position = 0;  // in Program::nodes(); -1 once the node has been replaced
@@ -60,9 +62,9 @@ class Program {
   Node* only_reader(const Tensor& tensor) const;
 
   // The options to plan a problem with: the graph's, less an engine that cannot run it.
-  PlanOptions plan_options(const Problem& problem) const;
+  PlanOptions plan_options(const Problem& problem, const Labels& labels) const;
   // The cost model's pick; `declined` is set if nothing can run the problem.
-  Choice estimate(const Problem& problem) const;
+  Choice estimate(const Problem& problem, const Labels& labels = {}) const;
   const Choice& estimate(Node& node) const;
 
   // Puts the problems, one after another, in place of the nodes, moving other nodes aside as
@@ -100,6 +102,7 @@ class Program {
   Node& adopt(Node node);
   void index(Node& node, bool present);
   void renumber();
+  const std::string& preferred_engine(const Labels& labels) const;
   std::string objection(const Nodes& nodes, const std::vector<Problem>& problems) const;
 
   const Graph& graph_;

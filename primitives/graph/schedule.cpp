@@ -107,7 +107,9 @@ Schedule make_schedule(Program& program) {
   for (Node* node : program.nodes()) {
     Choice choice = program.estimate(*node);
     if (program.options().plan.tune || !choice.declined.empty()) {
-      choice = choose(node->problem, program.device(), program.plan_options(node->problem)).choice;
+      choice =
+          choose(node->problem, program.device(), program.plan_options(node->problem, node->labels))
+              .choice;
     }
     schedule.steps.push_back({.problem = node->problem,
                               .choice = choice,

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -72,6 +73,8 @@ class Graph {
 struct GraphOptions {
   // `plan.engine` is a preference here: a node that it cannot run takes the usual choice.
   PlanOptions plan;
+  // By label: what the nodes of that label prefer, in place of `plan.engine`.
+  std::map<std::string, std::string> engines;
   bool fuse = true;
   bool reuse_memory = true;
   // Work off the critical path, such as weight gradients, runs beside it where that is faster.
