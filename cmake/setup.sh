@@ -28,7 +28,7 @@ install_packages() {
     apt-get install -qq -y --no-install-recommends "${missing[@]}"
 }
 
-# Configures build/, with any options in $CORTADO_CMAKE_OPTIONS, and builds the named targets or all.
+# Configures build/, with any options in $CORTADO_CMAKE_OPTIONS, and builds the named targets.
 build() {
   local options
   read -ra options <<<"${CORTADO_CMAKE_OPTIONS:-}"
@@ -36,5 +36,5 @@ build() {
     options+=(-G Ninja)
   fi
   cmake -S . -B build "${options[@]}"
-  cmake --build build --parallel "$(nproc)" --target "${@:-all}"
+  cmake --build build --parallel "$(nproc)" --target "$@"
 }

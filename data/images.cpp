@@ -146,7 +146,8 @@ Record to_planes(const Bitmap& bitmap, int channels) {
       }
       char* to = &planes[i * width + j];
       if (channels == 1) {
-        *to = static_cast<char>((299 * rgb[0] + 587 * rgb[1] + 114 * rgb[2] + 500) / 1000);
+        // BT.601's weights, rounded as libpng rounds them.
+        *to = static_cast<char>((9797 * rgb[0] + 19234 * rgb[1] + 3737 * rgb[2]) >> 15);
       } else {
         for (int c = 0; c < 3; ++c) to[c * height * width] = static_cast<char>(rgb[2 - c]);
       }

@@ -83,6 +83,9 @@ class Forward : public LayerCalls {
                       ParameterKind kind = ParameterKind::plain);
   // The parameter's values in type().
   Tensor operand(const Parameter& parameter) const;
+  // Gives a statistic its new value once the forward pass is over. The net joins the updates of
+  // many layers into a few launches.
+  void update(const Tensor& statistic, const Expression& value);
   // An f32 tensor that holds these values.
   Tensor constant(Array values);
 

@@ -86,6 +86,10 @@ Tensor Forward::operand(const Parameter& parameter) const {
   return ParameterStore::view_in(*recorder_.net.runtime().parameters().rounded, parameter.value);
 }
 
+void Forward::update(const Tensor& statistic, const Expression& value) {
+  recorder_.updates.push_back({statistic, value});
+}
+
 Tensor Forward::constant(Array values) {
   return recorder_.pass.results->add(Tensor::packed(DataType::f32, values.sizes),
                                      std::move(values.values));

@@ -68,6 +68,8 @@ Pass Recorder::record() {
   for (int i = 0; i < std::ssize(layers); ++i) {
     within(place_of(net.config().layer(i)), [&] { record_forward(i); });
   }
+  graph().set_label("statistics");
+  record_updates();
   record_results();
   if (options.backward) record_backward();
   return std::move(pass);
@@ -140,6 +142,17 @@ void Recorder::record_forward(int index) {
     top->needs_gradient = options.backward && (needs_gradient || net.config().force_backward());
     top->feed_layer = feed_layer;
   }
+}
+
+void Recorder::record_updates() {
+  constexpr size_t kPerLaunch = 16;  // keeps the generated kernels quick to compile
+  std::map<Dims, Pointwise> by_sizes;
+  for (const Assignment& update : std::exchange(updates, {})) {
+    Pointwise& group = by_sizes[update.y.sizes];
+    if (group.outputs.size() == kPerLaunch) graph().add(std::exchange(group, {}));
+    group.outputs.push_back(update);
+  }
+  for (const auto& [sizes, group] : by_sizes) graph().add(group);
 }
 
 void Recorder::record_results() {
@@ -239,6 +252,9 @@ Parameter Recorder::declare_parameter(int layer, const Dims& sizes,
   require(parameter.value.sizes == sizes,
           "parameter {} is {}, but this input needs {}; keep the sizes that its weights depend on",
           number, to_string(parameter.value.sizes), to_string(sizes));
+  // A layer that shares a statistic must see what an earlier layer made of it.
+  const auto writes_it = [&](const Assignment& update) { return update.y == parameter.value; };
+  if (std::any_of(updates.begin(), updates.end(), writes_it)) record_updates();
   return parameter;
 }
 

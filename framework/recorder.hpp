@@ -42,10 +42,12 @@ class Recorder {
   Pass pass;
   std::vector<LayerRecord> layers;
   std::set<const ParameterRecord*> gradients_written;
+  std::vector<Assignment> updates;  // of statistics, not yet recorded
 
  private:
   void connect(int index, const LayerType& type);
   void record_forward(int index);
+  void record_updates();
   void record_results();
   void record_backward();
   Parameter share_or_add(int layer, size_t number, const Dims& sizes, ParameterRecord record);

@@ -23,3 +23,13 @@ find_package(nlohmann_json REQUIRED)
 cortado_test_program(opbench opbench nlohmann_json::nlohmann_json)
 target_compile_definitions(test_opbench PRIVATE CORTADO_OPBENCH="$<TARGET_FILE:cortado-opbench>")
 add_dependencies(test_opbench cortado-opbench)
+
+if(CORTADO_FRAMEWORK)
+  cortado_test_program(data data cortado_data cortado_proto)
+  cortado_test_program(framework framework cortado_framework)
+  cortado_test_program(command command cortado_data)
+  add_dependencies(test_command cortado_command)
+  target_compile_definitions(test_framework PRIVATE CORTADO_ROOT="${PROJECT_SOURCE_DIR}")
+  target_compile_definitions(test_command PRIVATE CORTADO_ROOT="${PROJECT_SOURCE_DIR}"
+    CORTADO_COMMAND="$<TARGET_FILE:cortado_command>")
+endif()

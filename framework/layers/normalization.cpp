@@ -25,12 +25,12 @@ struct RunningStatistics {
     const Expression unbiased = batch.variance * (m > 1 ? m / (m - 1) : 1);
     if (averages) {
       const Expression kept = select(equal(variance, 0), 0, decay);  // nothing yet to keep
-      f.add(Pointwise{{{mean, kept * mean + (1 - kept) * batch.mean},
-                       {variance, kept * variance + (1 - kept) * unbiased}}});
+      f.update(mean, kept * mean + (1 - kept) * batch.mean);
+      f.update(variance, kept * variance + (1 - kept) * unbiased);
     } else {
-      f.add(
-          Pointwise{{{mean, decay * mean + batch.mean}, {variance, decay * variance + unbiased}}});
-      f.add(assign(weight, decay * weight + 1));
+      f.update(mean, decay * mean + batch.mean);
+      f.update(variance, decay * variance + unbiased);
+      f.update(weight, decay * weight + 1);
     }
   }
 };
