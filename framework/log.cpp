@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <ctime>
 
 namespace cortado::framework {
@@ -15,6 +17,8 @@ std::atomic<Severity> least_logged = [] {
   const char* level = std::getenv("GLOG_minloglevel");
   return static_cast<Severity>(level ? std::clamp(std::atoi(level), 0, 2) : 0);
 }();
+
+std::atomic<FILE*> log_file = nullptr;
 
 void write_line(Severity severity, const std::string& message, const std::source_location& caller) {
   if (severity < least_logged) return;
@@ -29,6 +33,10 @@ void write_line(Severity severity, const std::string& message, const std::source
                   local.tm_hour, local.tm_min, local.tm_sec, now.tv_nsec / 1000, getpid(),
                   path.substr(path.rfind('/') + 1), caller.line(), message);
   std::fputs(line.c_str(), stderr);
+  if (FILE* file = log_file) {
+    std::fputs(line.c_str(), file);
+    std::fflush(file);
+  }
 }
 
 }  // namespace
@@ -42,6 +50,15 @@ void log_warning(const std::string& message, std::source_location caller) {
 }
 
 Severity set_log_level(Severity level) { return least_logged.exchange(level); }
+
+void copy_log_to(const std::string& folder) {
+  const std::string name = fmt::format("cortado.log.INFO.{}.{}", std::time(nullptr), getpid());
+  log_file = std::fopen((folder + "/" + name).c_str(), "w");
+  if (log_file == nullptr) fail("cannot write a log in {}: {}", folder, std::strerror(errno));
+  const std::string link = folder + "/cortado.INFO";
+  unlink(link.c_str());
+  if (symlink(name.c_str(), link.c_str()) != 0) log_warning("Cannot make the link " + link);
+}
 
 std::string format_bytes(size_t bytes) {
   if (bytes < (1 << 20)) return fmt::format("{:.1f} KiB", bytes / 0x1p10);

@@ -15,6 +15,8 @@ Net::Net(proto::NetParameter config, std::shared_ptr<Runtime> runtime)
   std::map<std::string, int> seen;
   for (int i = 0; i < config_.layer_size(); ++i) {
     const std::string& name = config_.layer(i).name();
+    // Before any data is opened, so that a net that can never run says so first.
+    within(place_of(config_.layer(i)), [&] { LayerType::find(config_.layer(i).type()); });
     const int repeat = seen[name]++;
     layers_[i].key = repeat == 0 ? name : fmt::format("{} #{}", name, repeat + 1);
   }

@@ -36,14 +36,15 @@ Trainer::Trainer(Net& net, const proto::SolverParameter& settings)
   }
   pass_ = net.record({.backward = true, .accumulate = iter_size_ > 1, .loss_scale = loss_scale_});
   pass_.program->use(scaling_);
-  runtime.guard(
-      pass_.program->graph, {.values = pass_.loss},
-      [passes = iter_size_](int64_t pass, int64_t /*index*/, float value) {
-        return fmt::format(
-            "the loss is {:g} at iteration {}, so training stopped and no snapshot was "
-            "written; check the data, lower base_lr, or set warmup_iter or clip_gradients",
-            value, pass / passes);
-      });
+  const auto explain = [passes = iter_size_](int64_t pass, int64_t /*index*/, float value) {
+    return fmt::format(
+        "the loss is {:g} at iteration {}, so training stopped and no snapshot was written; check "
+        "the data, lower base_lr, or set warmup_iter or clip_gradients",
+        value, pass / passes);
+  };
+  // A step that is only timed makes the same check, but of a value that always passes.
+  const Tensor watched = runtime.options().stand_ins ? runtime.counters().rate : pass_.loss;
+  runtime.guard(pass_.program->graph, {.values = watched}, explain);
   if (iter_size_ > 1) update_ = runtime.new_program();
   record_update(update_ ? *update_ : *pass_.program, settings);
 }
@@ -119,7 +120,8 @@ Tensor Trainer::record_loss_scaling(Graph& graph, const Tensor& squared_norm) {
       {loss_scale_, select(finite, select(grows, larger, loss_scale_), loss_scale_ / 2)},
       {steady_steps_, select(finite * (1 - grows), steady_steps_ + 1, 0)},
   }});
-  runtime.guard(graph, {.values = loss_scale_, .low = kSmallestScale},
+  runtime.guard(graph,
+                {.values = loss_scale_, .low = runtime.options().stand_ins ? 0 : kSmallestScale},
                 [passes = iter_size_](int64_t pass, int64_t /*index*/, float /*value*/) {
                   return fmt::format(
                       "the gradients overflow fp16 at every loss scale by iteration {}; use bf16",

@@ -36,6 +36,7 @@ struct NetFlags {
   std::string weights;
   std::string snapshot;
   std::string phase;
+  std::string log_dir;
   int iterations = 50;
   bool steps = false;
   std::string sigint_effect = "stop";

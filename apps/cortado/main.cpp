@@ -7,6 +7,7 @@
 
 #include "apps/cortado/commands.hpp"
 #include "cortado/device.hpp"
+#include "framework/log.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::app {
@@ -72,8 +73,13 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
     if (std::find(shown.begin(), shown.end(), option->get_lnames()[0]) == shown.end())
       option->group("");
   }
+  command.add_option("--log_dir", flags.log_dir, "Also writes the log to a file in this folder")
+      ->envname("GLOG_log_dir");
   add_run_flags(command, flags.run);
-  command.callback([&flags, run] { run(flags); });
+  command.callback([&flags, run] {
+    if (!flags.log_dir.empty()) framework::copy_log_to(flags.log_dir);
+    run(flags);
+  });
 }
 
 CLI::App& add_tool(CLI::App& app, const char* name, const char* summary, ToolFlags& flags,

@@ -96,7 +96,6 @@ void choose_engines(const std::string& list, const proto::NetParameter& net, Gra
 }
 
 int64_t largest_fitting_batch(int64_t too_large, RunOptions options, const MemoryProbe& need_at) {
-  if (options.device.is_cuda()) options.device.index = -1;  // plans without building kernels
   options.graph.plan.tune = false;
   const Severity level = set_log_level(Severity::error);
   int64_t fits = 0;

@@ -57,8 +57,10 @@ void batch_norm(Forward& f) {
   const auto statistic = [&](const Dims& of, float first) {
     return f.parameter(of, constant_filler(first), ParameterKind::statistic).value;
   };
-  const RunningStatistics running{statistic(channels, 0), statistic(channels, 0),
-                                  statistic({1}, affine ? 1 : 0), affine};
+  // An untrained variance of 0 would make a net that is only being timed overflow.
+  const float unit = f.wants_stand_ins() ? 1 : 0;
+  const RunningStatistics running{statistic(channels, 0), statistic(channels, unit),
+                                  statistic({1}, affine ? 1 : unit), affine};
   const bool global = settings.has_use_global_stats() ? settings.use_global_stats() : !f.training();
   const float epsilon = settings.eps();
   const Tensor mean = per_channel(), variance = per_channel(), normalized = Tensor::like(x);

@@ -54,7 +54,8 @@ class Command : public testing::Test {
 };
 
 TEST_F(Command, TrainsTestsAndResumesWithEveryStyleOfFlag) {
-  succeed("train --solver=solver -cpu -set max_iter=20 --set batch=6 --logtostderr=1");
+  succeed("train --solver=solver -cpu -set max_iter=20 --set batch=6 --logtostderr=1 -log_dir .");
+  EXPECT_EQ(data::read_file("cortado.INFO"), log);
   expect_holds(log, "Using the CPU");
   EXPECT_TRUE(std::regex_search(
       log,
@@ -143,6 +144,9 @@ TEST_F(Command, TimesNetsThatLackDataOrALoss) {
       layers { name: "c" type: CONVOLUTION bottom: "x" top: "y" convolution_param { num_output: 2 kernel_size: 3 } })");
   succeed("time -model deploy -iterations 1");
   EXPECT_GT(number_after("c\tbackward: "), 0);
+  put_file("overflows", R"(input: "x" input_dim: [1, 3, 8, 8]
+      layer { type: "Exp" bottom: "x" top: "y" exp_param { shift: 1000 } })");
+  expect_holds(succeed("time -model overflows"), "Initial loss: inf");
   succeed("time -model deploy -phase TEST");
   EXPECT_EQ(number_after("Average Backward pass: "), 0);
 }

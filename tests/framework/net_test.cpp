@@ -102,6 +102,17 @@ TEST_P(Nets, GradientsOfSharedBlobsAndParametersAdd) {
   EXPECT_EQ(net->outputs()[0].name, "a_a_0_split_0");
 }
 
+TEST_P(Nets, SharedStatisticsAreUpdatedInTurn) {
+  const std::string shared = R"(param { name: 'm' } param { name: 'v' } param { name: 's' }
+                                batch_norm_param { moving_average_fraction: 0.5 } })";
+  const auto net = make_net(input("x", {2, 1}) + "layer { type: 'BatchNorm' bottom: 'x' top: 'a' " +
+                                shared + "layer { type: 'BatchNorm' bottom: 'x' top: 'b' " + shared,
+                            {.device = device()});
+  net->set_input("x", {{2, 1}, {1, 3}});
+  net->forward();
+  expect_near(all_parameters(*net), {3, 3, 1.5}, 1e-6);
+}
+
 TEST_P(Nets, InputsMayChangeSize) {
   const auto net = make_net(input("x", {1, 1, 2, 2}) + R"(
       layer { name: 'c' type: 'Convolution' bottom: 'x' top: 'y'
