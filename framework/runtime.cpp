@@ -49,16 +49,18 @@ void Program::use(const std::shared_ptr<Storage>& storage) {
   }
 }
 
+// For a card that is only described, nets can be recorded and compiled; the counters then live on
+// the CPU.
 Runtime::Runtime(const RunOptions& options)
     : options_(options),
-      stream_(options.device),
+      stream_(options.device.index < 0 ? Device::cpu() : options.device),
       parameters_(type()),
       available_bytes_(available_bytes(options)),
       control_(std::make_shared<Storage>()),
       counter_words_(control_->add(Tensor::packed(DataType::i32, {sizeof(CounterWords) / 4}))),
       status_(control_->add(Tensor::packed(DataType::i32, {4}))),
-      host_status_(Buffer::pinned(options.device, kStatusBytes)),
-      status_copied_(options.device) {
+      host_status_(Buffer::pinned(stream_.device(), kStatusBytes)),
+      status_copied_(stream_.device()) {
   // Each counter is a buffer of its own to the graph; prepare() binds them into counter_words_.
   counters_ = {Tensor::packed(DataType::i32, {4}), Tensor::packed(DataType::i32, {1}),
                Tensor::packed(DataType::i32, {1}), Tensor::packed(DataType::f32, {1})};

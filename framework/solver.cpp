@@ -28,14 +28,21 @@ std::vector<double> output_values(const Pass& pass, Stream& stream) {
   return values;
 }
 
-void log_outputs(const char* net, const Pass& pass, const std::vector<double>& values) {
-  size_t number = 0;
+// Returns the values by name, each behind `prefix`.
+Solver::Metrics log_outputs(const char* net, const std::string& prefix, const Pass& pass,
+                            const std::vector<double>& values) {
+  Solver::Metrics metrics;
   for (const Output& output : pass.outputs) {
-    for (int64_t i = pass.blobs.at(output.name).count(); i > 0; --i, ++number) {
+    const int64_t count = pass.blobs.at(output.name).count();
+    for (int64_t i = 0; i < count; ++i) {
+      const size_t number = metrics.size();
+      metrics.emplace_back(prefix + output.name + (count > 1 ? fmt::format("[{}]", i) : ""),
+                           values[number]);
       log_info(fmt::format("    {} net output #{}: {} = {:g}{}", net, number, output.name,
                            values[number], weighted_suffix(output, values[number])));
     }
   }
+  return metrics;
 }
 
 }  // namespace
@@ -49,8 +56,9 @@ Solver::Solver(SolverConfig config, const RunOptions& options)
     : config_(std::move(config)),
       settings_(config_.settings),
       runtime_(std::make_shared<Runtime>(options)),
-      recent_losses_(Buffer::pinned(
-          options.device, sizeof(float) * settings_.average_loss() * settings_.iter_size())),
+      recent_losses_(
+          Buffer::pinned(runtime_->stream().device(),
+                         sizeof(float) * settings_.average_loss() * settings_.iter_size())),
       net_(std::make_unique<Net>(config_.train_net, runtime_)) {
   for (const proto::NetParameter& net : config_.test_nets) {
     test_nets_.push_back(std::make_unique<Net>(net, runtime_));
@@ -111,7 +119,9 @@ void Solver::solve() {
   if (is_due(iteration_, settings_.display())) {
     trainer_->queue_pass_alone(iteration_);
     queue_loss_copy(0);
-    log_info(fmt::format("Iteration {}, loss = {:g}", iteration_, smoothed_loss(1)));
+    const float loss = smoothed_loss(1);
+    log_info(fmt::format("Iteration {}, loss = {:g}", iteration_, loss));
+    metrics_sink_(iteration_, {{"loss", loss}});
   }
   if (is_due(iteration_, settings_.test_interval())) test_all();
   log_info("Optimization Done.");
@@ -182,13 +192,17 @@ void Solver::display(float rate) {
   const float loss = smoothed_loss(settings_.iter_size());
   const Clock::time_point now = Clock::now();
   const double seconds = std::chrono::duration<double>(now - displayed_at_).count();
-  log_info(fmt::format("Iteration {} ({:g} iter/s, {:g}s/{} iters), loss = {:g}", iteration_,
-                       (iteration_ - displayed_iteration_) / seconds, seconds, settings_.display(),
-                       loss));
+  const double speed = (iteration_ - displayed_iteration_) / seconds;
+  log_info(fmt::format("Iteration {} ({:g} iter/s, {:g}s/{} iters), loss = {:g}", iteration_, speed,
+                       seconds, settings_.display(), loss));
   displayed_at_ = now;
   displayed_iteration_ = iteration_;
-  log_outputs("Train", trainer_->pass(), output_values(trainer_->pass(), runtime_->stream()));
+  Metrics metrics = log_outputs("Train", "train/", trainer_->pass(),
+                                output_values(trainer_->pass(), runtime_->stream()));
   log_info(fmt::format("Iteration {}, lr = {:g}", iteration_, rate));
+  metrics.insert(metrics.begin(),
+                 {{"loss", loss}, {"rate", rate}, {"iterations_per_second", speed}});
+  metrics_sink_(iteration_, metrics);
 }
 
 void Solver::test_all() {
@@ -222,7 +236,8 @@ std::vector<double> Solver::test(int index) {
   }
   runtime_->check_status();
   if (settings_.test_compute_loss()) log_info(fmt::format("Test loss: {:g}", loss / batches));
-  log_outputs("Test", pass, means);
+  const std::string prefix = index == 0 ? "test/" : fmt::format("test{}/", index);
+  metrics_sink_(iteration_, log_outputs("Test", prefix, pass, means));
   return means;
 }
 

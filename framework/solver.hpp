@@ -13,6 +13,10 @@ namespace cortado::framework {
 class Solver {
  public:
   enum class Action { none, snapshot, stop };
+  // Numbers by name: "loss", "rate" and "iterations_per_second", and each output's values under
+  // "train/", "test/", "test1/" and so on.
+  using Metrics = std::vector<std::pair<std::string, double>>;
+  using MetricsSink = std::function<void(int64_t iteration, const Metrics&)>;
 
   // Checks and records the nets; compiling and allocating wait until they are needed.
   Solver(SolverConfig config, const RunOptions& options);
@@ -23,6 +27,8 @@ class Solver {
 
   // Asked after each iteration and each test batch.
   void set_action_source(std::function<Action()> source) { action_source_ = std::move(source); }
+  // Told of whatever the log shows, when it does.
+  void set_metrics_sink(MetricsSink sink) { metrics_sink_ = std::move(sink); }
 
   // Fine-tuning: loads by layer name, and logs what was loaded, skipped and left fresh.
   LoadReport load_weights(const std::vector<std::string>& paths);
@@ -59,6 +65,7 @@ class Solver {
   std::vector<Pass> test_passes_;
   std::unique_ptr<Trainer> trainer_;
   std::function<Action()> action_source_;
+  MetricsSink metrics_sink_ = [](int64_t, const Metrics&) {};
 
   int64_t iteration_ = 0;
   int64_t first_iteration_ = 0;  // of this process

@@ -1,7 +1,12 @@
 find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(cortado_command ${sources})
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
+add_custom_target(cortado_embed BYPRODUCTS ${embedded}
+  COMMAND ${CMAKE_COMMAND} -DOUTPUT=${embedded} -P ${CMAKE_CURRENT_SOURCE_DIR}/study/embed.cmake)
+add_executable(cortado_command ${sources} ${embedded})
 set_target_properties(cortado_command PROPERTIES OUTPUT_NAME cortado)
 target_compile_options(cortado_command PRIVATE -O0)
-target_link_libraries(cortado_command PRIVATE cortado_framework CLI11::CLI11)
+target_link_libraries(cortado_command PRIVATE cortado_framework CLI11::CLI11
+  nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

@@ -12,6 +12,7 @@ namespace cortado::app {
 struct RunFlags {
   std::string gpu;
   bool cpu = false;
+  std::string target;  // a card to plan for, which need not be present
   std::string precision;
   std::vector<std::string> assignments;  // name=value
   std::string stages;
@@ -41,6 +42,8 @@ struct NetFlags {
   bool steps = false;
   std::string sigint_effect = "stop";
   std::string sighup_effect = "snapshot";
+  std::string metrics;
+  std::string tensorboard;
 };
 
 void train(const NetFlags& flags);

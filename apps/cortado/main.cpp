@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "apps/cortado/commands.hpp"
+#include "apps/cortado/study/commands.hpp"
 #include "cortado/device.hpp"
 #include "framework/log.hpp"
 #include "framework/spelling.hpp"
@@ -66,6 +67,9 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
         command.add_option("--iterations", flags.iterations, "Batches to run; 50 by default")
             ->check(CLI::Range(1, INT32_MAX).description("")),
         command.add_flag("--steps", flags.steps, "Also lists every launch"),
+        command.add_option("--metrics", flags.metrics,
+                           "A file to append metrics to, as JSON Lines"),
+        command.add_option("--tensorboard", flags.tensorboard, "A folder for TensorBoard's events"),
         command.add_option("--sigint_effect", flags.sigint_effect, "stop by default")
             ->check(effects),
         command.add_option("--sighup_effect", flags.sighup_effect, "snapshot by default")
@@ -126,6 +130,73 @@ void add_tools(CLI::App& app, ToolFlags& flags) {
       add_tool(app, "upgrade_net_proto_text", "Rewrites a net as plain, current Caffe layers",
                flags, upgrade_net_proto_text, "IN OUT", 2, 2),
       flags.run);
+}
+
+void add_study_commands(CLI::App& app, StudyFlags& flags, int& status) {
+  const auto add = [&](const char* name, const char* summary, int (*run)(const StudyFlags&)) {
+    CLI::App* command = app.add_subcommand(name, summary)->group("Study and speed");
+    command->add_option("--model", flags.model, "The net's prototxt");
+    command->add_option("--phase", flags.phase, "TRAIN by default")
+        ->check(CLI::IsMember({"TRAIN", "TEST"}));
+    add_run_flags(*command, flags.run);
+    command->callback([&flags, &status, run] { status = run(flags); });
+    return command;
+  };
+  CLI::App* explaining = add("explain", "Prints a step as it will run", explain);
+  CLI::App* profiling = add("profile", "Measures where a step's time goes", profile);
+  CLI::App* checking =
+      add("check", "Finds the layer where two back ends or precisions part", check);
+  CLI::App* reporting = add("report", "Writes an HTML page for training runs or a net", report);
+  CLI::App* ablating = add("ablate", "Times a net with each technique added in turn", ablate);
+  CLI::App* benching = add("bench", "Benchmarks nets, and holds them to a baseline", bench);
+
+  // Unlike CLI11's own ranges, this one refuses NaN.
+  const auto up_to = [](int most) {
+    return [most](const std::string& text) {
+      const double number = std::atof(text.c_str());
+      return number >= 0 && number <= most ? ""
+                                           : text + " is not from 0 to " + std::to_string(most);
+    };
+  };
+  for (CLI::App* command : {explaining, profiling, ablating, benching})
+    command->add_option("--json", flags.json, "Also writes this file; - is stdout");
+  for (CLI::App* command : {profiling, reporting, ablating, benching}) {
+    command
+        ->add_option("--seconds", flags.seconds,
+                     "Roughly how long to time a step for; 1 by default")
+        ->check(up_to(3600));
+  }
+  for (CLI::App* command : {explaining, reporting}) {
+    command
+        ->add_option("--target", flags.run.target,
+                     "Plans for h100, h200, a100 or t4, which need not be present")
+        ->excludes("--gpu", "--cpu");
+  }
+  const auto add_tolerance = [&](CLI::App* command, const char* summary) {
+    command
+        ->add_option_function<double>(
+            "--tolerance", [&](double share) { flags.tolerance = share; }, summary)
+        ->check(up_to(100));
+  };
+  explaining->add_option("--layer", flags.layer, "Prints only this layer");
+  profiling->add_option("--trace", flags.trace, "Writes a trace that Perfetto opens");
+  checking->add_option("--weights", flags.weights, "Weights to load, separated by commas");
+  checking->add_option("--against", flags.against,
+                       "The other side's device, precision or engine; cpu,fp32 by default");
+  add_tolerance(checking, "One limit for every layer's relative distance");
+  reporting
+      ->add_option("--log", flags.logs,
+                   "A training log, ours or Caffe's, or a metrics file; may be repeated")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  reporting->add_option("--out", flags.out, "report.html by default");
+  CLI::Option* suite = benching->add_option("--suite", flags.suite, "A file that lists benchmarks");
+  benching->add_option("--only", flags.only, "Runs those whose names hold this")->needs(suite);
+  benching->add_option("--rate", flags.rate, "The seeded steps' learning rate; 0.001 by default")
+      ->check(up_to(100));
+  benching->add_option("--baseline", flags.baseline, "An earlier run's -json, to compare with");
+  add_tolerance(benching, "The slowdown that is allowed; 0.05 by default");
+  benching->add_option("--markdown", flags.markdown, "Writes the results as Markdown");
+  benching->add_option("--junit", flags.junit, "Writes the verdicts as JUnit XML");
 }
 
 // Rewrites Caffe's habits into what CLI11 reads: one dash, flags before the subcommand, a link
@@ -191,11 +262,15 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   NetFlags flags;
   add_net_command(app, "train", "Trains or fine-tunes a net", flags, train,
-                  {"solver", "weights", "snapshot", "sigint_effect", "sighup_effect"});
+                  {"solver", "weights", "snapshot", "metrics", "tensorboard", "sigint_effect",
+                   "sighup_effect"});
   add_net_command(app, "test", "Scores a net", flags, test, {"model", "weights", "iterations"});
   add_net_command(app, "time", "Times a net's layers and its whole step", flags, time_net,
                   {"model", "weights", "phase", "iterations", "steps"});
   add_net_command(app, "device_query", "Describes a GPU, or the CPU", flags, device_query, {});
+  StudyFlags study_flags;
+  int status = 0;
+  add_study_commands(app, study_flags, status);
   ToolFlags tool_flags;
   add_tools(app, tool_flags);
 
@@ -209,7 +284,7 @@ int run(int argc, char** argv) {
     std::cerr << "cortado: " << error.what() << '\n';
     return 2;
   }
-  if (!app.get_subcommands().empty()) return 0;
+  if (!app.get_subcommands().empty()) return status;
   std::cerr << app.help();
   return 2;
 }

@@ -22,7 +22,18 @@ Device flagged_gpu(const std::string& flag) {
                 [&] { return Device::cuda(flag == "all" ? 0 : parse_count(list[0], "it")); });
 }
 
+Device target_card(const std::string& name) {
+  Device card = within("-target", [&] { return Device::described(name); });
+  const Tensor x = Tensor::packed(DataType::f32, {1});
+  require(!list_choices(assign(x, 0), card).empty(),
+          "-target {}: this build has no CUDA engines to plan with; install CUDA Toolkit 13 or "
+          "later and build again in a new build folder",
+          name);
+  return card;
+}
+
 Device choose_device(const RunFlags& flags, const proto::SolverParameter& solver) {
+  if (!flags.target.empty()) return target_card(flags.target);
   if (!flags.gpu.empty()) return flagged_gpu(flags.gpu);
   if (flags.cpu || solver.solver_mode() == proto::SolverParameter::CPU) return Device::cpu();
   const std::string obstacle = why_no_cuda();
@@ -173,8 +184,9 @@ RunOptions run_options(const RunFlags& flags, const proto::NetParameter& net,
   options.seed = solver.random_seed() >= 0 ? solver.random_seed() : std::random_device()();
   const Device& device = options.device;
   log_info(fmt::format("Using {} in {}",
-                       device.is_cuda() ? fmt::format("GPU {} ({})", device.index, device.name)
-                                        : fmt::format("the CPU ({} threads)", device.processors),
+                       device.index < 0   ? "a description of the " + device.name
+                       : device.is_cuda() ? fmt::format("GPU {} ({})", device.index, device.name)
+                                          : fmt::format("the CPU ({} threads)", device.processors),
                        precision_name(options.precision)));
   if (solver.debug_info() || net.debug_info()) log_warning("debug_info prints nothing in Cortado");
   return options;

@@ -1,10 +1,8 @@
 // cortado time: each layer's share of a step, and then the step as it really runs.
 #include <algorithm>
-#include <chrono>
 
-#include "apps/cortado/setup.hpp"
+#include "apps/cortado/timed_step.hpp"
 #include "framework/log.hpp"
-#include "framework/trainer.hpp"
 #include "framework/weights.hpp"
 
 namespace cortado::app {
@@ -14,63 +12,6 @@ using namespace framework;
 namespace {
 
 constexpr int kWindows = 5;
-
-// A training step with SGD, or in the TEST phase a forward pass.
-class TimedStep {
- public:
-  TimedStep(const proto::NetParameter& config, const RunOptions& options)
-      : net(config, std::make_shared<Runtime>(options)) {
-    if (config.state().phase() == proto::TEST) return;
-    proto::SolverParameter sgd;
-    sgd.set_momentum(0.9F);
-    sgd.set_weight_decay(1e-4F);
-    trainer_.emplace(net, sgd);
-  }
-
-  bool trains() const { return trainer_.has_value(); }
-  Pass& pass() { return trainer_ ? trainer_->pass() : net.forward_pass(); }
-
-  Net net;
-
- private:
-  std::optional<Trainer> trainer_;
-};
-
-double median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return values[values.size() / 2];
-}
-
-// The median seconds of each launch, when they run one after another.
-std::vector<double> time_launches(Executable& executable, Stream& stream, int repeats) {
-  std::vector<std::vector<double>> samples(executable.steps().size());
-  for (int repeat = 0; repeat < repeats; ++repeat) {
-    const std::vector<double> seconds = executable.time_steps(stream);
-    for (size_t i = 0; i < samples.size(); ++i) samples[i].push_back(seconds[i]);
-  }
-  std::vector<double> medians(samples.size());
-  std::transform(samples.begin(), samples.end(), medians.begin(), median);
-  return medians;
-}
-
-// The seconds that a step takes in each of a few windows of replays.
-std::vector<double> time_replays(Runtime& runtime, Program& program, int iterations) {
-  using Clock = std::chrono::steady_clock;
-  const int windows = std::min(kWindows, iterations), length = iterations / windows;
-  std::vector<double> seconds;
-  for (int window = 0; window < windows; ++window) {
-    runtime.stream().synchronize();
-    const Clock::time_point start = Clock::now();
-    for (int i = 0; i < length; ++i) {
-      // The rate stays 0, so the update does all its work but the weights cannot drift to NaN.
-      runtime.set_counters({.pass = window * length + i});
-      runtime.run(program);
-    }
-    runtime.stream().synchronize();
-    seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count() / length);
-  }
-  return seconds;
-}
 
 void print_launches(const std::vector<Step>& steps, const std::vector<double>& seconds,
                     const Device& device) {
@@ -110,38 +51,27 @@ void log_layers(const Net& net, const std::vector<Step>& steps, const std::vecto
 }  // namespace
 
 void time_net(const NetFlags& flags) {
-  proto::NetParameter config =
+  const proto::NetParameter config =
       read_model(flags.model, flags.phase == "TEST" ? proto::TEST : proto::TRAIN, flags.run);
-  RunOptions options = run_options(flags.run, config);
-  options.stand_ins = true;
-  options.seed = 0;
-  TimedStep step(config, options);
-  Pass& pass = step.pass();
-  Runtime& runtime = step.net.runtime();
+  const RunOptions options = run_options(flags.run, config);
   const int64_t batch = batch_size(config);
-  prepare_within_memory(runtime, batch, [&](int64_t smaller, const RunOptions& probe) {
-    set_batch_size(config, smaller);
-    TimedStep trial(config, probe);
-    trial.pass();
-    return trial.net.runtime().compile();
-  });
+  TimedStep step(config, options);
+  step.prepare();
   if (!flags.weights.empty()) log_report(load_weights({&step.net}, split_commas(flags.weights)));
 
   // One batch is loaded and stays on the device. A GPU needs a few replays to reach its clock.
-  step.net.load(pass, {});
-  time_replays(runtime, *pass.program, options.device.is_cuda() ? kWindows : 1);
-  log_info(
-      fmt::format("Initial loss: {:g}", pass.results->read(runtime.stream(), pass.loss).values[0]));
-  runtime.check_status();
+  step.net.load(step.pass(), {});
+  step.time_replays(options.device.is_cuda() ? kWindows : 1, 1);
+  log_info(fmt::format("Initial loss: {:g}", step.loss()));
 
   log_info("*** Benchmark begins ***");
   log_info(fmt::format("Testing for {} iterations.", flags.iterations));
-  const std::vector<double> windows = time_replays(runtime, *pass.program, flags.iterations);
+  const int count = std::min(kWindows, flags.iterations);
+  const std::vector<double> windows = step.time_replays(count, flags.iterations / count);
   const size_t peak = memory_use(options.device.kind).peak;
-  Executable& executable = *pass.program->executable;
-  const std::vector<double> seconds =
-      time_launches(executable, runtime.stream(), std::min(kWindows, flags.iterations));
-  runtime.check_status();
+  const Executable& executable = step.executable();
+  const std::vector<double> seconds = step.time_launches(count);
+  step.runtime().check_status();
 
   if (flags.steps) print_launches(executable.steps(), seconds, options.device);
   log_layers(step.net, executable.steps(), seconds, flags.iterations);

@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "apps/cortado/setup.hpp"
+#include "apps/cortado/study/metrics.hpp"
 #include "framework/log.hpp"
 #include "framework/solver.hpp"
 
@@ -59,6 +60,7 @@ void train(const NetFlags& flags) {
   if (flags.run.batch > 0) set_batch_size(config.train_net, flags.run.batch);
 
   Solver solver(config, run_options(flags.run, config.train_net, config.settings));
+  solver.set_metrics_sink(MetricsWriter(flags.metrics, flags.tensorboard));
   prepare_within_memory(solver.runtime(), batch_size(config.train_net),
                         [&](int64_t batch, const RunOptions& options) {
                           set_batch_size(config.train_net, batch);

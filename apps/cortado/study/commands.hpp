@@ -1,0 +1,42 @@
+// The subcommands that study a step and guard its speed. Each returns its exit status, or throws
+// Error.
+#pragma once
+
+#include "apps/cortado/commands.hpp"
+
+namespace cortado::app {
+
+struct StudyFlags {
+  RunFlags run;
+  std::string model;
+  std::string phase;
+  std::string json;  // a file, or "-" for stdout in place of the text
+  double seconds = 1;
+  std::optional<double> tolerance;
+  // explain
+  std::string layer;
+  // profile
+  std::string trace;
+  // check
+  std::string weights;
+  std::string against;
+  // report
+  std::vector<std::string> logs;
+  std::string out = "report.html";
+  // bench
+  std::string suite;
+  std::string only;
+  float rate = 1e-3F;
+  std::string baseline;
+  std::string markdown;
+  std::string junit;
+};
+
+int explain(const StudyFlags& flags);
+int profile(const StudyFlags& flags);
+int check(const StudyFlags& flags);
+int report(const StudyFlags& flags);
+int ablate(const StudyFlags& flags);
+int bench(const StudyFlags& flags);
+
+}  // namespace cortado::app

@@ -1,0 +1,22 @@
+// Where a command's results go.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+namespace cortado::app {
+
+// Throws now, instead of after the measuring, unless each of the named files can be written.
+void require_outputs(std::initializer_list<std::string> paths);
+// Writes the file, or to stdout for "-", or nowhere for "".
+void write_output(const std::string& path, const std::string& text);
+// Prints the text, unless stdout is taken by one of these outputs.
+void print_unless_taken(const std::string& text, std::initializer_list<std::string> paths);
+
+// Aligned columns that are also a Markdown table. The first row is the heading. Columns that hold
+// words go left, and those that hold numbers right.
+using Row = std::vector<std::string>;
+std::string table(const std::vector<Row>& rows);
+
+}  // namespace cortado::app
