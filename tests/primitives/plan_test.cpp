@@ -125,8 +125,8 @@ TEST(ProblemLine, NamesWhatIsWrong) {
       {"conv_fprop stride=two", "stride: 'two' is not an integer"},
       {"conv_fprop math=fast", "not one of exact, tf32"},
       {"conv_fprop x=f32[2] x=f32[2]", "given twice"},
-      {"reduce y=f32[1] formula=add(in0,1)", "in0, which is not given"},
-      {"reduce y=f32[1] formula=add(1)", "add takes 2 arguments"},
+      {"reduce y=f32[1] f=add(in0,1)", "in0, which is not given"},
+      {"reduce y=f32[1] f=add(1)", "add takes 2 arguments"},
   };
   for (const auto& [line, words] : cases) {
     const std::string message = error_of([line = line] { Problem::parse(line); });
@@ -135,7 +135,7 @@ TEST(ProblemLine, NamesWhatIsWrong) {
 }
 
 TEST(Verify, CatchesAWrongResult) {
-  const Problem doubling = Problem::parse("reduce in0=f32[4] y=f32[1] formula=in0 alpha=2");
+  const Problem doubling = Problem::parse("reduce in0=f32[4] y=f32[1] f=in0 alpha=2");
   const Problem tripling = [&] {
     Problem changed = doubling;
     changed.as<Reduce>()->alpha = 3;

@@ -18,7 +18,7 @@ class ToyNet {
   ToyNet(DataType type, const Dims& image, uint64_t seed);
 
   const Graph& graph() const { return graph_; }
-  const Tensor& input() const { return inputs_[0].first; }
+  Tensor input() const { return inputs_[0].first; }
 
   Tensor conv(const Tensor& x, int64_t channels, int64_t size, int64_t stride = 1,
               bool bias = false);
