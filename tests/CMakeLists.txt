@@ -33,3 +33,20 @@ if(CORTADO_FRAMEWORK)
   target_compile_definitions(test_command PRIVATE CORTADO_ROOT="${PROJECT_SOURCE_DIR}"
     CORTADO_COMMAND="$<TARGET_FILE:cortado_command>")
 endif()
+
+# The study commands write JSON, XML and HTML, so their tests are in Python. Without it they fail as
+# not run, but the project still builds.
+find_program(CORTADO_PYTHON python3)
+function(cortado_study_test name script)
+  add_test(NAME Study.${name}
+    COMMAND ${CORTADO_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/study/${script} ${ARGN})
+  set_tests_properties(Study.${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT
+    "CORTADO_BUILD=${PROJECT_BINARY_DIR};CORTADO_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
+endfunction()
+if(CORTADO_FRAMEWORK)
+  foreach(name Explain Profile Check Bench Curves)
+    cortado_study_test(${name} commands_test.py ${name})
+  endforeach()
+  cortado_study_test(H100Plans expected.py plans)
+  cortado_study_test(Guide expected.py guide)
+endif()

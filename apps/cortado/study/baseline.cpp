@@ -45,12 +45,13 @@ const Benchmark* counterpart(const Benchmark& now, const std::vector<Benchmark>&
 }
 
 // Another order of sums moves a loss by a few units of the precision. It also flips ReLUs that were
-// near 0, which moves a gradient, and so what training gained, by about the square root of that.
+// near 0, and each update magnifies that: what MobileNetV2 gains at batch 4 differs by 6% between
+// two sound CPU engines, even in fp32.
 double loss_rounding(const Benchmark& old, double loss) {
   const std::string& precision = old.config.precision;
   const double unit = precision == "fp32" ? 0x1p-16 : precision == "bf16" ? 0x1p-8 : 0x1p-11;
   return 2 * unit * std::max(std::abs(old.first_loss), 1.0) +
-         4 * std::sqrt(unit) * std::abs(old.first_loss - loss);
+         (precision == "bf16" ? 0.25 : 0.1) * std::abs(old.first_loss - loss);
 }
 
 std::vector<std::string> moved_layers(const Benchmark& old, const Benchmark& now, bool times_too) {

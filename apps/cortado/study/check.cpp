@@ -19,14 +19,21 @@ namespace {
 
 // Every blob and its gradient is kept on both sides, so the net's own batch is seldom affordable.
 constexpr int64_t kUsualBatch = 8;
-// How much one layer may magnify the distance of its inputs. Normalisations and softmax do.
-constexpr double kGrowth = 8;
+constexpr double kGrowth = 4, kSteepGrowth = 8;
 
 // Layers whose result jumps when an input is rounded the other way, and those whose gradient does.
 const std::set<std::string> kJumps = {"Accuracy", "ArgMax", "Threshold"};
 const std::set<std::string> kKinks = {"AbsVal",    "Clip",  "ContrastiveLoss", "Eltwise",
                                       "HingeLoss", "PReLU", "Pooling",         "Reduction",
                                       "ReLU",      "SPP"};
+
+// How much the layer may magnify the distance of its inputs. Those that divide by a spread or raise
+// to a power do so more than sums of products.
+double growth_of(const proto::LayerParameter& layer) {
+  static const std::set<std::string> steep = {"BatchNorm", "Exp",   "Log",    "LRN",
+                                              "MVN",       "Power", "Softmax"};
+  return steep.contains(layer.type()) || layer.type().ends_with("Loss") ? kSteepGrowth : kGrowth;
+}
 
 // Gives the top of each in-place layer a name of its own, so that every layer's result can be kept.
 proto::NetParameter with_distinct_tops(proto::NetParameter net) {
@@ -75,8 +82,7 @@ class Side {
   Values loss() { return read(pass_.loss); }
   Values blob(const std::string& name) { return read(pass_.blobs.at(name)); }
   Values gradient(const std::string& name) { return unscaled(read(pass_.gradients.at(name))); }
-  // All of a layer's together, since a bias before a normalisation has only rounding for a
-  // gradient.
+  // All of a layer's, one after another.
   Values parameter_gradients(int layer) {
     Values all;
     for (const Parameter& parameter : net_->layers()[layer].parameters) {
@@ -102,9 +108,15 @@ class Side {
   float loss_scale_ = 1;
 };
 
-// The length of the difference over the length of the longer. Infinite if only one side is finite
-// somewhere.
-double distance(const Values& a, const Values& b) {
+double squared_length(const Values& values) {
+  double sum = 0;
+  for (const double value : values) sum += std::isfinite(value) ? value * value : 0;
+  return sum;
+}
+
+// The length of the difference over the length of the longer, whose square counts as `least` if it
+// is less. Infinite if only one side is finite somewhere.
+double distance(const Values& a, const Values& b, double least = 0) {
   double difference = 0, a_length = 0, b_length = 0;
   const float *x = a.data(), *y = b.data();
   for (const float* end = x + a.size(); x != end; ++x, ++y) {
@@ -117,7 +129,7 @@ double distance(const Values& a, const Values& b) {
     a_length += p * p;
     b_length += q * q;
   }
-  return difference == 0 ? 0 : std::sqrt(difference / std::max(a_length, b_length));
+  return difference == 0 ? 0 : std::sqrt(difference / std::max({a_length, b_length, least}));
 }
 
 // What one layer's own rounding may add.
@@ -137,7 +149,8 @@ class Comparison {
       for (const std::string& top : layer.top())
         apart = std::max(apart, values_[top] = distance(side.blob(top), reference_.blob(top)));
       if (layer.top().empty() || kJumps.contains(layer.type())) continue;
-      add(layer.name(), "forward", apart, rounding_ + kGrowth * worst(values_, layer.bottom()));
+      add(layer.name(), "forward", apart,
+          rounding_ + growth_of(layer) * worst(values_, layer.bottom()));
     }
   }
 
@@ -152,7 +165,8 @@ class Comparison {
     for (int i = net_.layer_size() - 1; i >= 0; --i) {
       const proto::LayerParameter& layer = net_.layer(i);
       const double inputs = worst(values_, layer.bottom());
-      const double limit = rounding_ + kGrowth * std::max(inputs, worst(gradients_, layer.top())) +
+      const double limit = rounding_ +
+                           growth_of(layer) * std::max(inputs, worst(gradients_, layer.top())) +
                            (kKinks.contains(layer.type()) ? flips(inputs) : 0);
       for (const std::string& bottom : layer.bottom()) {
         allowed[bottom] = std::max(allowed[bottom], limit);
@@ -164,8 +178,12 @@ class Comparison {
       }
       const Values gradients = reference_.parameter_gradients(i);
       if (gradients.empty()) continue;
-      parameters_[i] = distance(side.parameter_gradients(i), gradients);
-      add(layer.name(), "parameter gradients", parameters_[i], limit);
+      // They are sums over the tops' gradients, and may cancel to nothing but rounding, as a bias's
+      // does before a normalisation. So they are measured against their terms too.
+      auto& [apart, terms] = parameters_[i];
+      for (const std::string& top : layer.top()) terms += squared_length(reference_.gradient(top));
+      apart = distance(side.parameter_gradients(i), gradients, terms);
+      add(layer.name(), "parameter gradients", apart, limit);
     }
   }
 
@@ -178,12 +196,22 @@ class Comparison {
       if (!kJumps.contains(layer.type())) values = std::max(values, worst(values_, layer.top()));
     }
     add("the objective", "fused step", distance(side.loss(), loss),
-        rounding_ + kGrowth * std::max(values, distance(kept.loss(), loss)));
-    for (const auto& [i, apart] : parameters_) {
+        rounding_ + kSteepGrowth * std::max(values, distance(kept.loss(), loss)));
+    for (const auto& [i, earlier] : parameters_) {
+      const auto [apart, terms] = earlier;
       add(net_.layer(i).name(), "parameter gradients, fused step",
-          distance(side.parameter_gradients(i), reference_.parameter_gradients(i)),
+          distance(side.parameter_gradients(i), reference_.parameter_gradients(i), terms),
           2 * apart + flips(values));
     }
+  }
+
+  std::string conclusion() const {
+    if (!parting.empty()) return "They first part at " + parting + ".";
+    if (unjudged_ == 0) return "They agree in every layer.";
+    return fmt::format(
+        "They agree as far as can be told: rounding has grown too large to judge {} of the {} "
+        "results.",
+        unjudged_, rows.size() - 1);
   }
 
   std::vector<Row> rows = {{"Layer", "Result", "Distance", "Limit", "Verdict"}};
@@ -208,7 +236,10 @@ class Comparison {
     rows.push_back({layer, result, number(apart), number(limit),
                     std::isinf(apart) ? "NOT FINITE"
                     : parts           ? "APART"
+                    : limit >= 1      ? "unjudged"
                                       : "ok"});
+    // A limit of 1 would pass a tensor of zeros.
+    if (!parts && limit >= 1) ++unjudged_;
     if (!parts || !parting.empty()) return;
     parting = fmt::format(
         "{} ({}): {}", layer, result,
@@ -220,9 +251,11 @@ class Comparison {
   const proto::NetParameter& net_;
   Side& reference_;
   double rounding_;
+  int unjudged_ = 0;
   std::optional<double> fixed_limit_;
   std::map<std::string, double> values_, gradients_;  // distances, by blob
-  std::map<int, double, std::greater<>> parameters_;  // and by layer, the last first
+  // By layer, the last first: the distance, and the squared length of the terms.
+  std::map<int, std::pair<double, double>, std::greater<>> parameters_;
 };
 
 // Reads "cpu,fp32" and the like. Whatever is no device or precision is an engine.
@@ -272,12 +305,9 @@ int check(const StudyFlags& flags) {
   comparison.fused(kept, fused);
 
   const Config against = second.config();
-  write_output(
-      "-",
-      fmt::format("{},\nagainst {} on {}\n\n{}\n{}\n", title_of(first.name(), first.config()),
-                  against.precision, against.device, table(comparison.rows),
-                  comparison.parting.empty() ? "They agree in every layer."
-                                             : "They first part at " + comparison.parting + "."));
+  write_output("-", fmt::format("{},\nagainst {} on {}\n\n{}\n{}\n",
+                                title_of(first.name(), first.config()), against.precision,
+                                against.device, table(comparison.rows), comparison.conclusion()));
   return comparison.parting.empty() ? 0 : 1;
 }
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 
 #include "apps/cortado/study/json.hpp"
 #include "framework/log.hpp"
@@ -19,6 +20,13 @@ namespace {
 
 double unix_time() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+// As a run that was killed may leave its file.
+bool ends_within_line(const std::string& path) {
+  if (!std::filesystem::is_regular_file(path)) return false;
+  std::ifstream file(path);
+  return file.seekg(-1, std::ios::end) && file.get() != '\n';
 }
 
 template <class Number>
@@ -78,7 +86,10 @@ void MetricsWriter::File::append(const std::string& bytes) {
 }
 
 MetricsWriter::MetricsWriter(const std::string& lines_file, const std::string& events_folder) {
-  if (!lines_file.empty()) lines_.open(lines_file);
+  if (!lines_file.empty()) {
+    lines_.open(lines_file);
+    if (ends_within_line(lines_file)) lines_.append("\n");
+  }
   if (events_folder.empty()) return;
   std::error_code error;
   std::filesystem::create_directories(events_folder, error);

@@ -57,20 +57,20 @@ const launchText = (launch, number) =>
 
 function roofline(step) {
   const launches = step.launches.map((launch, number) => ({ ...launch, number }))
-    .filter((launch) => launch.flops > 0 && launch.bytes > 0 && launch.seconds > 0)
+    .filter((launch) => launch.bytes > 0 && launch.seconds > 0)
     .sort((a, b) => b.seconds - a.seconds);
   if (launches.length === 0) return null;
   const peak = step.flops_per_second / 1e12;
   const bandwidth = step.bytes_per_second / 1e12;
-  // Tiny launches would stretch the axes, so they are drawn at the edge.
-  const intensity = (launch) => Math.max(launch.flops / launch.bytes, 0.1);
-  const rate = (launch) => Math.max(launch.flops / launch.seconds / 1e12, bandwidth / 100);
-  const xAxis = logAxis("FLOP per byte", extent([...launches.map(intensity), (2 * peak) / bandwidth, 0.1]));
+  // Launches that only move bytes are drawn at the left edge, and tiny ones at the bottom.
+  const intensity = (launch) => Math.max(launch.flops / launch.bytes, 1);
+  const rate = (launch) => Math.max((intensity(launch) * launch.bytes) / launch.seconds / 1e12, bandwidth / 30);
+  const xAxis = logAxis("FLOP per byte", extent([...launches.map(intensity), (2 * peak) / bandwidth, 1]));
   const yAxis = logAxis("TFLOP/s", extent([...launches.map(rate), peak, xAxis.low * bandwidth]));
   const kinds = ["conv_fprop", "conv_dgrad", "conv_wgrad", "matmul", "other"];
   const color = (name) => PALETTE[kinds.findIndex((kind) => kind === "other" || name.startsWith(kind))];
   const roof = [[xAxis.low, xAxis.low * bandwidth], [peak / bandwidth, peak], [xAxis.high, peak]];
-  return section("roofline", "Roofline", "A circle for each launch, with its time as its area. The line is the device's limit.",
+  return section("roofline", "Roofline", "A circle's area is a launch's time. Those that only move bytes are drawn at 1 FLOP per byte.",
     chart(580, 270, xAxis, yAxis, (x, y) => [
       polyline(roof, x, y, "#2a2420"),
       ...launches.map((launch) => svg("circle", {
@@ -185,7 +185,7 @@ function net(rows) {
         bar(0, row.forward, FORWARD), bar(row.forward, row.backward, BACKWARD),
         svg("rect", { x: BARS + length(row.floor), width: 1.5, y: -7, height: 14, fill: "#2a2420" }),
         svg("text", { x: BARS + BAR_WIDTH + 70, y: 4, "text-anchor": "end" }, formatSeconds(row.forward + row.backward))],
-      svg("text", { class: "minor", x: BARS + BAR_WIDTH + 84, y: 4 }, shortened(words, 66)));
+      svg("text", { class: "minor", x: BARS + BAR_WIDTH + 84, y: 4 }, shortened(words, 62)));
   };
   return section("net", "The net", "Shaded layers share launches, whose time counts towards the main one. Point at a layer for its calls.",
     timeLegend(),

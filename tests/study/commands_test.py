@@ -1,0 +1,271 @@
+"""explain, profile, ablate, check, bench and the metrics files, on the CPU."""
+
+import itertools
+import json
+import re
+import unittest
+from pathlib import Path
+from xml.etree import ElementTree
+
+from support import NET, ODD_NAME, CommandTest
+
+
+class Explain(CommandTest):
+    def launches(self, flags=""):
+        return self.json_of("explain -model net " + flags)["launches"]
+
+    def test_counts_a_convolutions_work(self):
+        conv2 = {x["primitive"]: x for x in self.launches() if x["layer"] == "conv2"}
+        flops = 2 * (8 * 16 * 8 * 8) * (8 * 3 * 3)
+        for name in "conv_fprop", "conv_dgrad", "conv_wgrad":
+            self.assertEqual(conv2[name]["flops"], flops)
+            self.assertEqual(conv2[name]["backward"], name != "conv_fprop")
+        values = 8 * 8 * 10 * 10 + 16 * 8 * 3 * 3 + 16 + 8 * 16 * 8 * 8
+        self.assertEqual(conv2["conv_fprop"]["bytes"], 4 * values)
+
+    def test_says_what_was_fused_and_declined(self):
+        self.assertRegex(self.cortado("explain -model net -layer relu"), r"in #\d+, the \w+ of bn")
+        self.assertNotIn(" in #", self.cortado("explain -model net -no_fusion"))
+        text = self.cortado("explain -model net -layer conv1")
+        self.assertIn("not im2col: it is chosen only by name", text)
+        self.assertNotIn("conv2", text)
+
+    def test_buffers_that_live_together_do_not_overlap(self):
+        step = self.json_of("explain -model net")
+        self.assertLess(step["arena_bytes"], sum(p["bytes"] for p in step["placements"]))
+        for a, b in itertools.combinations(step["placements"], 2):
+            apart = a["last_step"] < b["first_step"] or b["last_step"] < a["first_step"]
+            low, high = sorted((a, b), key=lambda p: p["offset"])
+            self.assertTrue(apart or low["offset"] + low["bytes"] <= high["offset"], (a, b))
+
+    def test_one_layer_takes_another_engine(self):
+        launches = self.launches("-engine conv2=im2col")
+        convolutions = [x for x in launches if x["primitive"].startswith("conv_")]
+        self.assertEqual(
+            {(x["layer"], x["choice"]["engine"]) for x in convolutions},
+            {("conv1", "cpu"), ("conv2", "im2col")},
+        )
+
+    def test_bad_flags_are_explained(self):
+        for flags, words in [
+            ("-layer conv3", "Did you mean"),
+            ("-engine cnv2=im2col", 'Did you mean "conv2"'),
+            ("-engine fc=im2col", "it runs nothing in that layer"),
+            ("-engine sm91", "it runs nothing in this net"),
+            ("-target h1000", "choose h100"),
+            ("-json missing/step.json", "cannot write in the folder missing"),
+        ]:
+            self.refuses("explain -model net " + flags, words)
+        self.refuses("profile -model net -seconds nan", "is not from 0 to", status=2)
+
+
+class Profile(CommandTest):
+    def test_parts_are_the_launches_and_the_trace_holds_them(self):
+        step = self.json_of("profile -model net -seconds 0.2 -trace trace.json")
+        timing, launches = step["timing"], step["launches"]
+        total = sum(launch["seconds"] for launch in launches)
+        self.assertGreater(total, 0)
+        self.assertAlmostEqual(
+            (timing["kernels"] + timing["copies"] + timing["cublas"]) / total, 1, delta=0.2
+        )
+        events = json.loads(Path("trace.json").read_text())["traceEvents"]
+        slices = [e for e in events if "problem" in e["args"]]
+        self.assertEqual([e["args"]["problem"] for e in slices], [x["problem"] for x in launches])
+        for a, b in itertools.pairwise(slices):
+            self.assertAlmostEqual(a["ts"] + a["dur"], b["ts"], places=6)
+        self.assertAlmostEqual(sum(e["dur"] for e in slices) / total / 1e6, 1, places=3)
+
+    def test_a_slow_layer_comes_first(self):
+        text = self.cortado("profile -model net -seconds 0.1 -engine conv2=reference")
+        self.assertTrue(text.splitlines()[4].startswith("| conv2 backward"), text)
+
+    def test_ablation_saves_launches_and_memory_but_keeps_the_loss(self):
+        stages = self.json_of("ablate -model net -seconds 0.01")["stages"]
+        classic, implicit, fused, reused, recomputed = stages
+        self.assertLess(fused["launches"], implicit["launches"])
+        self.assertLess(implicit["peak_bytes"], classic["peak_bytes"])
+        self.assertLess(reused["peak_bytes"], fused["peak_bytes"])
+        self.assertLessEqual(recomputed["peak_bytes"], reused["peak_bytes"])
+        for stage in stages:
+            self.assertGreater(stage["seconds"], 0)
+            self.assertAlmostEqual(stage["loss"], classic["loss"], places=4)
+
+
+class Check(CommandTest):
+    def test_sound_engines_and_precisions_agree(self):
+        for flags in "", "-against reference", "-precision bf16", "-precision fp16", "-phase TEST":
+            self.assertIn("They agree", self.cortado("check -model net " + flags))
+
+    def test_names_the_in_place_layer_that_overflows(self):
+        line = "check -model net -precision fp16 -no_fusion -set gain=1e5"
+        self.refuses(line, "first part at gain (forward): only one side is finite")
+
+    def test_names_the_layer_that_loses_its_digits(self):
+        # bf16 cannot hold x + 200, and the error shows once the 200 is taken off again.
+        shift = 'layer { name: "%s" type: "Power" bottom: "b" top: "b" power_param { shift: %d } }'
+        squash = 'layer { name: "squash"'
+        Path("net").write_text(
+            NET.replace(squash, shift % ("up", 200) + shift % ("down", -200) + squash)
+        )
+        self.refuses("check -model net -precision bf16 -no_fusion", "first part at down (forward)")
+
+    def test_a_gradient_that_cancels_to_rounding_is_no_alarm(self):
+        # Batch norm takes the mean off, so the bias, which alone learns here, has no true gradient.
+        frozen = NET.replace("bias_term: false", "").replace(
+            'bottom: "x" top: "a"', 'bottom: "x" top: "a" param { lr_mult: 0 }'
+        )
+        Path("net").write_text(frozen)
+        self.assertIn("They agree", self.cortado("check -model net -against reference"))
+
+    def test_a_tolerance_replaces_the_limits(self):
+        self.refuses("check -model net -precision bf16 -tolerance 1e-4", "first part at conv1")
+
+
+class Bench(CommandTest):
+    # Where time is not the subject, the tolerance is out of a busy machine's reach.
+    LINE = "bench -model net -seconds 0.02 -baseline old.json -tolerance 100 "
+
+    def setUp(self):
+        super().setUp()
+        self.old = self.json_of("bench -model net -seconds 0.02")
+        self.write_baseline()
+
+    def write_baseline(self, **changes):
+        benchmark = {**self.old["benchmarks"][0], **changes}
+        Path("old.json").write_text(json.dumps({**self.old, "benchmarks": [benchmark]}))
+
+    def test_seeded_steps_learn_and_repeat(self):
+        (old,), (new,) = self.old["benchmarks"], self.json_of(self.LINE)["benchmarks"]
+        self.assertLess(old["loss"], 0.9 * old["first_loss"])
+        for field in "config", "loss", "peak_bytes":
+            self.assertEqual(new[field], old[field])
+        self.assertEqual(new["primitives"]["conv_fprop"]["launches"], 2)
+        self.assertEqual(new["seconds"], sorted(new["windows"])[len(new["windows"]) // 2])
+
+    def test_a_slower_engine_is_caught_and_named(self):
+        self.cortado("bench -model odd -seconds 0.05 -json odd.json")
+        line = "bench -model odd -baseline odd.json -markdown out.md -junit out.xml -engine"
+        text = self.cortado(line, ODD_NAME + "=reference", status=1)
+        self.assertRegex(text, r"the step is [\d.]+% slower")
+        self.assertRegex(text, rf"moved:\n  - {re.escape(ODD_NAME)} backward.*conv_wgrad reference")
+        case = ElementTree.parse("out.xml").find("testcase")
+        self.assertEqual(case.get("name"), ODD_NAME)
+        self.assertIn(ODD_NAME + " backward", case.find("failure").text)
+        self.assertIn(r"| \</script>\<b id=odd>a\|b \& \*c\* |", Path("out.md").read_text())
+
+    def test_a_slowdown_must_pass_both_tolerance_and_noise(self):
+        fast = self.old["benchmarks"][0]["seconds"] / 1000
+        self.write_baseline(seconds=fast, spread=1.0)
+        self.cortado(self.LINE)
+        self.assertIn("a smaller slowdown cannot be seen", self.log)
+        self.write_baseline(seconds=1.0, spread=0.0)
+        self.assertIn("| ok ", self.cortado(self.LINE + "-tolerance 0"))
+
+    def test_memory_growth_fails(self):
+        self.refuses(self.LINE + "-no_reuse", "peak memory grew")
+
+    def test_a_moved_loss_fails_but_rounding_does_not(self):
+        self.write_baseline(peak_bytes=2**30)
+        self.cortado(self.LINE + "-engine im2col -no_fusion")
+        old = self.old["benchmarks"][0]
+        gain = old["first_loss"] - old["loss"]
+        self.write_baseline(loss=old["loss"] + 0.15 * gain)
+        self.refuses(self.LINE, "the loss after 4 steps moved")
+        self.write_baseline(first_loss=old["first_loss"] * 1.001)
+        self.refuses(self.LINE, "the first loss moved")
+
+    def test_another_card_or_config_exits_with_2(self):
+        self.refuses(self.LINE + "-precision bf16", "precision is fp32, not bf16", status=2)
+        self.refuses(self.LINE + "-batch 4", "batch is 8, not 4", status=2)
+        self.refuses(self.LINE + "-set width=4", "other layers or settings", status=2)
+        self.write_baseline(config={**self.old["benchmarks"][0]["config"], "device": "NVIDIA T4"})
+        self.refuses(self.LINE + "-junit out.xml", "device is NVIDIA T4, not", status=2)
+        self.assertEqual(ElementTree.parse("out.xml").getroot().get("errors"), "1")
+        for text in "{", "[]", json.dumps({**self.old, "version": 2}):
+            Path("old.json").write_text(text)
+            self.refuses(self.LINE, "old.json: ", status=2)
+
+    def test_the_baseline_is_not_overwritten(self):
+        self.refuses(self.LINE + "-json ./old.json", "would overwrite the baseline")
+
+    def test_suite_with_a_net_that_has_no_data_or_loss(self):
+        Path("deploy").write_text("""
+          layer { name: "x" type: "Input" top: "x" input_param { shape { dim: [2, 3, 8, 8] } } }
+          layer { name: "conv" type: "Convolution" bottom: "x" top: "y" convolution_param {
+            num_output: 4 kernel_size: 3 weight_filler { type: "xavier" } } }""")
+        entries = [
+            {"name": "toy", "model": "../net"},
+            {"name": "narrow", "model": "../net", "set": ["width=4"], "precision": "bf16"},
+            {"name": "deploy", "model": "../deploy", "batch": 5},
+        ]
+        Path("in").mkdir()
+
+        def write_suite():
+            suite = {"format": "cortado-suite", "version": 1, "benchmarks": entries}
+            Path("in/suite.json").write_text(json.dumps(suite))
+
+        write_suite()
+        line = "bench -suite in/suite.json -seconds 0.01 -tolerance 100 "
+        toy, narrow, deploy = self.json_of(line)["benchmarks"]
+        self.assertEqual(toy["loss"], self.old["benchmarks"][0]["loss"])
+        self.assertEqual(narrow["config"]["precision"], "bf16")
+        self.assertEqual(deploy["config"]["batch"], 5)
+        self.assertLess(deploy["loss"], deploy["first_loss"])
+        self.cortado(line + "-only toy -baseline old.json")
+        self.refuses(line + "-baseline old.json", "deploy: NOT COMPARABLE", status=2)
+        self.refuses(line + "-only vgg", "no benchmark's name holds that")
+        entries[2]["bach"] = 1
+        write_suite()
+        self.refuses(line, 'benchmark 3: there is no setting "bach". Did you mean "batch"')
+
+
+class Curves(CommandTest):
+    def curves(self, log):
+        page = self.cortado(f"report -log {log} -out -")
+        return json.loads(re.search(r'id="data">(.*?)</script>', page)[1])["runs"][log]
+
+    def test_the_log_and_the_metrics_file_tell_the_same(self):
+        self.cortado("train -solver solver -metrics metrics.jsonl")
+        Path("log").write_text(self.log)
+        logged, written = self.curves("log"), self.curves("metrics.jsonl")
+        self.assertEqual(written["rate"], [[0, 0.001], [5, 0.001], [10, 0.0005], [15, 0.0005]])
+        self.assertEqual([point[0] for point in written["test/accuracy"]], [0, 10, 20])
+        self.assertEqual(logged.keys(), written.keys())
+        for name, points in written.items():
+            for (i, a), (j, b) in zip(points, logged[name], strict=True):
+                self.assertEqual(i, j)
+                self.assertAlmostEqual(a, b, delta=1e-5 * abs(a))
+
+    def test_a_resumed_run_appends_and_a_torn_line_is_passed_over(self):
+        self.cortado("train -solver solver -metrics metrics.jsonl")
+        whole = self.curves("metrics.jsonl")["train/loss"]
+        with open("metrics.jsonl", "a") as file:
+            file.write('{"version": 1, "itera')
+        self.cortado(
+            "train -solver solver -metrics metrics.jsonl -snapshot toy_iter_10.solverstate"
+        )
+        self.assertEqual(self.curves("metrics.jsonl")["train/loss"], whole)
+        self.assertEqual(self.log.count("not a line of metrics"), 1)
+        self.assertEqual(
+            Path("metrics.jsonl").read_text().count('\n{"version": 1, "iteration": 10,'), 4
+        )
+
+    def test_reads_caffes_lines(self):
+        lines = [
+            "solver.cpp:330] Iteration 0, Testing net (#1)",
+            "solver.cpp:397]     Test net output #0: top-1 = 0.125",
+            "solver.cpp:218] Iteration 0 (-nan iter/s, 0.2s/100 iters), loss = 2.5",
+            "solver.cpp:237]     Train net output #0: loss = 2.5 (* 1 = 2.5 loss)",
+            "sgd_solver.cpp:105] Iteration 0, lr = 1e-05",
+            "solver.cpp:228] Iteration 100, loss = nan",
+        ]
+        Path("log").write_text("".join(f"I0101 10:00:00.000000 7 {line}\r\n" for line in lines))
+        curves = self.curves("log")
+        self.assertEqual(curves["loss"], [[0, 2.5], [100, None]])
+        self.assertEqual(curves["test1/top-1"], [[0, 0.125]])
+        self.assertEqual(curves["rate"], [[0, 1e-5]])
+        self.refuses("report -log net", "holds no loss or test result")
+
+
+if __name__ == "__main__":
+    unittest.main()
