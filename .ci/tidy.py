@@ -40,7 +40,12 @@ def dependencies() -> dict[Path, list[Path]]:
 
 
 def check(source: Path, stamp: Path | None) -> bool:
-    done = subprocess.run([*TIDY, "-p", str(BUILD), str(source)], capture_output=True, text=True)
+    command = [*TIDY, "-p", str(BUILD), str(source)]
+    if "<omp.h>" in source.read_text():
+        # Clang borrows g++'s header, less an attribute that it does not know.
+        headers = output_of("g++", "-print-file-name=include").strip()
+        command += [f"--extra-arg=-idirafter{headers}", "--extra-arg=-D__malloc__(...)="]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode != 0:
         print(done.stdout or done.stderr, flush=True)
     elif stamp:
