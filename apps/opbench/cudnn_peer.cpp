@@ -138,12 +138,14 @@ Descriptor describe_graph(const ConvTask& task) {
     cudnnBackendDescriptorType_t type;
     Descriptor::Name x, w, y, convolution, alpha, beta;
   };
-#define CORTADO_NAMES(type, pass, x, w, y)                                                       \
-  {CUDNN_BACKEND_OPERATION_CONVOLUTION_##type##_DESCRIPTOR,                                      \
-   CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##x, CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##w, \
-   CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##y,                                                \
-   CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_CONV_DESC,                                          \
-   CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_ALPHA, CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_BETA}
+#define CORTADO_NAMES(type, pass, x, w, y)                  \
+  {CUDNN_BACKEND_OPERATION_CONVOLUTION_##type##_DESCRIPTOR, \
+   CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##x,           \
+   CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##w,           \
+   CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##y,           \
+   CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_CONV_DESC,     \
+   CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_ALPHA,         \
+   CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_BETA}
   constexpr Names kNames[] = {CORTADO_NAMES(FORWARD, FORWARD, X, W, Y),
                               CORTADO_NAMES(BACKWARD_DATA, BWD_DATA, DX, W, DY),
                               CORTADO_NAMES(BACKWARD_FILTER, BWD_FILTER, X, DW, DY)};
@@ -215,7 +217,8 @@ std::vector<PeerPlan> build_plans(const Descriptor& graph, const ConvTask& task,
       check(cudnnBackendGetAttribute(plan.raw(), CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE,
                                      CUDNN_TYPE_INT64, 1, nullptr, &bytes),
             "asking for the workspace");
-      if (static_cast<size_t>(bytes) <= workspace_limit) plans.push_back({plan, static_cast<size_t>(bytes)});
+      if (static_cast<size_t>(bytes) <= workspace_limit)
+        plans.push_back({plan, static_cast<size_t>(bytes)});
     }
   }
   return plans;
@@ -245,12 +248,13 @@ std::optional<PeerResult> time_peer(const Problem& problem, const verify::Worklo
   std::vector<Descriptor> packs;
   for (int copy = 0; copy < workload.copies(); ++copy) {
     const Bindings& bindings = workload.bindings(copy);
-    packs.push_back(Descriptor(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)
-                        .set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Dims{'x', 'w', 'y'})
-                        .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR,
-                             std::vector{bindings[task->x], bindings[task->w], bindings[task->y]})
-                        .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, workspace.data())
-                        .finish("binding the operands"));
+    packs.push_back(
+        Descriptor(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)
+            .set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Dims{'x', 'w', 'y'})
+            .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR,
+                 std::vector{bindings[task->x], bindings[task->w], bindings[task->y]})
+            .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, workspace.data())
+            .finish("binding the operands"));
   }
   check(cudnnSetStream(handle(), static_cast<cudaStream_t>(stream.native())), "setting the stream");
   const auto call_of = [&](const PeerPlan& plan) -> Call {

@@ -40,7 +40,8 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_option("problems", flags.lines, "Problem lines, each as one argument");
   app.add_option("--file", flags.files, "A file of problem lines, such as a trace; - is stdin")
       ->allow_extra_args(false);
-  app.add_option("--set", flags.sets, fmt::format("all, or some of {}", fmt::join(set_names(), ",")))
+  app.add_option("--set", flags.sets,
+                 fmt::format("all, or some of {}", fmt::join(set_names(), ",")))
       ->delimiter(',')
       ->allow_extra_args(false);
   app.add_option("--type", flags.type, "The sets' type; bf16 unless -cpu is given, then fp32")
@@ -64,8 +65,10 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_flag("--deterministic", plan.deterministic, "Only engines whose bits repeat");
   app.add_option("--workspace_limit", plan.workspace_limit, "In bytes, or such as 32MiB")
       ->transform(CLI::AsSizeValue(false));
-  auto* candidates = app.add_flag("--candidates", flags.candidates, "Time the other candidates too");
-  app.add_option("--within", flags.within, "But only those estimated within this factor of the best")
+  auto* candidates =
+      app.add_flag("--candidates", flags.candidates, "Time the other candidates too");
+  app.add_option("--within", flags.within,
+                 "But only those estimated within this factor of the best")
       ->capture_default_str()
       ->check(CLI::Range(1.0, 1e9))
       ->needs(candidates);
@@ -172,9 +175,9 @@ void write_json(const Json& results, const std::string& path) {
 bool measure_entries(const std::vector<Entry>& entries, const Flags& flags) {
   MeasureOptions options = flags.measure;
   options.candidates_within = flags.candidates ? flags.within : 0;
-  Json results = {{"format", kJsonVersion},   {"cortado", version()},
-                  {"device", ""},             {"cudnn", options.with_peer ? peer_version() : ""},
-                  {"sets", Json::array()},    {"problems", Json::array()}};
+  Json results = {{"format", kJsonVersion}, {"cortado", version()},
+                  {"device", ""},           {"cudnn", options.with_peer ? peer_version() : ""},
+                  {"sets", Json::array()},  {"problems", Json::array()}};
   std::vector<Json> rows;
   size_t set_start = 0;
   const auto on_device = [&](const std::string& name) {

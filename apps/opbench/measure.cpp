@@ -17,7 +17,8 @@ double microseconds(double seconds) { return std::round(seconds * 1e8) / 100; }
 // Enough copies of the operands to overflow the cache twice, within reason.
 int count_copies(const Problem& problem, const Device& device) {
   if (!device.is_cuda()) return 1;
-  return static_cast<int>(std::clamp(std::ceil(2.0 * device.cache_bytes / problem.bytes()), 1.0, 6.0));
+  return static_cast<int>(
+      std::clamp(std::ceil(2.0 * device.cache_bytes / problem.bytes()), 1.0, 6.0));
 }
 
 // A share of an output's largest value, for operations that come with no tolerance of their own.

@@ -14,7 +14,7 @@ struct PeerResult {
 };
 
 struct PeerOptions {
-  int plans = 10;  // how many of the plans that its heuristics rank first are timed
+  int plans = 10;               // how many of the plans that its heuristics rank first are timed
   bool compiled_plans = false;  // whether those that it compiles at run time count
 };
 

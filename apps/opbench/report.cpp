@@ -79,11 +79,13 @@ void print_heading(const std::string& set) {
 void print_row(const Json& row) {
   if (row.contains("check")) {
     const bool compared = row.contains("us") && row.contains("cudnn_us");
-    fmt::print(
-        "{:<36} {:>5} {:>9} {:>9} {:>9} {:>6} {:>9} {:<9} {}\n", label(row), row["count"].get<int>(),
-        figure(row, "us"), figure(row, "floor_us"), figure(row, "cudnn_us"),
-        compared ? fmt::format("{:.2f}", row["cudnn_us"].get<double>() / row["us"].get<double>()) : "-",
-        size_text(row["workspace_bytes"]), text(row, "check"), text(row, "engine"));
+    fmt::print("{:<36} {:>5} {:>9} {:>9} {:>9} {:>6} {:>9} {:<9} {}\n", label(row),
+               row["count"].get<int>(), figure(row, "us"), figure(row, "floor_us"),
+               figure(row, "cudnn_us"),
+               compared
+                   ? fmt::format("{:.2f}", row["cudnn_us"].get<double>() / row["us"].get<double>())
+                   : "-",
+               size_text(row["workspace_bytes"]), text(row, "check"), text(row, "engine"));
   }
   for (const Json& candidate : row.value("candidates", Json::array())) {
     if (!candidate.contains("check")) continue;
@@ -97,7 +99,8 @@ void print_row(const Json& row) {
     const Json candidates = row.value("candidates", Json::array());
     const Json& last = row.contains("error") && !candidates.empty() ? candidates.back() : row;
     fmt::print("FAILED {}: {} # {} {}{}\n", text(row, "name"), text(row, "problem"),
-               last.is_object() ? text(last, "engine") : "", text(row, "error"), text(row, "fault"));
+               last.is_object() ? text(last, "engine") : "", text(row, "error"),
+               text(row, "fault"));
   }
   std::fflush(stdout);
 }
@@ -129,12 +132,9 @@ Json summarize(const std::string& set, const std::vector<Json>& rows) {
       against_best.add(best / us, row);
     }
   }
-  Json summary = {{"set", set},
-                  {"problems", rows.size()},
-                  {"failed", std::ranges::count_if(rows, has_failed)},
-                  {"us", total},
-                  {"floor_us", floor},
-                  {"most_workspace_bytes", workspace}};
+  Json summary = {
+      {"set", set},  {"problems", rows.size()}, {"failed", std::ranges::count_if(rows, has_failed)},
+      {"us", total}, {"floor_us", floor},       {"most_workspace_bytes", workspace}};
   if (all.ours > 0) {
     summary["cudnn_us"] = all.theirs;
     summary["cudnn_total_ratio"] = all.theirs / all.ours;

@@ -194,20 +194,13 @@ struct Set {
   bool starts_at_input = true;
 };
 
-constexpr Set kSets[] = {{"resnet50", 256, resnet50},
-                         {"large", 128, large_filters, false},
-                         {"resnet50_b1", 1, resnet50},
-                         {"resnet50_b8", 8, resnet50},
-                         {"resnet50_b32", 32, resnet50},
-                         {"alexnet", 256, alexnet},
-                         {"vgg16", 64, vgg16},
-                         {"mobilenet_v2", 256, mobilenet_v2},
-                         {"resnext50", 256, resnext50},
-                         {"inception", 128, inception, false},
-                         {"speech", 32, speech},
-                         {"c3d", 16, c3d},
-                         {"resnet20", 128, resnet20},
-                         {"lenet", 64, lenet}};
+constexpr Set kSets[] = {{"resnet50", 256, resnet50},    {"large", 128, large_filters, false},
+                         {"resnet50_b1", 1, resnet50},   {"resnet50_b8", 8, resnet50},
+                         {"resnet50_b32", 32, resnet50}, {"alexnet", 256, alexnet},
+                         {"vgg16", 64, vgg16},           {"mobilenet_v2", 256, mobilenet_v2},
+                         {"resnext50", 256, resnext50},  {"inception", 128, inception, false},
+                         {"speech", 32, speech},         {"c3d", 16, c3d},
+                         {"resnet20", 128, resnet20},    {"lenet", 64, lenet}};
 
 // Layers of one name have one shape, and are measured once.
 Layers merge_repeats(const Layers& layers) {

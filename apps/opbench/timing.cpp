@@ -23,7 +23,8 @@ double time_replays(const Call& call, int copies, Stream& stream) {
   const double total_seconds = stream.device().is_cuda() ? 3e-3 : 50e-3;
   const double rough = time_once(call, stream);
   if (rough > 10 * total_seconds) return rough;
-  const int calls = round_up(static_cast<int>(std::clamp(kReplaySeconds / rough, 1.0, 24.0)), copies);
+  const int calls =
+      round_up(static_cast<int>(std::clamp(kReplaySeconds / rough, 1.0, 24.0)), copies);
   const int replays = static_cast<int>(std::clamp(total_seconds / (calls * rough), 3.0, 15.0));
 
   const DeviceScope scope(stream.device());

@@ -175,8 +175,7 @@ TEST(Graph, OnHopperBatchNormTakesOnePassEachWay) {
   EXPECT_EQ(counts["conv_dgrad_fused"], 3);
   EXPECT_EQ(counts["batch_norm_fwd"], 2);
   EXPECT_EQ(counts["batch_norm_bwd"], 2);
-  for (const char* gone :
-       {"moments", "batch_norm_sums", "reduce", "pool_fwd", "pool_bwd"}) {
+  for (const char* gone : {"moments", "batch_norm_sums", "reduce", "pool_fwd", "pool_bwd"}) {
     EXPECT_EQ(counts[gone], 0) << gone;
   }
 }
