@@ -17,7 +17,14 @@ class Page(HTMLParser):
         super().__init__()
         self.elements, self.texts, self.section = [], [], None
         flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --dump-dom"
-        command = ["chromium", *flags.split(), "--user-data-dir=browser", path.resolve().as_uri()]
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND"
+        command = [
+            "chromium",
+            *flags.split(),
+            offline,
+            "--user-data-dir=browser",
+            path.resolve().as_uri(),
+        ]
         self.feed(subprocess.run(command, capture_output=True, text=True, timeout=120).stdout)
 
     def handle_starttag(self, tag, attrs):

@@ -44,6 +44,12 @@ const Benchmark* counterpart(const Benchmark& now, const std::vector<Benchmark>&
   return best != all.end() && (likeness(*best) > 0 || all.size() == 1) ? &*best : nullptr;
 }
 
+// Of the median, which for normal noise is this much less sure than the mean.
+double standard_error(const Benchmark& run) {
+  constexpr double kMedianFactor = 1.253;
+  return kMedianFactor * run.spread / std::sqrt(std::max<size_t>(run.windows.size(), 1));
+}
+
 // Another order of sums moves a loss by a few units of the precision. It also flips ReLUs that were
 // near 0, and each update magnifies that: what MobileNetV2 gains at batch 4 differs by 6% between
 // two sound CPU engines, even in fp32.
@@ -96,7 +102,7 @@ Verdict judge(const Benchmark& now, const BenchRun& baseline, double tolerance) 
     return {.outcome = Verdict::incomparable, .findings = differences(old.config, now.config)};
 
   Verdict verdict{.old = found};
-  const double noise = kNoiseDeviations * std::hypot(old.spread, now.spread);
+  const double noise = kNoiseDeviations * std::hypot(standard_error(old), standard_error(now));
   const bool slower = now.seconds - old.seconds > std::max(tolerance * old.seconds, noise);
   if (slower) {
     verdict.findings.push_back(

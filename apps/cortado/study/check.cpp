@@ -73,11 +73,13 @@ class Side {
     pass_ = net_->record(wanted);
     pass_.program->use(scaling);
     net_->runtime().prepare();
-    if (!weights.empty()) log_report(load_weights({&*net_}, split_commas(weights)));
+    if (!weights.empty()) loaded = load_weights({&*net_}, split_commas(weights));
     net_->load(pass_, {});
     net_->runtime().run(*pass_.program);
     net_->runtime().check_status();
   }
+
+  LoadReport loaded;
 
   Values loss() { return read(pass_.loss); }
   Values blob(const std::string& name) { return read(pass_.blobs.at(name)); }
@@ -290,8 +292,8 @@ int check(const StudyFlags& flags) {
     // This checks the net as it was written, and the names of the engines.
     TimedStep step(subject->net, subject->options);
     describe(*subject, step);
-    set_log_level(Severity::error);  // the nets that follow would repeat its warnings
   }
+  const Severity level = set_log_level(Severity::error);  // the warnings would only be repeated
   const proto::NetParameter net = with_distinct_tops(first.net);
   Side reference(net, second.options, flags.weights, true);
   Side kept(net, first.options, flags.weights, true);
@@ -303,6 +305,8 @@ int check(const StudyFlags& flags) {
   if (net.state().phase() == proto::TRAIN) comparison.backward(kept);
   Side fused(net, first.options, flags.weights, false);
   comparison.fused(kept, fused);
+  set_log_level(level);
+  if (!flags.weights.empty()) log_report(kept.loaded);
 
   const Config against = second.config();
   write_output("-", fmt::format("{},\nagainst {} on {}\n\n{}\n{}\n",
