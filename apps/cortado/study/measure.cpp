@@ -218,6 +218,13 @@ StepRecord profile_step(const StudyFlags& flags) {
   }
   if (std::ranges::any_of(record.launches, &Launch::beside))
     timing.overlap = overlap_seconds(subject, share, timing.resident_step);
+  constexpr double kTrusted = 0.05;
+  if (const double share = timing.parts() / timing.step; std::abs(share - 1) > kTrusted) {
+    log_warning(
+        fmt::format("the parts add up to {:.0f}% of the step, so the times are unsteady; raise "
+                    "-seconds, or use a quieter machine",
+                    100 * share));
+  }
   return record;
 }
 
