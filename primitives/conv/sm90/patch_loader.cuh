@@ -126,6 +126,8 @@ CORTADO_DEVICE void produce_patches(const PatchCommon& p, Ring ring, uint32_t in
     commit_copies();
     wait_for_copies<0>();
     publish_to_async_units();
+    __syncwarp();  // a lane with nothing to copy has not waited for the stage, and must not run
+                   // ahead
     ring.full().arrive();
   }
 }

@@ -172,10 +172,11 @@ TEST(Graph, OnHopperBatchNormTakesOnePassEachWay) {
   net.finish(net.activate(net.add(net.norm(net.conv(inner, 64, 3)), x)));
   std::map<std::string, int> counts = launches(Executable(net.graph(), Device::described("h100")));
   EXPECT_EQ(counts["conv_fprop_fused"], 3);
-  EXPECT_EQ(counts["conv_dgrad_fused"], 3);
+  EXPECT_EQ(counts["conv_dgrad_fused"], 2);
+  EXPECT_EQ(counts["batch_norm_sums"], 1);  // the stem's, over the pooled tensors
   EXPECT_EQ(counts["batch_norm_fwd"], 2);
   EXPECT_EQ(counts["batch_norm_bwd"], 2);
-  for (const char* gone : {"moments", "batch_norm_sums", "reduce", "pool_fwd", "pool_bwd"}) {
+  for (const char* gone : {"moments", "reduce", "pool_fwd", "pool_bwd"}) {
     EXPECT_EQ(counts[gone], 0) << gone;
   }
 }
