@@ -10,6 +10,10 @@
 namespace cortado::test {
 namespace {
 
+// A channel that a ReLU leaves almost constant multiplies rounding errors by 1 / sqrt(epsilon), and
+// these small nets have such channels.
+constexpr float kEpsilon = 0.05F;
+
 Tensor floats(int64_t count) { return Tensor::packed(DataType::f32, {count}); }
 
 // Each element's place in its buffer, in logical order.
@@ -88,18 +92,19 @@ Tensor ToyNet::norm(const Tensor& x, bool frozen) {
     graph_.add(Moments{x, mean, variance});
     graph_.add(assign(new_output(floats(channels)), variance * 0.1));
   }
-  graph_.add(BatchNormForward{x, mean, variance, normalized});
+  graph_.add(BatchNormForward{x, mean, variance, normalized, kEpsilon});
   Tensor y = graph_.evaluate(normalized * scale + shift);
   on_backward(y, [=, this](const Tensor& dy) {
     graph_.add(Reduce{new_output(floats(channels)).along(1, 4), dy * normalized});
     graph_.add(Reduce{new_output(floats(channels)).along(1, 4), dy, Reduction::sum,
                       channels % 16 == 0 ? 1.0F : 0.5F});
     const Tensor g = graph_.evaluate(dy * scale);
-    if (frozen) return send(x, graph_.evaluate(g * formula::rsqrt(variance.along(1, 4) + 1e-5)));
-    const BatchNormSums sums{x, g, mean, variance, floats(channels), floats(channels)};
+    if (frozen)
+      return send(x, graph_.evaluate(g * formula::rsqrt(variance.along(1, 4) + kEpsilon)));
+    const BatchNormSums sums{x, g, mean, variance, floats(channels), floats(channels), kEpsilon};
     const Tensor dx = Tensor::like(x);
     graph_.add(sums);
-    graph_.add(BatchNormBackward{x, g, mean, variance, sums.dscale, sums.dshift, dx});
+    graph_.add(BatchNormBackward{x, g, mean, variance, sums.dscale, sums.dshift, dx, kEpsilon});
     send(x, dx);
   });
   return y;
