@@ -10,7 +10,7 @@ find_library(CORTADO_LEVELDB leveldb)
 find_package(HDF5 QUIET COMPONENTS C)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-cortado_optimize(images.cpp)
+cortado_optimize(augment.cpp feed.cpp images.cpp resample.cpp)
 add_library(cortado_data STATIC ${sources})
 target_include_directories(cortado_data PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(cortado_data SYSTEM PRIVATE ${CORTADO_STB})

@@ -24,10 +24,11 @@ class Datums : public Dataset {
   }
 
   int64_t size() const override { return database_->size(); }
-  Record read(int64_t index) const override {
+  Record read(int64_t index) const override { return read_view(index, {}); }
+  Record read_view(int64_t index, const Framing& framing) const override {
     try {
       const auto scratch = std::make_shared<std::string>();
-      Record record = parse_datum(database_->value(index, *scratch), decoding_);
+      Record record = parse_datum(database_->value(index, *scratch), decoding_, framing);
       if (!record.storage) record.storage = scratch;
       return record;
     } catch (const Error& error) {

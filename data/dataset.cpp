@@ -1,13 +1,12 @@
 // The data sets that come as plain files.
 #include "data/dataset.hpp"
 
-#include <charconv>
 #include <filesystem>
 
 #include "data/files.hpp"
-#include "data/images.hpp"
 #include "data/random.hpp"
 #include "data/require.hpp"
+#include "data/resample.hpp"
 
 namespace cortado::data {
 namespace {
@@ -39,27 +38,6 @@ class Packed : public Dataset {
   std::string labels_;
 };
 
-class ImageList : public Dataset {
- public:
-  ImageList(std::vector<ListedImage> images, std::string root, const Decoding& decoding)
-      : images_(std::move(images)), root_(std::move(root)), decoding_(decoding) {}
-
-  int64_t size() const override { return static_cast<int64_t>(images_.size()); }
-  Record read(int64_t index) const override {
-    const std::string path = describe(index);
-    const std::string bytes = read_file(path);
-    Record record = within(path, [&] { return decode_image(bytes, decoding_); });
-    record.label = images_[index].label;
-    return record;
-  }
-  std::string describe(int64_t index) const override { return root_ + images_[index].path; }
-
- private:
-  std::vector<ListedImage> images_;
-  std::string root_;
-  Decoding decoding_;
-};
-
 // Removes the header from an IDX file of bytes, and returns its sizes.
 Dims take_idx_header(const std::string& path, std::string& bytes) {
   const auto byte = [&](size_t at) { return int64_t{static_cast<uint8_t>(bytes[at])}; };
@@ -81,6 +59,11 @@ Dims take_idx_header(const std::string& path, std::string& bytes) {
 }
 
 }  // namespace
+
+Record Dataset::read_view(int64_t index, const Framing& framing) const {
+  const Record record = read(index);
+  return resample(record, framing(record.sizes[1], record.sizes[2]));
+}
 
 std::unique_ptr<Dataset> open_idx(const std::string& images, const std::string& labels) {
   std::string pixels = read_unzipped(images);
@@ -116,27 +99,6 @@ std::unique_ptr<Dataset> open_cifar10(const std::string& path) {
     }
   }
   return std::make_unique<Packed>(path, Dims{3, 32, 32}, std::move(pixels), std::move(labels));
-}
-
-std::vector<ListedImage> read_image_list(const std::string& list) {
-  std::vector<ListedImage> images;
-  for (const auto& [number, text] : read_lines(list)) {
-    const size_t blank = text.find_last_of(" \t");
-    const char* end = text.data() + text.size();
-    int label = 0;
-    const auto parsed = std::from_chars(text.data() + (blank + 1), end, label);
-    require(blank != std::string::npos && parsed.ec == std::errc() && parsed.ptr == end,
-            "{}:{}: expected a path and then an integer label, but found \"{:.200}\"", list, number,
-            text);
-    images.push_back({text.substr(0, text.find_last_not_of(" \t", blank) + 1), label});
-  }
-  require(!images.empty(), "{} lists no images", list);
-  return images;
-}
-
-std::unique_ptr<Dataset> open_image_list(const std::string& list, const std::string& root,
-                                         const Decoding& decoding) {
-  return std::make_unique<ImageList>(read_image_list(list), root, decoding);
 }
 
 std::unique_ptr<Dataset> stand_in_images(const Dims& sizes) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -25,6 +26,14 @@ struct Record {
   }
 };
 
+// A region of an upright image, in its pixels, and the size that it is scaled to.
+struct View {
+  double top = 0, left = 0, height = 0, width = 0;
+  int64_t rows = 0, columns = 0;
+};
+// Chooses a view once the image's size is known.
+using Framing = std::function<View(int64_t height, int64_t width)>;
+
 // Never empty. Any number of threads may read at once.
 class Dataset {
  public:
@@ -32,8 +41,12 @@ class Dataset {
 
   virtual int64_t size() const = 0;
   virtual Record read(int64_t index) const = 0;
+  // Only a view of the record, which spares a JPEG most of its decoding.
+  virtual Record read_view(int64_t index, const Framing& framing) const;
   // Names a record in messages.
   virtual std::string describe(int64_t index) const = 0;
+  // By label. Empty if the data does not name its classes.
+  virtual std::vector<std::string> class_names() const { return {}; }
 };
 
 // How image files become records.
@@ -55,10 +68,23 @@ struct ListedImage {
   std::string path;
   int label = 0;
 };
-// Reads lines of a path, blanks and an integer label.
+// Reads lines of a path, blanks or a comma, and an integer label, below an optional header.
 std::vector<ListedImage> read_image_list(const std::string& list);
 std::unique_ptr<Dataset> open_image_list(const std::string& list, const std::string& root,
                                          const Decoding& decoding);
+
+std::unique_ptr<Dataset> open_images(std::vector<ListedImage> images, const Decoding& decoding,
+                                     std::vector<std::string> class_names = {});
+
+// The files below a folder that have an image's extension, sorted bytewise. Hidden files and
+// folders are left out.
+std::vector<std::string> find_images(const std::string& folder);
+// Whether this is a folder, and not a database.
+bool is_image_folder(const std::string& path);
+// A folder that holds a folder of images for each class. A label is its folder's place among
+// `class_names`, which by default are the folders' names, sorted bytewise.
+std::unique_ptr<Dataset> open_image_folder(const std::string& folder, const Decoding& decoding,
+                                           std::vector<std::string> class_names = {});
 
 // Random pixels with the labels 0 and 1, for timing a net whose data is elsewhere.
 std::unique_ptr<Dataset> stand_in_images(const Dims& sizes);

@@ -7,6 +7,7 @@
 
 #include "data/images.hpp"
 #include "data/require.hpp"
+#include "data/resample.hpp"
 
 namespace cortado::data {
 namespace {
@@ -39,7 +40,7 @@ class Writer {
 
 }  // namespace
 
-Record parse_datum(std::string_view bytes, const Decoding& decoding) {
+Record parse_datum(std::string_view bytes, const Decoding& decoding, const Framing& framing) {
   require(bytes.size() <= INT_MAX, "it is larger than 2 GiB");
   io::CodedInputStream in(reinterpret_cast<const uint8_t*>(bytes.data()),
                           static_cast<int>(bytes.size()));
@@ -65,7 +66,7 @@ Record parse_datum(std::string_view bytes, const Decoding& decoding) {
 
   Record record;
   if (numbers[kEncoded] != 0) {
-    record = decode_image(pixels, decoding);
+    record = decode_image(pixels, decoding, framing);
   } else {
     record.sizes = {numbers[kChannels], numbers[kHeight], numbers[kWidth]};
     record.pixels = pixels;
@@ -77,6 +78,7 @@ Record parse_datum(std::string_view bytes, const Decoding& decoding) {
     require(numbers[kChannels] > 0 && numbers[kHeight] > 0 && numbers[kWidth] > 0 &&
                 static_cast<size_t>(product(record.sizes)) == count,
             "it claims to be {} but holds {} values", to_string(record.sizes), count);
+    if (framing) record = resample(record, framing(record.sizes[1], record.sizes[2]));
   }
   record.label = numbers[kLabel];
   return record;

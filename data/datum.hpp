@@ -6,8 +6,9 @@
 
 namespace cortado::data {
 
-// The record's pixels may point into `bytes`.
-Record parse_datum(std::string_view bytes, const Decoding& decoding = {});
+// The record's pixels may point into `bytes`. With a framing, they are only the view's.
+Record parse_datum(std::string_view bytes, const Decoding& decoding = {},
+                   const Framing& framing = {});
 
 std::string raw_datum(const Record& record);
 // A Datum that holds an image file.

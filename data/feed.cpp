@@ -14,7 +14,7 @@ namespace cortado::data {
 namespace {
 
 // Each use of randomness has a stream of its own.
-enum Purpose : uint64_t { kOrder, kPlacement, kSkip };
+enum Purpose : uint64_t { kOrder, kPlacement, kSkip, kView, kAugment, kMixup };
 
 Tensor batch_of(Dims sizes, int64_t batch) {
   sizes[0] = batch;
@@ -34,6 +34,7 @@ class ArrayFeed : public Feed {
     for (const Array& array : arrays_) fields_.push_back(batch_of(array.sizes, batch));
   }
 
+  int64_t epoch_size() const override { return arrays_[0].sizes[0]; }
   void fill(uint64_t /*key*/, int64_t position,
             const std::vector<std::byte*>& rows) const override {
     copy_row(arrays_, position % arrays_[0].sizes[0], rows);
@@ -56,6 +57,7 @@ class Hdf5Feed : public Feed {
     require(total_rows_ > 0, "{} lists no HDF5 file with any rows", list);
   }
 
+  int64_t epoch_size() const override { return total_rows_; }
   void fill(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const override {
     const auto [file, row] = locate(key, position);
     copy_row(*contents(file), row, rows);
@@ -131,17 +133,24 @@ class Hdf5Feed : public Feed {
 
 ImageFeed::ImageFeed(std::unique_ptr<Dataset> dataset, const Sampling& sampling)
     : dataset_(std::move(dataset)), sampling_(sampling) {
-  const Record first = dataset_->read(0);
+  int64_t index = 0;
+  const Record first = read(index, 0);
+  const Augmentation& changes = sampling.augmentation;
+  require(first.type == DataType::u8 ||
+              !(changes.jitters() || changes.cutout > 0 || sampling.mixup > 0),
+          "colour jitter, cutout and mixup need images of bytes, but {} holds floats",
+          dataset_->describe(index));
   first_sizes_ = first.sizes;
   const int64_t batch = sampling.batch, crop = sampling.crop;
   const Dims whole = {batch, first.sizes[0], first.sizes[1], first.sizes[2]};
   require(crop <= std::min(whole[2], whole[3]) + 2 * sampling.pad,
-          "crop_size {} does not fit {}, which is {}", crop, dataset_->describe(0),
+          "crop_size {} does not fit {}, which is {}", crop, dataset_->describe(index),
           to_string(first.sizes));
   output_sizes_ = crop > 0 ? Dims{batch, whole[1], crop, crop} : whole;
   copies_crop_ = crop > 0 && sampling.pad == 0 && !sampling.whole_images;
   fields_ = {Tensor::packed(first.type, copies_crop_ ? output_sizes_ : whole),
              Tensor::packed(DataType::i32, {batch, 3}), Tensor::packed(DataType::f32, {batch})};
+  if (sampling.mix_field) fields_.push_back(Tensor::packed(DataType::f32, {batch, 2}));
 }
 
 int64_t ImageFeed::record_index(uint64_t key, int64_t position) const {
@@ -149,16 +158,41 @@ int64_t ImageFeed::record_index(uint64_t key, int64_t position) const {
   return record_at(position, dataset_->size(), sampling_.shuffle, mix(key, kOrder));
 }
 
-void ImageFeed::fill(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const {
-  const int64_t index = record_index(key, position);
-  const Record record = dataset_->read(index);
+Record ImageFeed::read(int64_t& index, uint64_t dice) const {
+  constexpr int64_t kMostInARow = 1000;
+  const Sampling& s = sampling_;
+  const Framing framing = [&](int64_t height, int64_t width) {
+    return s.min_area > 0 ? random_region(dice, height, width, s.min_area, s.crop)
+                          : resized_crop(dice, height, width, s.resize, s.crop, s.random_crop);
+  };
+  for (int64_t failures = 1;; ++failures, index = (index + 1) % dataset_->size()) {
+    try {
+      return resamples() ? dataset_->read_view(index, framing) : dataset_->read(index);
+    } catch (const Error& error) {
+      if (!s.on_damage) throw;
+      require(failures < std::min(kMostInARow, dataset_->size()),
+              "{} records in a row cannot be read, the last being {}", failures, error.what());
+      const std::lock_guard lock(mutex_);
+      if (damaged_.insert(index).second) {
+        s.on_damage(fmt::format("{}; skipped it ({} of {} so far)", error.what(), damaged_.size(),
+                                dataset_->size()));
+      }
+    }
+  }
+}
+
+int ImageFeed::prepare(uint64_t key, int64_t position, std::byte* pixels,
+                       int32_t* placement) const {
+  int64_t index = record_index(key, position);
+  const Record record = read(index, mix(mix(key, kView), position));
   const int64_t channels = record.sizes[0], height = record.sizes[1], width = record.sizes[2];
   const int64_t crop = sampling_.crop;
   const bool fits = copies_crop_ ? channels == first_sizes_[0] && std::min(height, width) >= crop
                                  : record.sizes == first_sizes_;
   if (!fits || record.type != fields_[kImages].type) {
     fail(
-        "{} is {} {}, but the first record is {} {}{}; resize the images, or set force_color for "
+        "{} is {} {}, but the first record is {} {}{}; set resize and crop_size, or force_color "
+        "for "
         "a mix of grey and colour",
         dataset_->describe(index), to_string(record.type), to_string(record.sizes),
         to_string(fields_[kImages].type), to_string(first_sizes_),
@@ -171,11 +205,13 @@ void ImageFeed::fill(uint64_t key, int64_t position, const std::vector<std::byte
     const auto random = static_cast<int64_t>(mix(dice, axis) % (slack + 1));
     return static_cast<int32_t>((sampling_.random_crop ? random : slack / 2) - sampling_.pad);
   };
-  int32_t placement[3] = {start(1), start(2), sampling_.mirror && mix(dice, 0) % 2 == 1};
+  placement[0] = start(1);
+  placement[1] = start(2);
+  placement[2] = sampling_.mirror && mix(dice, 0) % 2 == 1;
 
   const size_t element = size_of(record.type);
   if (copies_crop_) {
-    std::byte* to = rows[kImages];
+    std::byte* to = pixels;
     for (int64_t c = 0; c < channels; ++c) {
       for (int64_t i = 0; i < crop; ++i, to += crop * element) {
         const int64_t from = (c * height + placement[0] + i) * width + placement[1];
@@ -184,11 +220,46 @@ void ImageFeed::fill(uint64_t key, int64_t position, const std::vector<std::byte
     }
     placement[0] = placement[1] = 0;
   } else {
-    std::memcpy(rows[kImages], record.pixels.data(), channels * height * width * element);
+    std::memcpy(pixels, record.pixels.data(), channels * height * width * element);
   }
+
+  const Dims sizes = copies_crop_ ? Dims{channels, crop, crop} : record.sizes;
+  if (sampling_.swap_red_blue && channels == 3) {
+    const size_t plane = sizes[1] * sizes[2] * element;
+    std::swap_ranges(pixels, pixels + plane, pixels + 2 * plane);
+  }
+  augment(sampling_.augmentation, mix(mix(key, kAugment), position), sizes,
+          reinterpret_cast<uint8_t*>(pixels));
+  return record.label;
+}
+
+// The partner is the next sample of the same batch, so its label gets checked as its own.
+void ImageFeed::mix_in(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const {
+  float row[2] = {0, 0};
+  if (sampling_.mixup > 0) {
+    const int64_t batch = sampling_.batch;
+    const int64_t partner = position / batch * batch + (position + 1) % batch;
+    std::vector<std::byte> other(fields_[kImages].bytes() / batch);
+    int32_t placement[3];
+    row[0] = static_cast<float>(prepare(key, partner, other.data(), placement));
+    const auto share =
+        static_cast<float>(mixup_share(mix(mix(key, kMixup), position), sampling_.mixup));
+    row[1] = share;
+    auto* to = reinterpret_cast<uint8_t*>(rows[kImages]);
+    const auto* from = reinterpret_cast<const uint8_t*>(other.data());
+    for (size_t i = 0, count = other.size(); i < count; ++i) {
+      to[i] = static_cast<uint8_t>(std::max(0.0F, to[i] + 0.5F + share * (from[i] - to[i])));
+    }
+  }
+  std::memcpy(rows[kMixes], row, sizeof(row));
+}
+
+void ImageFeed::fill(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const {
+  int32_t placement[3];
+  const auto label = static_cast<float>(prepare(key, position, rows[kImages], placement));
   std::memcpy(rows[kPlacements], placement, sizeof(placement));
-  const auto label = static_cast<float>(record.label);
   std::memcpy(rows[kLabels], &label, sizeof(label));
+  if (sampling_.mix_field) mix_in(key, position, rows);
 }
 
 std::string ImageFeed::describe(uint64_t key, int64_t position) const {

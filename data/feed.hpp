@@ -4,10 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "data/array.hpp"
+#include "data/augment.hpp"
 #include "data/dataset.hpp"
 
 namespace cortado::data {
@@ -20,6 +23,10 @@ class Feed {
   // The packed tensors of one batch. Axis 0 of each counts samples.
   const std::vector<Tensor>& fields() const { return fields_; }
   int64_t batch_size() const { return fields_.front().sizes.front(); }
+  // The samples in one pass over the data, or 0 if there is no such number.
+  virtual int64_t epoch_size() const { return 0; }
+  // By label. Empty if the data does not name its classes.
+  virtual std::vector<std::string> class_names() const { return {}; }
 
   // Writes one sample; `rows` holds the address of its place in each field.
   virtual void fill(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const = 0;
@@ -41,29 +48,49 @@ struct Sampling {
   // The device needs whole images, to line a mean image up with them. Otherwise only the crop is
   // copied, and images may differ in size.
   bool whole_images = false;
+  // These two need a crop, and exclude `pad` and `whole_images`. The second comes first.
+  int64_t resize = 0;          // the shorter side is scaled to this before the crop
+  double min_area = 0;         // above 0, a random region is scaled to the crop
+  bool swap_red_blue = false;  // before the augmentation
+  Augmentation augmentation;
+  bool mix_field = false;  // adds the field kMixes
+  double mixup = 0;        // needs that field
+  // If set, a record that cannot be read gives way to the next, and this hears of it once.
+  std::function<void(const std::string& message)> on_damage;
 };
 
 // Batches for ImageTransform.
 class ImageFeed : public Feed {
  public:
-  enum Field { kImages, kPlacements, kLabels };
+  // A row of kMixes holds the label of the image that was blended in, and its share.
+  enum Field { kImages, kPlacements, kLabels, kMixes };
 
   ImageFeed(std::unique_ptr<Dataset> dataset, const Sampling& sampling);
 
   // The sizes of a batch after cropping.
   const Dims& output_sizes() const { return output_sizes_; }
+  int64_t epoch_size() const override { return dataset_->size(); }
+  std::vector<std::string> class_names() const override { return dataset_->class_names(); }
 
   void fill(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const override;
   std::string describe(uint64_t key, int64_t position) const override;
 
  private:
   int64_t record_index(uint64_t key, int64_t position) const;
+  bool resamples() const { return sampling_.resize > 0 || sampling_.min_area > 0; }
+  // Moves `index` on past damaged records, if those are skipped.
+  Record read(int64_t& index, uint64_t dice) const;
+  // Writes one sample's pixels and placement, and returns its label.
+  int prepare(uint64_t key, int64_t position, std::byte* pixels, int32_t* placement) const;
+  void mix_in(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const;
 
   std::unique_ptr<Dataset> dataset_;
   Sampling sampling_;
   Dims first_sizes_;
   Dims output_sizes_;
   bool copies_crop_ = false;
+  mutable std::mutex mutex_;
+  mutable std::set<int64_t> damaged_;
 };
 
 // The rows of arrays that have equally many, in order: a field an array.

@@ -91,6 +91,18 @@ std::string read_text(const std::string& path, size_t limit) {
   return text;
 }
 
+uint32_t file_checksum(const std::string& path) {
+  const File file(std::fopen(path.c_str(), "rb"), std::fclose);
+  check_system(file != nullptr, "read", path);
+  std::vector<Bytef> chunk(kChunk);
+  uLong checksum = 0;
+  while (const size_t count = std::fread(chunk.data(), 1, kChunk, file.get())) {
+    checksum = crc32_z(checksum, chunk.data(), count);
+  }
+  check_system(std::ferror(file.get()) == 0, "read", path);
+  return static_cast<uint32_t>(checksum);
+}
+
 std::vector<Line> read_lines(const std::string& path) {
   const std::string text = read_text(path);
   std::vector<Line> lines;

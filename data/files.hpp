@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -17,6 +18,9 @@ std::string read_file(const std::string& path, size_t limit = size_t{2} << 30);
 std::string read_unzipped(const std::string& path);
 // Text with any byte-order mark removed and every line end turned into "\n".
 std::string read_text(const std::string& path, size_t limit = size_t{2} << 30);
+
+// The CRC-32 of the file's bytes.
+uint32_t file_checksum(const std::string& path);
 
 struct Line {
   int number = 0;

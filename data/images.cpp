@@ -11,8 +11,10 @@
 #include <climits>
 #include <cmath>
 #include <csetjmp>
+#include <optional>
 
 #include "data/require.hpp"
+#include "data/resample.hpp"
 
 namespace cortado::data {
 namespace {
@@ -24,6 +26,7 @@ struct Bitmap {
   int channels = 0;
   int orientation = 1;  // EXIF's
   std::vector<uint8_t> pixels;
+  std::optional<View> view;  // if a framing was applied while decoding: in these pixels, upright
 };
 
 void require_size(int64_t height, int64_t width) {
@@ -69,7 +72,38 @@ void on_jpeg_message(j_common_ptr jpeg, int /*level*/) {
   if (code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER) on_jpeg_error(jpeg);
 }
 
-void decode_jpeg(std::string_view file, int channels, Bitmap& bitmap) {
+// Chooses the view, and the smallest scale that needs no enlarging afterwards.
+View scale_for_view(jpeg_decompress_struct& jpeg, bool transposed, const Framing& framing) {
+  View view = transposed ? framing(jpeg.image_width, jpeg.image_height)
+                         : framing(jpeg.image_height, jpeg.image_width);
+  jpeg.scale_num = jpeg.scale_denom = 1;
+  while (jpeg.scale_denom < 8 && view.height >= 2.0 * view.rows &&
+         view.width >= 2.0 * view.columns) {
+    jpeg.scale_denom *= 2;
+    for (double* length : {&view.top, &view.left, &view.height, &view.width}) *length /= 2;
+  }
+  return view;
+}
+
+// Narrows decoding to the view and the margin that the filters read, and moves the view to match.
+// Returns the number of rows to read.
+int64_t crop_to_view(jpeg_decompress_struct& jpeg, View& view) {
+  const auto span = [](double start, double length, int64_t outputs, double size) {
+    const double margin = length / outputs + 3;
+    const auto first = static_cast<JDIMENSION>(std::max(0.0, start - margin));
+    const auto end = static_cast<JDIMENSION>(std::min(size, std::ceil(start + length + margin)));
+    return std::pair(first, end - first);
+  };
+  auto [left, columns] = span(view.left, view.width, view.columns, jpeg.output_width);
+  const auto [top, rows] = span(view.top, view.height, view.rows, jpeg.output_height);
+  jpeg_crop_scanline(&jpeg, &left, &columns);  // moves `left` back to a block's edge
+  jpeg_skip_scanlines(&jpeg, top);
+  view.left -= left;
+  view.top -= top;
+  return rows;
+}
+
+void decode_jpeg(std::string_view file, int channels, const Framing& framing, Bitmap& bitmap) {
   JpegErrors errors;
   jpeg_decompress_struct jpeg{};
   jpeg.err = jpeg_std_error(&errors);
@@ -89,15 +123,18 @@ void decode_jpeg(std::string_view file, int channels, Bitmap& bitmap) {
     if (tag >= 1 && tag <= 8) bitmap.orientation = tag;
   }
   if (channels == 1 && jpeg.jpeg_color_space == JCS_YCbCr) jpeg.out_color_space = JCS_GRAYSCALE;
+  if (framing) bitmap.view = scale_for_view(jpeg, bitmap.orientation >= 5, framing);
   jpeg_start_decompress(&jpeg);
-  bitmap.height = jpeg.output_height;
+  // A file that lacks its end marker may be cut short, which only reading all of it can tell.
+  const bool crops = bitmap.view && bitmap.orientation == 1 && file.ends_with("\xff\xd9");
+  bitmap.height = crops ? crop_to_view(jpeg, *bitmap.view) : jpeg.output_height;
   bitmap.width = jpeg.output_width;
   bitmap.channels = jpeg.output_components;
   require(bitmap.channels != 2 && bitmap.channels <= 4, "the JPEG has {} channels",
           bitmap.channels);
   bitmap.pixels.resize(bitmap.height * bitmap.width * bitmap.channels);
-  while (jpeg.output_scanline < jpeg.output_height) {
-    JSAMPROW row = &bitmap.pixels[jpeg.output_scanline * bitmap.width * bitmap.channels];
+  for (int64_t i = 0; i < bitmap.height; ++i) {
+    JSAMPROW row = &bitmap.pixels[i * bitmap.width * bitmap.channels];
     jpeg_read_scanlines(&jpeg, &row, 1);
   }
 }
@@ -204,17 +241,27 @@ Record resized(const Record& image, int64_t height, int64_t width) {
 
 }  // namespace
 
-Record decode_image(std::string_view file, const Decoding& decoding) {
+Record decode_image(std::string_view file, const Decoding& decoding, const Framing& framing) {
+  const bool resize = decoding.height > 0 && decoding.width > 0;
   Bitmap bitmap;
   if (file.starts_with("\xff\xd8")) {
-    decode_jpeg(file, decoding.channels, bitmap);
+    decode_jpeg(file, decoding.channels, resize ? Framing() : framing, bitmap);
   } else {
     decode_other(file, bitmap);
   }
-  const Record record =
-      to_planes(bitmap, decoding.channels != 0 ? decoding.channels : std::min(bitmap.channels, 3));
-  const bool resize = decoding.height > 0 && decoding.width > 0;
-  return resize ? resized(record, decoding.height, decoding.width) : record;
+  const int channels = decoding.channels != 0 ? decoding.channels : std::min(bitmap.channels, 3);
+  if (bitmap.view && bitmap.orientation == 1 && bitmap.channels == channels) {
+    Record record{.sizes = {channels, bitmap.view->rows, bitmap.view->columns}};
+    std::string planes(product(record.sizes), '\0');
+    resample(bitmap.pixels.data(), bitmap.height, bitmap.width, channels, *bitmap.view,
+             reinterpret_cast<uint8_t*>(planes.data()));
+    record.own(std::move(planes));
+    return record;
+  }
+  Record record = to_planes(bitmap, channels);
+  if (resize) record = resized(record, decoding.height, decoding.width);
+  if (!framing) return record;
+  return resample(record, bitmap.view ? *bitmap.view : framing(record.sizes[1], record.sizes[2]));
 }
 
 std::string encode_image(const Record& record, const std::string& format) {

@@ -1,6 +1,7 @@
 #include "data/prefetcher.hpp"
 
 #include <algorithm>
+#include <chrono>
 
 namespace cortado::data {
 namespace {
@@ -115,7 +116,10 @@ void Prefetcher::load(uint64_t key, int64_t batch, void* to, Stream& stream) {
       slot_of(oldest_batch_++).unfilled = feed_->batch_size();
       work_changed_.notify_all();
     }
+    const auto began = std::chrono::steady_clock::now();
     batch_filled_.wait(lock, [&] { return slot.unfilled == 0; });
+    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began;
+    seconds_waited_ += waited.count();
     if (slot.error) std::rethrow_exception(slot.error);
     ++next_batch_;
   }

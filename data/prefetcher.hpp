@@ -30,6 +30,8 @@ class Prefetcher {
   // Queues the copy of this batch to `to`, laid out by batch_offsets(). Any batch may be asked for,
   // but the one after the last is the one that is ready. Throws what filling it threw.
   void load(uint64_t key, int64_t batch, void* to, Stream& stream);
+  // How long load() has waited for the threads so far.
+  double seconds_waited() const { return seconds_waited_; }
 
  private:
   struct Slot {
@@ -52,6 +54,7 @@ class Prefetcher {
   Event copied_;    // the last batch has left its pinned buffer
   Event consumed_;  // it has left the staging buffer too
   std::vector<std::thread> threads_;
+  double seconds_waited_ = 0;
 
   std::mutex mutex_;  // guards what follows, and the slots' counts and errors
   std::condition_variable work_changed_;

@@ -69,6 +69,8 @@ class Forward : public LayerCalls {
   bool training() const;
   // Missing data should be replaced by something of the right shape.
   bool wants_stand_ins() const;
+  // The net's class_name entries.
+  std::vector<std::string> class_names() const;
   // Logs a warning with the layer's name and line, once.
   void warn(const std::string& message);
 

@@ -57,6 +57,11 @@ bool Forward::training() const {
 
 bool Forward::wants_stand_ins() const { return recorder_.net.runtime().options().stand_ins; }
 
+std::vector<std::string> Forward::class_names() const {
+  const auto& names = recorder_.net.config().class_name();
+  return {names.begin(), names.end()};
+}
+
 void Forward::warn(const std::string& message) {
   const std::string line = place_of(config()) + ": " + message;
   if (recorder_.net.warnings_.insert(line).second) log_warning(line);
@@ -122,7 +127,11 @@ std::vector<Tensor> Forward::feed(const std::function<std::shared_ptr<data::Feed
     if (runtime.options().device.is_cuda()) runtime.reserve(state.batch->bytes());  // staging
   }
   recorder_.pass.program->use(state.batch);
-  return state.fields;
+  std::vector<Tensor> fields = state.fields;
+  if (const int64_t samples = recorder_.options.samples; samples > 0) {
+    for (Tensor& field : fields) field = field.slice(0, 0, samples);
+  }
+  return fields;
 }
 
 Tensor Forward::indices(int i, const Dims& sizes, int64_t count, std::optional<int64_t> ignore) {
@@ -134,14 +143,14 @@ Tensor Forward::indices(int i, const Dims& sizes, int64_t count, std::optional<i
   if (values.type != DataType::f32) values = compute(values, values, DataType::f32);
 
   const auto explain = [&net = recorder_.net, place = place_of(config()), name, count,
-                        feed_layer = source.feed_layer,
+                        feed_layer = source.feed_layer, samples = recorder_.options.samples,
                         total = values.count()](int64_t pass, int64_t index, float value) {
     std::string where = fmt::format("at position {} of batch {}", index, pass);
     if (feed_layer >= 0) {
       const Net::LayerState& layer = net.layers()[feed_layer];
       const int64_t batch = layer.feed->batch_size();
-      where =
-          "for " + layer.feed->describe(net.feed_key(layer), pass * batch + index * batch / total);
+      const int64_t sample = index * (samples > 0 ? samples : batch) / total;
+      where = "for " + layer.feed->describe(net.feed_key(layer), pass * batch + sample);
     }
     return fmt::format(
         "{}: \"{}\" is {:g} {}, but must be from 0 to {}; correct the data, or the number of "

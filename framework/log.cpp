@@ -1,5 +1,6 @@
 #include "framework/log.hpp"
 
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <ctime>
+#include <mutex>
 
 namespace cortado::framework {
 namespace {
@@ -19,6 +21,10 @@ std::atomic<Severity> least_logged = [] {
 }();
 
 std::atomic<FILE*> log_file = nullptr;
+
+std::mutex status_mutex;
+std::string status_line;
+constexpr const char* kEraseLine = "\r\033[K";
 
 void write_line(Severity severity, const std::string& message, const std::source_location& caller) {
   if (severity < least_logged) return;
@@ -32,7 +38,8 @@ void write_line(Severity severity, const std::string& message, const std::source
                   severity == Severity::info ? 'I' : 'W', local.tm_mon + 1, local.tm_mday,
                   local.tm_hour, local.tm_min, local.tm_sec, now.tv_nsec / 1000, getpid(),
                   path.substr(path.rfind('/') + 1), caller.line(), message);
-  std::fputs(line.c_str(), stderr);
+  const std::lock_guard lock(status_mutex);
+  std::fputs((status_line.empty() ? line : kEraseLine + line + status_line).c_str(), stderr);
   if (FILE* file = log_file) {
     std::fputs(line.c_str(), file);
     std::fflush(file);
@@ -50,6 +57,22 @@ void log_warning(const std::string& message, std::source_location caller) {
 }
 
 Severity set_log_level(Severity level) { return least_logged.exchange(level); }
+
+bool log_is_interactive() {
+  const char* terminal = std::getenv("TERM");
+  return least_logged == Severity::info && isatty(STDERR_FILENO) != 0 &&
+         (terminal == nullptr || std::strcmp(terminal, "dumb") != 0);
+}
+
+void set_status_line(const std::string& text) {
+  const std::lock_guard lock(status_mutex);
+  if (text.empty() && status_line.empty()) return;
+  // A line that wraps could not be erased.
+  winsize window{};
+  const bool known = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0;
+  status_line = text.substr(0, known ? window.ws_col - 1 : 79);
+  std::fputs((kEraseLine + status_line).c_str(), stderr);
+}
 
 void copy_log_to(const std::string& folder) {
   const std::string name = fmt::format("cortado.log.INFO.{}.{}", std::time(nullptr), getpid());

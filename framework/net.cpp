@@ -33,6 +33,26 @@ Net::~Net() {
   }
 }
 
+const data::Feed* Net::feed() const {
+  for (const LayerState& layer : layers_) {
+    if (layer.feed) return layer.feed.get();
+  }
+  return nullptr;
+}
+
+std::vector<std::string> Net::class_names() const {
+  if (config_.class_name().empty() && feed() != nullptr) return feed()->class_names();
+  return {config_.class_name().begin(), config_.class_name().end()};
+}
+
+double Net::seconds_waited() const {
+  double seconds = 0;
+  for (const LayerState& layer : layers_) {
+    if (layer.prefetcher) seconds += layer.prefetcher->seconds_waited();
+  }
+  return seconds;
+}
+
 std::vector<Parameter> Net::distinct_parameters() const {
   std::vector<Parameter> distinct;
   std::set<const ParameterRecord*> seen;

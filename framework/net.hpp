@@ -21,6 +21,8 @@ struct PassOptions {
   Tensor loss_scale;  // optional: one f32 that multiplies every gradient
   // Blobs whose values, and gradients, are wanted besides the outputs.
   std::set<std::string> blobs;
+  // Above 0, only this many samples of each batch are used: for the end of a data set.
+  int64_t samples = 0;
 };
 
 // A top that no layer reads.
@@ -63,6 +65,12 @@ class Net {
   const proto::NetParameter& config() const { return config_; }
   const std::vector<LayerState>& layers() const { return layers_; }
   Runtime& runtime() const { return *runtime_; }
+  // The first layer's feed, or null if no layer has one.
+  const data::Feed* feed() const;
+  // By label: the config's, or else the data's. Empty if neither names them.
+  std::vector<std::string> class_names() const;
+  // How long load() has waited for data so far.
+  double seconds_waited() const;
   // Each distinct parameter once, in the order of Caffe's solver states.
   std::vector<Parameter> distinct_parameters() const;
 

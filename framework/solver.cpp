@@ -1,12 +1,12 @@
 #include "framework/solver.hpp"
 
 #include <climits>
-#include <filesystem>
 
 #include "data/files.hpp"
 #include "data/hdf5.hpp"
 #include "framework/learning_rate.hpp"
 #include "framework/log.hpp"
+#include "framework/progress.hpp"
 #include "framework/solver_state.hpp"
 #include "framework/spelling.hpp"
 
@@ -17,16 +17,6 @@ namespace {
 constexpr int kPollInterval = 16;
 
 bool is_due(int64_t iteration, int interval) { return interval > 0 && iteration % interval == 0; }
-
-// The values of all outputs, one after another.
-std::vector<double> output_values(const Pass& pass, Stream& stream) {
-  std::vector<double> values;
-  for (const Output& output : pass.outputs) {
-    const Array array = pass.results->read(stream, pass.blobs.at(output.name));
-    values.insert(values.end(), array.values.begin(), array.values.end());
-  }
-  return values;
-}
 
 // Returns the values by name, each behind `prefix`.
 Solver::Metrics log_outputs(const char* net, const std::string& prefix, const Pass& pass,
@@ -60,12 +50,56 @@ Solver::Solver(SolverConfig config, const RunOptions& options)
           Buffer::pinned(runtime_->stream().device(),
                          sizeof(float) * settings_.average_loss() * settings_.iter_size())),
       net_(std::make_unique<Net>(config_.train_net, runtime_)) {
-  for (const proto::NetParameter& net : config_.test_nets) {
-    test_nets_.push_back(std::make_unique<Net>(net, runtime_));
-    test_passes_.push_back(test_nets_.back()->record({}));
+  count_epochs();
+  const std::vector<std::string> classes = net_->class_names();
+  if (!classes.empty()) log_info(fmt::format("{} classes: {}", classes.size(), join(classes, 10)));
+  for (int i = 0; i < std::ssize(config_.test_nets); ++i) {
+    // One map from folders to labels, even if the test data lacks a class.
+    proto::NetParameter& test = config_.test_nets[i];
+    if (test.class_name().empty()) test.mutable_class_name()->Add(classes.begin(), classes.end());
+    Net& net = *test_nets_.emplace_back(std::make_unique<Net>(test, runtime_));
+    if (settings_.test_iter(i) == 0) {
+      whole_sets_.try_emplace(i, net);
+      continue;
+    }
+    test_passes_[i] = net.record({});
+    const int64_t size = net.feed() ? net.feed()->epoch_size() : 0;
+    if (size > 0 && settings_.test_iter(i) * net.feed()->batch_size() % size != 0) {
+      log_warning(fmt::format(
+          "{}: a test reads {} samples, but there are {}; test_iter: 0 would score each once",
+          config_.origin("test_iter"), settings_.test_iter(i) * net.feed()->batch_size(), size));
+    }
   }
   trainer_ = std::make_unique<Trainer>(*net_, settings_);
   if (settings_.snapshot() > 0 || settings_.snapshot_after_train()) check_snapshots_possible();
+}
+
+// Rewrites the settings that count epochs as those that count iterations.
+void Solver::count_epochs() {
+  proto::SolverParameter& s = config_.settings;
+  const auto iterations = [&](const char* field, int64_t epochs) {
+    const data::Feed* feed = net_->feed();
+    require(feed != nullptr && feed->epoch_size() > 0,
+            "{}: {} needs a net that reads a data set; count iterations instead",
+            config_.origin(field), field);
+    const int64_t samples = feed->batch_size() * s.iter_size();
+    const int64_t per_epoch = (feed->epoch_size() + samples - 1) / samples;
+    require(epochs <= INT_MAX / per_epoch, "{}: {} epochs of {} iterations pass the limit of {}",
+            config_.origin(field), epochs, per_epoch, INT_MAX);
+    return static_cast<int>(epochs * per_epoch);
+  };
+  if (s.epochs() > 0) {
+    s.set_max_iter(iterations("epochs", s.epochs()));
+    log_info(fmt::format("{} epochs of {} samples are {} iterations", s.epochs(),
+                         net_->feed()->epoch_size(), s.max_iter()));
+  }
+  if (s.warmup_epochs() > 0) s.set_warmup_iter(iterations("warmup_epochs", s.warmup_epochs()));
+  if (s.test_epochs() > 0) s.set_test_interval(iterations("test_epochs", s.test_epochs()));
+  if (s.snapshot_epochs() > 0) s.set_snapshot(iterations("snapshot_epochs", s.snapshot_epochs()));
+  if (s.step_epochs().empty()) return;
+  s.clear_stepvalue();
+  for (const uint32_t epochs : s.step_epochs()) s.add_stepvalue(iterations("step_epochs", epochs));
+  s.set_stepsize(s.stepvalue(0));
 }
 
 WeightFormat Solver::format() const {
@@ -132,13 +166,19 @@ void Solver::step(int64_t iterations) {
   stopping_ = false;
   first_iteration_ = displayed_iteration_ = iteration_;
   displayed_at_ = Clock::now();
-  for (const int64_t end = iteration_ + iterations; iteration_ < end && !stopping_;) {
+  const int64_t end = iteration_ + iterations;
+  Progress progress("Training", iteration_, end,
+                    batch_size(config_.train_net) * settings_.iter_size());
+  while (iteration_ < end && !stopping_) {
     if (is_due(iteration_, settings_.test_interval()) &&
         (iteration_ > 0 || settings_.test_initialization())) {
       test_all();
     }
     if (!stopping_) iterate();
+    progress.update(iteration_, displayed_loss_);
+    progress.watch_data(*net_);
   }
+  finish_snapshot();
   runtime_->check_status();
 }
 
@@ -157,14 +197,18 @@ void Solver::iterate() {
     runtime_->poll_status();
   }
   ++iteration_;
-  if (is_due(iteration_, settings_.snapshot())) snapshot();
+  if (is_due(iteration_, settings_.snapshot())) begin_snapshot();
+  if (writing_.valid() && writing_.wait_for(Clock::duration::zero()) == std::future_status::ready) {
+    finish_snapshot();
+  }
   poll_action();
 }
 
 void Solver::poll_action() {
   const Action action = action_source_ ? action_source_() : Action::none;
-  if (action == Action::snapshot && snapshot_iteration_ != iteration_) snapshot();
-  if (action == Action::stop) stopping_ = true;
+  const bool saves = action == Action::snapshot || action == Action::snapshot_and_stop;
+  if (saves && snapshot_iteration_ != iteration_) snapshot();
+  if (action == Action::stop || action == Action::snapshot_and_stop) stopping_ = true;
 }
 
 void Solver::queue_loss_copy(int pass) {
@@ -195,6 +239,7 @@ void Solver::display(float rate) {
   const double speed = (iteration_ - displayed_iteration_) / seconds;
   log_info(fmt::format("Iteration {} ({:g} iter/s, {:g}s/{} iters), loss = {:g}", iteration_, speed,
                        seconds, settings_.display(), loss));
+  displayed_loss_ = loss;
   displayed_at_ = now;
   displayed_iteration_ = iteration_;
   Metrics metrics = log_outputs("Train", "train/", trainer_->pass(),
@@ -209,39 +254,61 @@ void Solver::test_all() {
   for (int i = 0; i < std::ssize(test_nets_) && !stopping_; ++i) test(i);
 }
 
-std::vector<double> Solver::test(int index) {
-  runtime_->check_status();
-  log_info(fmt::format("Iteration {}, Testing net (#{})", iteration_, index));
+std::optional<WholeSet::Means> Solver::test_batches(int index) {
   Pass& pass = test_passes_.at(index);
   const int batches = settings_.test_iter(index);
   // As in Caffe, each test reads on from where the one before it stopped.
   const int64_t earlier_tests = std::max<int64_t>(
       0, iteration_ / settings_.test_interval() - (settings_.test_initialization() ? 0 : 1));
-  std::vector<double> means;
-  double loss = 0;
+  WholeSet::Means means;
   for (int i = 0; i < batches; ++i) {
     poll_action();
-    if (stopping_) {
-      log_info("Test interrupted.");
-      return {};
-    }
+    if (stopping_) return std::nullopt;
     test_nets_[index]->load(pass, {.pass = earlier_tests * batches + i});
     runtime_->run(*pass.program);
     const std::vector<double> values = output_values(pass, runtime_->stream());
-    means.resize(values.size());
-    for (size_t j = 0; j < values.size(); ++j) means[j] += values[j] / batches;
+    means.outputs.resize(values.size());
+    for (size_t j = 0; j < values.size(); ++j) means.outputs[j] += values[j] / batches;
     if (settings_.test_compute_loss()) {
-      loss += pass.results->read(runtime_->stream(), pass.loss).values[0];
+      means.loss += double{pass.results->read(runtime_->stream(), pass.loss).values[0]} / batches;
     }
   }
   runtime_->check_status();
-  if (settings_.test_compute_loss()) log_info(fmt::format("Test loss: {:g}", loss / batches));
-  const std::string prefix = index == 0 ? "test/" : fmt::format("test{}/", index);
-  metrics_sink_(iteration_, log_outputs("Test", prefix, pass, means));
   return means;
 }
 
+std::vector<double> Solver::test(int index) {
+  runtime_->check_status();
+  log_info(fmt::format("Iteration {}, Testing net (#{})", iteration_, index));
+  const auto go_on = [&](const Pass& /*pass*/, int64_t /*first*/, int64_t /*samples*/) {
+    poll_action();
+    return !stopping_;
+  };
+  const bool whole = whole_sets_.contains(index);
+  const auto means = whole ? whole_sets_.at(index).score(go_on) : test_batches(index);
+  if (!means) {
+    log_info("Test interrupted.");
+    return {};
+  }
+  if (settings_.test_compute_loss()) log_info(fmt::format("Test loss: {:g}", means->loss));
+  const std::string prefix = index == 0 ? "test/" : fmt::format("test{}/", index);
+  const Pass& pass = whole ? whole_sets_.at(index).pass() : test_passes_.at(index);
+  metrics_sink_(iteration_, log_outputs("Test", prefix, pass, means->outputs));
+  return means->outputs;
+}
+
 std::string Solver::snapshot() {
+  std::string path = begin_snapshot();
+  finish_snapshot();
+  return path;
+}
+
+void Solver::finish_snapshot() {
+  if (writing_.valid()) writing_.get();
+}
+
+std::string Solver::begin_snapshot() {
+  finish_snapshot();
   runtime_->prepare();
   runtime_->check_status();
   const bool hdf5 = format() == WeightFormat::hdf5;
@@ -256,7 +323,8 @@ std::string Solver::snapshot() {
                     .seed = runtime_->options().seed,
                     .loss_scaling = trainer_->loss_scaling()};
   log_info(fmt::format("Snapshotting to {} file {}", kind, state.weights_path));
-  save_weights(*net_, state.weights_path, format(), settings_.snapshot_diff());
+  const auto write_weights =
+      capture_weights(*net_, state.weights_path, format(), settings_.snapshot_diff());
 
   for (const auto& history : trainer_->histories()) {
     for (const Parameter& parameter : net_->distinct_parameters()) {
@@ -269,7 +337,11 @@ std::string Solver::snapshot() {
   }
   std::string path = path_of("solverstate");
   log_info(fmt::format("Snapshotting solver state to {} file {}", kind, path));
-  write_solver_state(state, path, format());
+  writing_ = std::async(std::launch::async,
+                        [write_weights, saved = std::move(state), path, as = format()] {
+                          write_weights();
+                          write_solver_state(saved, path, as);
+                        });
   snapshot_iteration_ = iteration_;
   return path;
 }
@@ -286,11 +358,13 @@ void Solver::restore(const std::string& path) {
   if (state.seed) runtime_->set_seed(*state.seed);
   runtime_->prepare();
 
-  // The state holds the path as it was written. A pair that was moved together is found too, and
-  // comes first, since a later run may have reused the old path.
-  const std::filesystem::path beside = std::filesystem::path(path).replace_filename(
-      std::filesystem::path(state.weights_path).filename());
-  const std::string weights = data::path_exists(beside) ? beside.string() : state.weights_path;
+  const std::string weights = weights_of(state, path);
+  const std::vector<std::string> classes = read_class_names(weights), now = net_->class_names();
+  require(
+      classes.empty() || now.empty() || classes == now,
+      "{} was trained on the classes {}, but now they are {}; restore the folders, or fine-tune "
+      "with -weights",
+      weights, join(classes, 10), join(now, 10));
   const LoadReport report =
       within(path, [&] { return framework::load_weights({net_.get()}, {weights}); });
   require(report.fresh.empty(), "{} lacks the layers {}; it is cut short, or from another net",

@@ -3,16 +3,18 @@
 
 #include <chrono>
 #include <functional>
+#include <future>
 
 #include "framework/config/solver_config.hpp"
 #include "framework/trainer.hpp"
 #include "framework/weights.hpp"
+#include "framework/whole_set.hpp"
 
 namespace cortado::framework {
 
 class Solver {
  public:
-  enum class Action { none, snapshot, stop };
+  enum class Action { none, snapshot, stop, snapshot_and_stop };
   // Numbers by name: "loss", "rate" and "iterations_per_second", and each output's values under
   // "train/", "test/", "test1/" and so on.
   using Metrics = std::vector<std::pair<std::string, double>>;
@@ -47,7 +49,13 @@ class Solver {
  private:
   using Clock = std::chrono::steady_clock;
 
+  void count_epochs();
   void check_snapshots_possible() const;
+  // Copies a snapshot off the device and leaves its writing to a thread.
+  std::string begin_snapshot();
+  // Waits for that thread, and throws what it threw.
+  void finish_snapshot();
+  std::optional<WholeSet::Means> test_batches(int index);
   void iterate();
   void test_all();
   void poll_action();
@@ -56,13 +64,15 @@ class Solver {
   void display(float rate);
   WeightFormat format() const;
 
-  const SolverConfig config_;
+  SolverConfig config_;
   const proto::SolverParameter& settings_;
   std::shared_ptr<Runtime> runtime_;
   Buffer recent_losses_;  // a ring with a float for each pass of the last average_loss iterations
   std::unique_ptr<Net> net_;
   std::vector<std::unique_ptr<Net>> test_nets_;
-  std::vector<Pass> test_passes_;
+  // Each test net has one of these two.
+  std::map<int, Pass> test_passes_;
+  std::map<int, WholeSet> whole_sets_;
   std::unique_ptr<Trainer> trainer_;
   std::function<Action()> action_source_;
   MetricsSink metrics_sink_ = [](int64_t, const Metrics&) {};
@@ -74,6 +84,8 @@ class Solver {
   bool stopping_ = false;
   Clock::time_point displayed_at_;
   int64_t displayed_iteration_ = 0;
+  std::optional<float> displayed_loss_;
+  std::future<void> writing_;
 };
 
 // The end of a log line for an output: " (* 1 = 0.5 loss)", or nothing if it has no weight.

@@ -1,6 +1,10 @@
 #include "framework/solver_state.hpp"
 
+#include <cerrno>
+#include <charconv>
 #include <climits>
+#include <csignal>
+#include <filesystem>
 
 #include "data/files.hpp"
 #include "data/hdf5.hpp"
@@ -12,9 +16,16 @@ namespace {
 
 constexpr int kVersion = 1;
 
+// Such a file is not damaged, so resuming must not pass over it.
+struct LaterVersion : Error {
+  using Error::Error;
+};
+
 void require_known_version(const std::string& path, int64_t version) {
-  require(version <= kVersion, "{} has format version {}, from a later Cortado; this one reads {}",
-          path, version, kVersion);
+  if (version <= kVersion) return;
+  throw LaterVersion(
+      fmt::format("{} has format version {}, from a later Cortado; this one reads {}", path,
+                  version, kVersion));
 }
 
 [[noreturn]] void refuse_weights_as_state(const std::string& path) {
@@ -32,10 +43,12 @@ SolverState read_binary(const std::string& path) {
     fail("{} is not a solver state, or is cut short", path);
   }
   require_known_version(path, file.version());
+  require(file.version() == 0 || file.has_weights_checksum(), "{} is cut short", path);
   SolverState state{file.iter(), file.learned_net(), file.current_step()};
   for (const proto::BlobProto& blob : file.history()) {
     state.history.push_back(within(path, [&] { return to_array(blob); }));
   }
+  if (file.has_weights_checksum()) state.weights_checksum = file.weights_checksum();
   if (file.has_seed()) state.seed = file.seed();
   state.loss_scaling.assign(file.loss_scale().begin(), file.loss_scale().end());
   return state;
@@ -50,6 +63,9 @@ SolverState read_hdf5(const std::string& path) {
   for (size_t i = 0, count = file.children("/history").size(); i < count; ++i) {
     state.history.push_back(file.read(fmt::format("/history/{}", i)));
   }
+  if (file.contains("/weights_checksum")) {
+    state.weights_checksum = static_cast<uint32_t>(file.read_integer("/weights_checksum"));
+  }
   if (file.contains("/seed")) state.seed = file.read_integer("/seed");
   if (file.contains("/loss_scale")) state.loss_scaling = file.read("/loss_scale").values;
   return state;
@@ -58,6 +74,9 @@ SolverState read_hdf5(const std::string& path) {
 void write_binary(const SolverState& state, const std::string& path) {
   proto::SolverState file;
   file.set_version(kVersion);
+  std::string bytes = file.SerializeAsString();
+  file.Clear();
+  file.set_weights_checksum(data::file_checksum(state.weights_path));
   file.set_iter(static_cast<int>(state.iteration));
   file.set_learned_net(state.weights_path);
   file.set_current_step(state.rate_drops);
@@ -66,12 +85,15 @@ void write_binary(const SolverState& state, const std::string& path) {
   file.mutable_loss_scale()->Add(state.loss_scaling.begin(), state.loss_scaling.end());
   require(file.ByteSizeLong() <= INT_MAX, "{} would pass the format's limit of 2 GiB; use HDF5",
           path);
-  data::write_file(path, file.SerializeAsString());
+  file.AppendToString(&bytes);
+  data::write_file(path, bytes);
 }
 
 void write_hdf5(const SolverState& state, const std::string& path) {
   data::Hdf5File file(path, data::Hdf5File::Mode::create);
   file.write_integer("/version", kVersion);
+  file.write_integer("/weights_checksum",
+                     static_cast<int32_t>(data::file_checksum(state.weights_path)));
   file.write_integer("/iter", state.iteration);
   file.write_text("/learned_net", state.weights_path);
   file.write_integer("/current_step", state.rate_drops);
@@ -86,7 +108,72 @@ void write_hdf5(const SolverState& state, const std::string& path) {
   file.save();
 }
 
+// Removes the number from the start of the text, and returns it, or -1.
+int64_t take_number(std::string_view& text) {
+  int64_t number = -1;
+  text.remove_prefix(std::from_chars(text.data(), text.data() + text.size(), number).ptr -
+                     text.data());
+  return number;
+}
+
+// Whether this is the name of a file that was being written aside by a process that is gone.
+bool is_abandoned(const std::filesystem::path& path) {
+  const std::string suffix = path.stem().extension();
+  if (path.extension() != ".partial" || suffix.empty()) return false;
+  std::string_view digits = std::string_view(suffix).substr(1);
+  const int64_t writer = take_number(digits);
+  return writer > 0 && writer <= INT_MAX && digits.empty() &&
+         kill(static_cast<pid_t>(writer), 0) != 0 && errno == ESRCH;
+}
+
 }  // namespace
+
+std::string weights_of(const SolverState& state, const std::string& path) {
+  // The state holds the path as it was written. A pair that was moved together is found too, and
+  // comes first, since a later run may have reused the old path.
+  const std::filesystem::path beside = std::filesystem::path(path).replace_filename(
+      std::filesystem::path(state.weights_path).filename());
+  std::string weights = data::path_exists(beside) ? beside.string() : state.weights_path;
+  const uint32_t checksum = within(path, [&] { return data::file_checksum(weights); });
+  require(checksum == state.weights_checksum.value_or(checksum),
+          "{} is not the file that was saved with {}: it is cut short, changed, or from another "
+          "run. To start from it all the same, use -weights",
+          weights, path);
+  return weights;
+}
+
+std::optional<std::string> newest_whole_snapshot(const std::string& prefix) {
+  namespace fs = std::filesystem;
+  const fs::path start = prefix + "_iter_";
+  const std::string stem = start.filename();
+  std::set<std::pair<int64_t, std::string>, std::greater<>> states;
+  std::error_code error, ignored;
+  const fs::path folder = start.has_parent_path() ? start.parent_path() : ".";
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with(stem)) continue;
+    std::string_view rest = std::string_view(name).substr(stem.size());
+    const int64_t iteration = take_number(rest);
+    if (iteration < 0) continue;
+    if (rest == ".solverstate" || rest == ".solverstate.h5") {
+      states.emplace(iteration, fs::path(start).replace_filename(name));
+    } else if (is_abandoned(entry.path())) {
+      fs::remove(entry.path(), ignored);
+    }
+  }
+  require(!error, "cannot look for snapshots in {}: {}", folder.string(), error.message());
+  for (const auto& [iteration, path] : states) {
+    try {
+      weights_of(read_solver_state(path), path);
+      return path;
+    } catch (const LaterVersion&) {
+      throw;
+    } catch (const Error& damage) {
+      log_warning(fmt::format("Passing over a snapshot: {}", damage.what()));
+    }
+  }
+  return std::nullopt;
+}
 
 SolverState read_solver_state(const std::string& path) {
   SolverState state = data::is_hdf5_file(path) ? read_hdf5(path) : read_binary(path);

@@ -121,9 +121,11 @@ Array finite_values(Net& net, const Parameter& parameter) {
   return array;
 }
 
-void save_binary(Net& net, const std::string& path, bool with_gradients) {
+// The net's layers with their values, which is the binary format.
+proto::NetParameter with_values(Net& net, bool with_gradients) {
   proto::NetParameter file;
   file.set_name(net.config().name());
+  for (const std::string& name : net.class_names()) file.add_class_name(name);
   for (int i = 0; i < net.config().layer_size(); ++i) {
     proto::LayerParameter& layer = *file.add_layer() = net.config().layer(i);
     layer.clear_origin();
@@ -136,20 +138,31 @@ void save_binary(Net& net, const std::string& path, bool with_gradients) {
       blob.mutable_diff()->Add(gradient.values.begin(), gradient.values.end());
     }
   }
-  require(file.ByteSizeLong() <= INT_MAX, "{} would pass the format's limit of 2 GiB; use HDF5",
-          path);
-  data::write_file(path, file.SerializePartialAsString());
+  return file;
 }
 
-void save_hdf5(Net& net, const std::string& path, bool with_gradients) {
+void save_binary(const proto::NetParameter& net, const std::string& path) {
+  require(net.ByteSizeLong() <= INT_MAX, "{} would pass the format's limit of 2 GiB; use HDF5",
+          path);
+  data::write_file(path, net.SerializePartialAsString());
+}
+
+void save_hdf5(const proto::NetParameter& net, const std::vector<std::string>& keys,
+               const std::string& path) {
   data::Hdf5File file(path, data::Hdf5File::Mode::create);
   file.add_group("/data");
-  for (const Net::LayerState& layer : net.layers()) {
-    for (size_t i = 0; i < layer.parameters.size(); ++i) {
-      const std::string name = fmt::format("{}/{}", layer.key, i);
-      file.write("/data/" + name, finite_values(net, layer.parameters[i]));
-      if (with_gradients) file.write("/diff/" + name, net.gradient(layer.parameters[i]));
+  for (int layer = 0; layer < net.layer_size(); ++layer) {
+    for (int i = 0; i < net.layer(layer).blobs_size(); ++i) {
+      const proto::BlobProto& blob = net.layer(layer).blobs(i);
+      const std::string name = fmt::format("{}/{}", keys[layer], i);
+      const Array values = to_array(blob);
+      file.write("/data/" + name, values);
+      if (blob.diff().empty()) continue;
+      file.write("/diff/" + name, {values.sizes, {blob.diff().begin(), blob.diff().end()}});
     }
+  }
+  for (int i = 0; i < net.class_name_size(); ++i) {
+    file.write_text(fmt::format("/class_names/{}", i), net.class_name(i));
   }
   file.save();
 }
@@ -270,11 +283,30 @@ void log_report(const LoadReport& report) {
 }
 
 void save_weights(Net& net, const std::string& path, WeightFormat format, bool with_gradients) {
-  if (format == WeightFormat::hdf5) {
-    save_hdf5(net, path, with_gradients);
-  } else {
-    save_binary(net, path, with_gradients);
+  capture_weights(net, path, format, with_gradients)();
+}
+
+std::function<void()> capture_weights(Net& net, const std::string& path, WeightFormat format,
+                                      bool with_gradients) {
+  const auto values = std::make_shared<proto::NetParameter>(with_values(net, with_gradients));
+  if (format == WeightFormat::binary) return [=] { save_binary(*values, path); };
+  std::vector<std::string> keys;
+  for (const Net::LayerState& layer : net.layers()) keys.push_back(layer.key);
+  return [=] { save_hdf5(*values, keys, path); };
+}
+
+std::vector<std::string> read_class_names(const std::string& path) {
+  if (!data::is_hdf5_file(path)) {
+    proto::StoredWeights file;
+    if (!file.ParseFromString(data::read_file(path, INT_MAX))) return {};
+    return {file.class_name().begin(), file.class_name().end()};
   }
+  const data::Hdf5File file(path, data::Hdf5File::Mode::read);
+  std::vector<std::string> names(
+      file.contains("/class_names") ? file.children("/class_names").size() : 0);
+  for (size_t i = 0; i < names.size(); ++i)
+    names[i] = file.read_text(fmt::format("/class_names/{}", i));
+  return names;
 }
 
 }  // namespace cortado::framework

@@ -34,5 +34,12 @@ enum class WeightFormat { binary, hdf5 };
 // Throws, and writes nothing, if a value is not finite.
 void save_weights(Net& net, const std::string& path, WeightFormat format = WeightFormat::binary,
                   bool with_gradients = false);
+// The same in two parts: this copies the values off the device, and any thread may call the result
+// to write them.
+std::function<void()> capture_weights(Net& net, const std::string& path, WeightFormat format,
+                                      bool with_gradients);
+
+// The class names that a file of weights keeps, by label. Empty if it has none.
+std::vector<std::string> read_class_names(const std::string& path);
 
 }  // namespace cortado::framework

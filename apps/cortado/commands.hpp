@@ -36,6 +36,10 @@ struct NetFlags {
   std::string model;
   std::string weights;
   std::string snapshot;
+  bool resume = false;
+  bool whole_set = false;
+  bool per_class = false;
+  std::string confusion;
   std::string phase;
   std::string log_dir;
   int iterations = 50;
@@ -50,6 +54,17 @@ void train(const NetFlags& flags);
 void test(const NetFlags& flags);
 void time_net(const NetFlags& flags);
 void device_query(const NetFlags& flags);
+
+struct PredictFlags {
+  RunFlags run;
+  std::string model;
+  std::string weights;
+  std::vector<std::string> paths;
+  int top = 5;
+  std::string format = "text";
+};
+
+void predict(const PredictFlags& flags);
 
 struct ToolFlags {
   std::vector<std::string> arguments;

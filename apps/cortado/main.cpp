@@ -62,6 +62,14 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
         command.add_option("--model", flags.model, "The net's prototxt"),
         command.add_option("--weights", flags.weights, "Weights to load, separated by commas"),
         command.add_option("--snapshot", flags.snapshot, "A .solverstate to resume from"),
+        command.add_flag("--resume", flags.resume,
+                         "Continues from the newest whole snapshot, if there is one"),
+        command.add_flag("--whole_set", flags.whole_set,
+                         "Scores each sample once, whatever -iterations says"),
+        command.add_flag("--per_class", flags.per_class,
+                         "Prints each class's accuracy over the whole set"),
+        command.add_option("--confusion", flags.confusion,
+                           "Writes the whole set's confusion matrix as CSV; - is stdout"),
         command.add_option("--phase", flags.phase, "The phase to time; TRAIN by default")
             ->check(CLI::IsMember({"TRAIN", "TEST"})),
         command.add_option("--iterations", flags.iterations, "Batches to run; 50 by default")
@@ -84,6 +92,20 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
     if (!flags.log_dir.empty()) framework::copy_log_to(flags.log_dir);
     run(flags);
   });
+}
+
+void add_predict(CLI::App& app, PredictFlags& flags) {
+  CLI::App& command = *app.add_subcommand("predict", "Prints the likeliest classes of images");
+  command.add_option("paths", flags.paths, "Images, or folders of them")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  command.add_option("--model", flags.model, "The prototxt of the net that was trained");
+  command.add_option("--weights", flags.weights, "Weights to load, separated by commas");
+  command.add_option("--top", flags.top, "Classes for each image; 5 by default")
+      ->check(CLI::Range(1, INT32_MAX).description(""));
+  command.add_option("--format", flags.format, "text by default")
+      ->check(CLI::IsMember({"text", "csv", "json"}));
+  add_run_flags(command, flags.run);
+  command.callback([&flags] { predict(flags); });
 }
 
 CLI::App& add_tool(CLI::App& app, const char* name, const char* summary, ToolFlags& flags,
@@ -262,9 +284,12 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   NetFlags flags;
   add_net_command(app, "train", "Trains or fine-tunes a net", flags, train,
-                  {"solver", "weights", "snapshot", "metrics", "tensorboard", "sigint_effect",
-                   "sighup_effect"});
-  add_net_command(app, "test", "Scores a net", flags, test, {"model", "weights", "iterations"});
+                  {"solver", "weights", "snapshot", "resume", "metrics", "tensorboard",
+                   "sigint_effect", "sighup_effect"});
+  add_net_command(app, "test", "Scores a net", flags, test,
+                  {"model", "weights", "iterations", "whole_set", "per_class", "confusion"});
+  PredictFlags predict_flags;
+  add_predict(app, predict_flags);
   add_net_command(app, "time", "Times a net's layers and its whole step", flags, time_net,
                   {"model", "weights", "phase", "iterations", "steps"});
   add_net_command(app, "device_query", "Describes a GPU, or the CPU", flags, device_query, {});

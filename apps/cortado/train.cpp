@@ -1,11 +1,15 @@
 // cortado train, test and device_query.
 #include <atomic>
 #include <csignal>
+#include <cstdio>
 
+#include "apps/cortado/classes.hpp"
 #include "apps/cortado/setup.hpp"
 #include "apps/cortado/study/metrics.hpp"
+#include "data/files.hpp"
 #include "framework/log.hpp"
 #include "framework/solver.hpp"
+#include "framework/solver_state.hpp"
 
 namespace cortado::app {
 
@@ -13,7 +17,7 @@ using namespace framework;
 
 namespace {
 
-std::atomic<bool> got_sigint = false, got_sighup = false;
+std::atomic<bool> got_sigint = false, got_sighup = false, got_sigterm = false;
 
 Solver::Action action_of(const std::string& effect) {
   if (effect == "stop") return Solver::Action::stop;
@@ -22,14 +26,54 @@ Solver::Action action_of(const std::string& effect) {
 
 void watch_signals(Solver& solver, const NetFlags& flags) {
   struct sigaction action = {};
-  action.sa_handler = [](int signal) { (signal == SIGINT ? got_sigint : got_sighup) = true; };
+  action.sa_handler = [](int signal) {
+    (signal == SIGINT ? got_sigint : signal == SIGHUP ? got_sighup : got_sigterm) = true;
+  };
   action.sa_flags = SA_RESTART;
-  sigaction(SIGINT, &action, nullptr);
-  sigaction(SIGHUP, &action, nullptr);
+  for (const int signal : {SIGINT, SIGHUP, SIGTERM}) sigaction(signal, &action, nullptr);
   solver.set_action_source([&flags] {
+    if (got_sigterm) return Solver::Action::snapshot_and_stop;
     if (got_sighup.exchange(false)) return action_of(flags.sighup_effect);
     return got_sigint.exchange(false) ? action_of(flags.sigint_effect) : Solver::Action::none;
   });
+}
+
+// The blobs of scores and labels that a confusion matrix is made from.
+std::vector<std::string> confusion_blobs(const proto::NetParameter& net) {
+  const proto::LayerParameter& layer = net.layer(scoring_layer(net, /*labelled=*/true));
+  return {layer.bottom(0), layer.bottom(1)};
+}
+
+void test_whole_set(Net& net, WholeSet& all, const std::vector<std::string>& blobs,
+                    const NetFlags& flags) {
+  if (!blobs.empty()) {
+    const Dims &scores = all.pass().sizes.at(blobs[0]), &labels = all.pass().sizes.at(blobs[1]);
+    require(scores[0] == product(labels),
+            "-per_class and -confusion need one label for each sample, but the scores are {}",
+            to_string(scores));
+  }
+  log_info(fmt::format("Running for {} samples.", all.size()));
+  Confusion confusion(net.class_names());
+  const auto means = all.score([&](const Pass& pass, int64_t /*first*/, int64_t /*samples*/) {
+    const auto read = [&](int i) {
+      return pass.results->read(net.runtime().stream(), pass.blobs.at(blobs[i])).values;
+    };
+    if (!blobs.empty()) confusion.add(read(0), read(1));
+    return true;
+  });
+  log_info(fmt::format("Loss: {:g}", means->loss));
+  auto mean = means->outputs.begin();
+  for (const Output& output : all.pass().outputs) {
+    for (int64_t i = 0; i < all.pass().blobs.at(output.name).count(); ++i, ++mean) {
+      log_info(fmt::format("{} = {:g}{}", output.name, *mean, weighted_suffix(output, *mean)));
+    }
+  }
+  if (flags.per_class) std::fputs(confusion.per_class().c_str(), stdout);
+  if (flags.confusion == "-") {
+    std::fputs(confusion.csv().c_str(), stdout);
+  } else if (!flags.confusion.empty()) {
+    data::write_file(flags.confusion, confusion.csv());
+  }
 }
 
 void describe(const Device& device) {
@@ -54,6 +98,8 @@ void train(const NetFlags& flags) {
   require(!flags.solver.empty(), "name the solver's prototxt with -solver");
   require(flags.snapshot.empty() || flags.weights.empty(),
           "give -snapshot to resume or -weights to fine-tune, not both");
+  require(flags.snapshot.empty() || !flags.resume,
+          "give -snapshot to name a snapshot or -resume to find the newest, not both");
   Overrides overrides = overrides_of(flags.run);
   SolverConfig config = read_solver(flags.solver, overrides, state_of(flags.run));
   overrides.require_all_used();
@@ -70,8 +116,13 @@ void train(const NetFlags& flags) {
   if (weights.empty()) {
     for (const std::string& listed : config.settings.weights()) weights += listed + ",";
   }
-  if (!flags.snapshot.empty()) {
-    solver.restore(flags.snapshot);
+  std::string snapshot = flags.snapshot;
+  if (flags.resume) {
+    snapshot = newest_whole_snapshot(config.settings.snapshot_prefix()).value_or("");
+    if (snapshot.empty()) log_info("There is no snapshot to resume from, so the run starts afresh");
+  }
+  if (!snapshot.empty()) {
+    solver.restore(snapshot);
   } else if (!weights.empty()) {
     solver.load_weights(split_commas(weights));
   }
@@ -82,8 +133,17 @@ void train(const NetFlags& flags) {
 void test(const NetFlags& flags) {
   proto::NetParameter config = read_model(flags.model, proto::TEST, flags.run);
   require(!flags.weights.empty(), "name the weights to score with -weights");
+  adopt_class_names(config, split_commas(flags.weights));
+  if (!flags.confusion.empty() && flags.confusion != "-") data::require_writable(flags.confusion);
+  const bool by_class = flags.per_class || !flags.confusion.empty();
+  const auto blobs = by_class ? confusion_blobs(config) : std::vector<std::string>();
   Net net(config, std::make_shared<Runtime>(run_options(flags.run, config)));
-  net.forward_pass();
+  std::optional<WholeSet> all;
+  if (flags.whole_set || by_class) {
+    all.emplace(net, std::set(blobs.begin(), blobs.end()));
+  } else {
+    net.forward_pass();
+  }
   prepare_within_memory(net.runtime(), batch_size(config),
                         [&](int64_t batch, const RunOptions& options) {
                           set_batch_size(config, batch);
@@ -92,6 +152,7 @@ void test(const NetFlags& flags) {
                           return smaller.runtime().compile();
                         });
   log_report(load_weights({&net}, split_commas(flags.weights)));
+  if (all) return test_whole_set(net, *all, blobs, flags);
 
   log_info(fmt::format("Running for {} iterations.", flags.iterations));
   double loss = 0;

@@ -45,12 +45,16 @@ void check_settings(const SolverConfig& config) {
   };
   one_of("type", s.type(), kTypes);
   one_of("regularization_type", s.regularization_type(), {"L2", "L1"});
-  if (s.max_iter() > 0 || s.has_lr_policy()) {
+  if (s.max_iter() > 0 || s.epochs() > 0 || s.has_lr_policy()) {
     one_of("lr_policy", s.lr_policy(),
            {"fixed", "step", "multistep", "exp", "inv", "poly", "sigmoid", "cosine"});
   }
   if (s.lr_policy() == "step")
-    check(s.stepsize() > 0, "stepsize", "must be above 0 for this policy");
+    check(s.stepsize() > 0 || !s.step_epochs().empty(), "stepsize",
+          "must be above 0 for this policy");
+  check(s.step_epochs().empty() || s.lr_policy() == "multistep" ||
+            (s.lr_policy() == "step" && s.step_epochs_size() == 1 && s.step_epochs(0) > 0),
+        "step_epochs", "takes one value above 0 for the step policy, or several for multistep");
 
   const std::pair<const char*, double> not_negative[] = {{"base_lr", s.base_lr()},
                                                          {"min_lr", s.min_lr()},
@@ -81,7 +85,8 @@ void check_settings(const SolverConfig& config) {
   check(std::isfinite(s.power()), "power", "must be finite");
   check(s.iter_size() >= 1, "iter_size", "must be 1 or more");
   check(s.average_loss() >= 1, "average_loss", "must be 1 or more");
-  for (const int batches : s.test_iter()) check(batches >= 1, "test_iter", "must be 1 or more");
+  for (const int batches : s.test_iter())
+    check(batches >= 0, "test_iter", "must be 1 or more, or 0 for the whole set");
 }
 
 void read_nets(SolverConfig& config, Overrides& overrides, const proto::NetState& extra) {
@@ -127,7 +132,7 @@ void read_nets(SolverConfig& config, Overrides& overrides, const proto::NetState
   require(s.test_state().empty() || s.test_state_size() == s.test_iter_size(),
           "{}: there are {} test nets but {} test_state; give one for each, or none",
           config.origin("test_state"), tests.size(), s.test_state_size());
-  require(tests.empty() || s.test_interval() > 0,
+  require(tests.empty() || s.test_interval() > 0 || s.test_epochs() > 0,
           "{}: a test net needs a test_interval above 0; add one, or remove test_iter",
           config.origin("test_interval"));
   for (int i = 0; i < s.test_iter_size(); ++i) {

@@ -17,6 +17,7 @@ struct ImageSource {
   Dims usual_sizes;  // for a stand-in, where the config does not tell them
   data::Sampling sampling;
   int prefetch = 4;
+  bool stored_as_rgb = false;
 };
 
 Array per_channel(const char* name, const google::protobuf::RepeatedField<float>& given,
@@ -62,6 +63,43 @@ Dims stand_in_sizes(const Transform& transform, Dims usual) {
   return usual;
 }
 
+void choose_geometry(const Forward& f, const Transform& transform, data::Sampling& sampling) {
+  constexpr uint32_t kMaxSide = 1U << 14;
+  require(transform.min_area() >= 0 && transform.min_area() <= 1,
+          "min_area is {}; it must be from 0 to 1", transform.min_area());
+  if (transform.resize() == 0 && transform.min_area() == 0) return;
+  require(transform.crop_size() > 0, "resize and min_area need a crop_size");
+  require(std::max(transform.resize(), transform.crop_size()) <= kMaxSide,
+          "resize and crop_size are limited to {}", kMaxSide);
+  require(transform.pad() == 0 && !transform.has_mean_file(),
+          "resize and min_area do not go with pad or mean_file; use mean_value for the mean");
+  // A test takes the largest central square if nothing says how much to take.
+  sampling.resize = transform.resize() > 0 ? transform.resize() : transform.crop_size();
+  sampling.min_area = f.training() ? transform.min_area() : 0;
+  require(sampling.resize >= sampling.crop, "resize is {}, which is less than crop_size {}",
+          sampling.resize, sampling.crop);
+}
+
+void choose_augmentation(const Forward& f, const Transform& t, data::Sampling& sampling) {
+  const auto check = [](const char* name, float value, float most) {
+    require(value >= 0 && value <= most, "{} is {}; it must be from 0 to {}", name, value, most);
+  };
+  check("brightness", t.brightness(), 1);
+  check("contrast", t.contrast(), 1);
+  check("saturation", t.saturation(), 1);
+  check("mixup", t.mixup(), 2);
+  sampling.mix_field = f.tops() == 3;
+  if (!f.training()) return;
+  require(t.mixup() == 0 || sampling.mix_field,
+          "mixup needs a third top, which goes to SoftmaxWithLoss as its third bottom");
+  sampling.mixup = t.mixup();
+  sampling.augmentation = {.brightness = t.brightness(),
+                           .contrast = t.contrast(),
+                           .saturation = t.saturation(),
+                           .cutout = t.cutout(),
+                           .filler = {t.mean_value().begin(), t.mean_value().end()}};
+}
+
 void record_images(Forward& f, ImageSource source) {
   const Transform& transform = f.config().transform_param();
   data::Sampling& sampling = source.sampling;
@@ -73,6 +111,13 @@ void record_images(Forward& f, ImageSource source) {
   sampling.random_crop = f.training();
   sampling.mirror = transform.mirror();
   sampling.whole_images = transform.has_mean_file();
+  choose_geometry(f, transform, sampling);
+  choose_augmentation(f, transform, sampling);
+  sampling.swap_red_blue = transform.rgb() && !source.stored_as_rgb;
+  sampling.augmentation.rgb = transform.rgb() || source.stored_as_rgb;
+  if (transform.skip_damaged()) {
+    sampling.on_damage = [](const std::string& message) { log_warning(message); };
+  }
 
   const std::vector<Tensor> fields = f.feed(
       [&] {
@@ -84,6 +129,8 @@ void record_images(Forward& f, ImageSource source) {
         const Dims sizes = stand_in_sizes(transform, source.usual_sizes);
         f.warn(fmt::format("there is no {}; random {} images stand in", source.path,
                            to_string(sizes)));
+        sampling.resize = 0;  // they have the crop's size already
+        sampling.min_area = 0;
         return std::make_shared<data::ImageFeed>(data::stand_in_images(sizes), sampling);
       },
       source.prefetch);
@@ -99,7 +146,8 @@ void record_images(Forward& f, ImageSource source) {
                        .mean = mean_of(f, transform, x.sizes),
                        .scale = scale_of(f, transform, sizes[1])});
   f.set_top(0, y);
-  if (f.tops() == 2) f.set_top(1, fields[data::ImageFeed::kLabels]);
+  if (f.tops() >= 2) f.set_top(1, fields[data::ImageFeed::kLabels]);
+  if (f.tops() == 3) f.set_top(2, fields[data::ImageFeed::kMixes]);
 }
 
 // Caffe moves these fields for V1 layers, and silently ignores them in current ones.
@@ -124,6 +172,10 @@ void database(Forward& f) {
   const auto open = [&] {
     if (idx) return data::open_idx(settings.source(), settings.label_source());
     if (settings.backend() == Settings::CIFAR10) return data::open_cifar10(settings.source());
+    if (data::is_image_folder(settings.source())) {
+      return data::open_image_folder(settings.source(),
+                                     {.channels = transform.force_gray() ? 1 : 3}, f.class_names());
+    }
     return data::open_datums(settings.source(), {.channels = colour ? 3 : transform.force_gray()});
   };
   record_images(
@@ -131,7 +183,8 @@ void database(Forward& f) {
           .open = open,
           .usual_sizes = idx ? Dims{1, 28, 28} : Dims{transform.force_gray() ? 1 : 3, 32, 32},
           .sampling = {.batch = settings.batch_size(), .shuffle = settings.shuffle()},
-          .prefetch = static_cast<int>(settings.prefetch())});
+          .prefetch = static_cast<int>(settings.prefetch()),
+          .stored_as_rgb = settings.backend() == Settings::CIFAR10});
 }
 
 void image_list(Forward& f) {
@@ -141,12 +194,22 @@ void image_list(Forward& f) {
                                 settings.new_width()};
   const bool resized = decoding.height > 0;
   require(resized == (decoding.width > 0), "give both new_height and new_width, or neither");
-  record_images(f, {.path = settings.source(),
-                    .open =
-                        [&] {
-                          return data::open_image_list(settings.source(), settings.root_folder(),
-                                                       decoding);
-                        },
+  require(settings.file().empty() || !settings.has_source(), "give source or file, not both");
+  const auto open = [&] {
+    if (data::is_image_folder(settings.source())) {
+      return data::open_image_folder(settings.source(), decoding, f.class_names());
+    }
+    if (settings.file().empty()) {
+      return data::open_image_list(settings.source(), settings.root_folder(), decoding);
+    }
+    std::vector<data::ListedImage> images;
+    for (const std::string& file : settings.file())
+      images.push_back({settings.root_folder() + file});
+    return data::open_images(std::move(images), decoding);
+  };
+  record_images(f, {.path = settings.file().empty() ? settings.source()
+                                                    : settings.root_folder() + settings.file(0),
+                    .open = open,
                     .usual_sizes = {decoding.channels, resized ? decoding.height : 32,
                                     resized ? decoding.width : 32},
                     .sampling = {.batch = settings.batch_size(),
@@ -190,8 +253,8 @@ void memory_data(Forward& f) {
   f.set_top(1, fields[1]);
 }
 
-const LayerType kData("Data", database, {.bottoms = {0}, .tops = {1, 2}});
-const LayerType kImageData("ImageData", image_list, {.bottoms = {0}, .tops = {1, 2}});
+const LayerType kData("Data", database, {.bottoms = {0}, .tops = {1, 3}});
+const LayerType kImageData("ImageData", image_list, {.bottoms = {0}, .tops = {1, 3}});
 const LayerType kMemoryData("MemoryData", memory_data, {.bottoms = {0}, .tops = {2}});
 
 }  // namespace

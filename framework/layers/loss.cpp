@@ -85,23 +85,43 @@ void softmax_with_loss(Forward& f) {
   require(settings.smoothing >= 0 && settings.smoothing <= 1,
           "label_smoothing is {}; it must be from 0 to 1", settings.smoothing);
   const Tensor labels = f.indices(1, positions_of(x, axis), x.sizes[axis], settings.ignore);
-  const Tensor losses = Tensor::like(labels);
-  f.add(CrossEntropyForward{.x = x, .labels = labels, .losses = losses, .settings = settings});
+  const auto losses_of = [&](const Tensor& targets) {
+    Tensor losses = Tensor::like(targets);
+    f.add(CrossEntropyForward{.x = x, .labels = targets, .losses = losses, .settings = settings});
+    return losses;
+  };
+  Expression losses = losses_of(labels);
+  // Mixup: each sample has a second label, which takes a share of its loss.
+  Tensor other_labels, share;
+  if (f.bottoms() == 3) {
+    const Tensor& mixes = f.bottom(2);
+    require(mixes.sizes == Dims{labels.count(), 2},
+            "\"{}\" is {}, but must be the third top of a data layer, with a row for each label",
+            f.config().bottom(2), to_string(mixes.sizes));
+    other_labels = f.compute(labels, f.reshape(mixes.slice(1, 0, 1), labels.sizes));
+    share = f.reshape(mixes.slice(1, 1, 1), labels.sizes);
+    losses = (1 - share) * losses + share * losses_of(other_labels);
+  }
   const Expression divisor = normalizer(f, labels, count_of(x, 0, axis));
   set_loss(f, losses, divisor);
   if (f.tops() == 2) f.set_top(1, probabilities(f, x, axis));
 
   f.on_backward([=](Backward& b) {
-    CrossEntropyBackward gradient{
-        .x = x, .labels = labels, .dx = Tensor::like(x), .settings = settings};
-    const Expression weight = b.top_formula(0);
-    if (is_constant(weight) && is_constant(divisor)) {
-      gradient.alpha = weight.constant() / divisor.constant();
-    } else {
-      gradient.dloss = b.compute(Tensor::packed(DataType::f32, {1}), weight / divisor);
-    }
-    b.add(gradient);
-    b.set_bottom(0, gradient.dx);
+    const auto gradient_of = [&](const Tensor& targets) {
+      CrossEntropyBackward gradient{
+          .x = x, .labels = targets, .dx = Tensor::like(x), .settings = settings};
+      const Expression weight = b.top_formula(0);
+      if (is_constant(weight) && is_constant(divisor)) {
+        gradient.alpha = weight.constant() / divisor.constant();
+      } else {
+        gradient.dloss = b.compute(Tensor::packed(DataType::f32, {1}), weight / divisor);
+      }
+      b.add(gradient);
+      return gradient.dx;
+    };
+    Expression dx = gradient_of(labels);
+    if (share) dx = (1 - share) * dx + share * gradient_of(other_labels);
+    b.set_bottom(0, dx);
   });
 }
 
@@ -226,7 +246,7 @@ LayerType::Function without_smoothing(const LayerType::Function& loss) {
 
 constexpr LayerTraits kLoss = {.bottoms = {2}, .loss = true};
 const LayerType kSoftmaxWithLoss("SoftmaxWithLoss", softmax_with_loss,
-                                 {.bottoms = {2}, .tops = {1, 2}, .loss = true});
+                                 {.bottoms = {2, 3}, .tops = {1, 2}, .loss = true});
 const LayerType kSigmoidLoss("SigmoidCrossEntropyLoss", without_smoothing(sigmoid_cross_entropy),
                              kLoss);
 const LayerType kInfogain("InfogainLoss", without_smoothing(infogain),

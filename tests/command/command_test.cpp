@@ -1,20 +1,15 @@
 // The real command, run as a user would run it.
-#include <fmt/core.h>
-#include <sys/wait.h>
+#include "command/command.hpp"
 
 #include <regex>
 
 #include "cortado/device.hpp"
 #include "data/dataset.hpp"
-#include "data/files.hpp"
-#include "support/scratch.hpp"
 
 namespace cortado::test {
 namespace {
 
-const std::string kModels = CORTADO_ROOT "/models/";
-
-class Command : public testing::Test {
+class Command : public CommandTest {
  protected:
   Command() {
     put_toy_images(60);
@@ -29,28 +24,6 @@ class Command : public testing::Test {
              "'toy'");
     succeed("convert_mnist_data images labels db");
   }
-
-  // Returns the exit status, and leaves all output in `log`.
-  int shell(const std::string& script) {
-    const int status = std::system(fmt::format("({}) >log 2>&1", script).c_str());
-    log = data::read_file("log");
-    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-  }
-  int run(const std::string& arguments) { return shell("'" CORTADO_COMMAND "' " + arguments); }
-  const std::string& succeed(const std::string& arguments) {
-    EXPECT_EQ(run(arguments), 0) << log;
-    return log;
-  }
-  // The number that follows the last of these words in the log.
-  double number_after(const std::string& words) const {
-    expect_holds(log, words);
-    return std::atof(log.substr(log.rfind(words) + words.size()).c_str());
-  }
-
-  std::string log;
-
- private:
-  ScratchFolder folder_;
 };
 
 TEST_F(Command, TrainsTestsAndResumesWithEveryStyleOfFlag) {

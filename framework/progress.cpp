@@ -1,0 +1,59 @@
+#include "framework/progress.hpp"
+
+#include "framework/log.hpp"
+#include "framework/net.hpp"
+
+namespace cortado::framework {
+namespace {
+
+double seconds_of(std::chrono::duration<double> duration) { return duration.count(); }
+
+}  // namespace
+
+Progress::Progress(std::string label, int64_t done, int64_t total, int64_t images)
+    : label_(std::move(label)),
+      first_(done),
+      total_(total),
+      images_(images),
+      interactive_(log_is_interactive()),
+      drawn_(done) {}
+
+Progress::~Progress() { set_status_line(""); }
+
+void Progress::update(int64_t done, std::optional<float> loss) {
+  constexpr double kSecondsPerFrame = 0.25;
+  constexpr int64_t kWidth = 16;
+  if (!interactive_ || done <= drawn_) return;
+  const Clock::time_point now = Clock::now();
+  const double seconds = seconds_of(now - drawn_at_);
+  if (seconds < kSecondsPerFrame) return;
+  // The rate is the present one; the time left goes by the whole run, tests and snapshots included.
+  const auto left =
+      static_cast<int64_t>(seconds_of(now - began_) / (done - first_) * (total_ - done));
+  set_status_line(fmt::format("{} [{:<{}}] {:2}%  {:.0f} images/s{}  {}:{:02}:{:02} left", label_,
+                              std::string(kWidth * done / total_, '#'), kWidth, 100 * done / total_,
+                              (done - drawn_) * images_ / seconds,
+                              loss ? fmt::format("  loss {:.4g}", *loss) : "", left / 3600,
+                              left / 60 % 60, left % 60));
+  drawn_at_ = now;
+  drawn_ = done;
+}
+
+void Progress::watch_data(const Net& net) {
+  constexpr double kWindowSeconds = 2, kTolerableShare = 0.3;
+  const Clock::time_point now = Clock::now();
+  if (warned_ || (watched_at_ && seconds_of(now - *watched_at_) < kWindowSeconds)) return;
+  const double waited = net.seconds_waited();
+  // The first batch is always waited for, so the first call only starts the clock.
+  const double share = watched_at_ ? (waited - waited_) / seconds_of(now - *watched_at_) : 0;
+  watched_at_ = now;
+  waited_ = waited;
+  warned_ = share > kTolerableShare;
+  if (!warned_) return;
+  log_warning(
+      fmt::format("Waiting for data {:.0f}% of the time. More cores, a faster disk or smaller "
+                  "images would help",
+                  100 * share));
+}
+
+}  // namespace cortado::framework

@@ -1,0 +1,40 @@
+// What long work tells its user: a bar on a terminal, and a warning if the net waits on its data.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace cortado::framework {
+
+class Net;
+
+// Counts `total` steps of `images` each, from `done`. The bar goes when this does.
+class Progress {
+ public:
+  Progress(std::string label, int64_t done, int64_t total, int64_t images);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
+
+  // Cheap enough to call after every step.
+  void update(int64_t done, std::optional<float> loss = {});
+  // Warns, once, if the net has spent much of the last seconds waiting for its batches.
+  void watch_data(const Net& net);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  const std::string label_;
+  const int64_t first_, total_, images_;
+  const bool interactive_;
+  const Clock::time_point began_ = Clock::now();
+  Clock::time_point drawn_at_ = began_;
+  int64_t drawn_;
+  std::optional<Clock::time_point> watched_at_;
+  double waited_ = 0;
+  bool warned_ = false;
+};
+
+}  // namespace cortado::framework

@@ -1,0 +1,43 @@
+// Runs a net over its data exactly once. The last batch may be partial, and has a pass of its own
+// that is recorded for just that many samples.
+#pragma once
+
+#include <functional>
+
+#include "framework/net.hpp"
+
+namespace cortado::framework {
+
+class WholeSet {
+ public:
+  // Means over the samples: each batch's result weighs as much as the batch has samples.
+  struct Means {
+    std::vector<double> outputs;  // the values of all outputs, one after another
+    double loss = 0;
+  };
+  // Hears of each batch once it has run, and returns whether to go on.
+  using Visit = std::function<bool(const Pass& pass, int64_t first_sample, int64_t samples)>;
+
+  // The passes also keep `blobs`. Throws unless the net's data layers agree on their sizes.
+  explicit WholeSet(Net& net, const std::set<std::string>& blobs = {});
+
+  int64_t size() const { return size_; }
+  // That of the first batch.
+  const Pass& pass() const { return passes_.front(); }
+
+  // Returns false if `visit` did.
+  bool run(const Visit& visit);
+  // Nothing if `visit` returned false. Throws if an output's size depends on the batch's.
+  std::optional<Means> score(const Visit& visit);
+
+ private:
+  Net& net_;
+  int64_t size_ = 0;
+  int64_t batch_ = 0;
+  std::vector<Pass> passes_;  // for a full batch, a partial one, or both
+};
+
+// The values of all outputs of a pass that has run, one after another.
+std::vector<double> output_values(const Pass& pass, Stream& stream);
+
+}  // namespace cortado::framework

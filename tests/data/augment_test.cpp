@@ -1,0 +1,158 @@
+// Views of images, and the random changes of training.
+#include "data/augment.hpp"
+
+#include <cmath>
+#include <random>
+
+#include "data/feed.hpp"
+#include "data/images.hpp"
+#include "data/resample.hpp"
+#include "support/scratch.hpp"
+
+namespace cortado::data {
+namespace {
+
+Record waves(int64_t channels, int64_t height, int64_t width) {
+  std::string pixels;
+  for (int64_t i = 0; i < channels * height * width; ++i) {
+    const int64_t c = i / (height * width), row = i / width % height, column = i % width;
+    pixels += static_cast<char>(
+        std::lround(128 + 60 * std::sin(row / 11.0 + c) + 60 * std::cos(column / 14.0)));
+  }
+  Record record{.sizes = {channels, height, width}};
+  record.own(pixels);
+  return record;
+}
+
+int pixel(const Record& record, size_t at) { return static_cast<uint8_t>(record.pixels[at]); }
+
+// The definition: every pixel, weighted by a triangle around the output's centre.
+double filtered(const Record& image, const View& view, int64_t c, int64_t i, int64_t j) {
+  const auto weight = [](int64_t at, double start, double step, int64_t output) {
+    return std::max(0.0,
+                    1 - std::abs(at + 0.5 - start - (output + 0.5) * step) / std::max(step, 1.0));
+  };
+  double sum = 0, total = 0;
+  for (int64_t h = 0; h < image.sizes[1]; ++h) {
+    for (int64_t w = 0; w < image.sizes[2]; ++w) {
+      const double both = weight(h, view.top, view.height / view.rows, i) *
+                          weight(w, view.left, view.width / view.columns, j);
+      sum += both * pixel(image, (c * image.sizes[1] + h) * image.sizes[2] + w);
+      total += both;
+    }
+  }
+  return sum / total;
+}
+
+TEST(Views, ResamplingFollowsItsDefinition) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 100; ++trial) {
+    const int64_t height = 1 + random() % 20, width = 1 + random() % 20, crop = 1 + random() % 7;
+    std::string noise(2 * height * width, '\0');
+    for (char& value : noise) value = static_cast<char>(random());
+    const Record image{.sizes = {2, height, width}, .pixels = noise};
+    const View view = trial % 2 == 0
+                          ? random_region(trial, height, width, 0.08, crop)
+                          : resized_crop(trial, height, width, crop + trial % 3, crop, true);
+    ASSERT_TRUE(view.top >= 0 && view.top + view.height <= height + 1e-9);
+    ASSERT_TRUE(view.left >= 0 && view.left + view.width <= width + 1e-9);
+    const Record got = resample(image, view);
+    for (int64_t at = 0; at < 2 * crop * crop; ++at) {
+      ASSERT_NEAR(pixel(got, at),
+                  filtered(image, view, at / (crop * crop), at / crop % crop, at % crop), 0.501);
+    }
+  }
+}
+
+TEST(Views, APartlyDecodedJpegLooksLikeAWhollyDecodedOne) {
+  const std::string plain = encode_image(waves(3, 152, 200), "jpg");
+  const std::string turn_6(
+      "\xff\xe1\0\x1e"
+      "Exif\0\0"
+      "MM\0*\0\0\0\x08"
+      "\0\x01"
+      "\x01\x12\0\x03\0\0\0\x01\0\x06\0\0",
+      32);
+  for (const std::string& file : {plain, plain + "trailer", std::string(plain).insert(2, turn_6)}) {
+    for (int trial = 0; trial < 24; ++trial) {
+      const Decoding decoding{.channels = trial % 5 == 0 ? 1 : 3};
+      const Record whole = decode_image(file, decoding);
+      const Framing framing = [&](int64_t height, int64_t width) {
+        return random_region(trial, height, width, 0.05, 14 << trial % 4);
+      };
+      const View view = framing(whole.sizes[1], whole.sizes[2]);
+      const Record wanted = resample(whole, view), got = decode_image(file, decoding, framing);
+      ASSERT_EQ(got.sizes, wanted.sizes);
+      // At full scale only the rounding differs. A smaller scale is one more mild filter.
+      const bool scaled = std::min(view.height, view.width) >= 2 * view.rows;
+      double sum = 0;
+      for (size_t i = 0; i < got.pixels.size(); ++i)
+        sum += std::abs(pixel(got, i) - pixel(wanted, i));
+      EXPECT_LE(sum / got.pixels.size(), scaled ? 2 : 0.01) << trial;
+    }
+  }
+  const Framing corner = [](int64_t, int64_t) { return View{0, 0, 8, 8, 8, 8}; };
+  test::expect_error([&] { decode_image(plain.substr(0, plain.size() / 2), {}, corner); },
+                     "damaged");
+}
+
+TEST(Views, TheCentreCropIsTorchvisions) {
+  // 375x500 becomes 256x341, whose middle 224 start at 16 and 58.
+  const View view = resized_crop(0, 375, 500, 256, 224, false);
+  EXPECT_DOUBLE_EQ(view.top, 16 * 375.0 / 256);
+  EXPECT_DOUBLE_EQ(view.left, 58 * 500.0 / 341);
+  EXPECT_DOUBLE_EQ(view.width, 224 * 500.0 / 341);
+}
+
+TEST(Augment, EachChangeKeepsWhatItShould) {
+  using Pixels = std::vector<uint8_t>;
+  const auto changed = [](const Augmentation& changes, int dice, const Dims& sizes, Pixels pixels) {
+    augment(changes, dice, sizes, pixels.data());
+    return pixels;
+  };
+  std::set<int> brightnesses, holes;
+  for (int dice = 0; dice < 200; ++dice) {
+    const Pixels bright = changed({.brightness = 0.2F}, dice, {1, 1, 2}, {100, 0});
+    brightnesses.insert(bright[0]);
+    EXPECT_EQ(bright[1], 0);
+    const Pixels contrasted = changed({.contrast = 1}, dice, {1, 1, 2}, {80, 120});
+    EXPECT_NEAR(contrasted[0] + contrasted[1], 200, 1);
+    const Pixels rgb = changed({.saturation = 1, .rgb = true}, dice, {3, 1, 1}, {150, 100, 80});
+    EXPECT_NEAR(0.299 * rgb[0] + 0.587 * rgb[1] + 0.114 * rgb[2], 112.67, 0.51);
+    const Pixels cut = changed({.cutout = 3, .filler = {7}}, dice, {1, 5, 5}, Pixels(25));
+    holes.insert(static_cast<int>(std::count(cut.begin(), cut.end(), 7)));
+  }
+  EXPECT_NEAR(*brightnesses.begin(), 80, 1);
+  EXPECT_NEAR(*brightnesses.rbegin(), 120, 1);
+  EXPECT_EQ(holes, (std::set{4, 6, 9}));
+}
+
+TEST(Augment, MixupSharesHaveBetasVariance) {
+  for (const double alpha : {1e-4, 0.2, 1.0, 2.0}) {
+    double variance = 0;
+    for (int i = 0; i < 5000; ++i) variance += std::pow(mixup_share(i, alpha) - 0.5, 2) / 5000;
+    EXPECT_NEAR(variance, 0.25 / (2 * alpha + 1), 0.005) << alpha;
+  }
+}
+
+TEST(Augment, MixupBlendsTheImageWhoseLabelItReports) {
+  const test::ScratchFolder folder;
+  test::put_file("0.ppm", "P6 1 1 255\n\x10\x20\x30");
+  test::put_file("1.ppm", "P6 1 1 255\n\x90\x20\x30");
+  test::put_file("list", "path,label\r\n0.ppm,4\r\n\"1.ppm\", 5\r\n");
+  const ImageFeed feed(open_image_list("list", "", {}),
+                       {.batch = 2, .swap_red_blue = true, .mix_field = true, .mixup = 1});
+  std::byte pixels[3], placement[12];
+  float label = 0, mix[2] = {};
+  feed.fill(
+      1, 0,
+      {pixels, placement, reinterpret_cast<std::byte*>(&label), reinterpret_cast<std::byte*>(mix)});
+  EXPECT_EQ(label, 4);
+  EXPECT_EQ(mix[0], 5);
+  EXPECT_GT(mix[1], 0);
+  EXPECT_NEAR(static_cast<int>(pixels[0]), 0x10 + mix[1] * 0x80, 0.51);
+  EXPECT_EQ(static_cast<int>(pixels[2]), 0x30);
+}
+
+}  // namespace
+}  // namespace cortado::data
