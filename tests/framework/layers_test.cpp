@@ -93,6 +93,7 @@ const LayerCase kCases[] = {
     {"Parameter", "parameter_param { shape { dim: [2, 3] } }", {}},
     {"Softmax"},
     {"SoftmaxWithLoss", "loss_param { label_smoothing: 0.1 }", {{4, 3}, {4}}, 1},
+    {"SoftmaxWithLoss", "", {{4, 3}, {4}, {4, 2}}, 1},
     {"SoftmaxWithLoss", "loss_param { ignore_label: 1 }", {kImage, {2, 3, 3}}, 1},
     {"SigmoidCrossEntropyLoss",
      "loss_param { ignore_label: 2 normalization: VALID }",
@@ -283,6 +284,8 @@ TEST_P(Layers, GiveWorkedValues) {
   // As torch.nn.functional.cross_entropy defines it: 0.9 * -log p0 + 0.1 * -log p1.
   expect_top("type: 'SoftmaxWithLoss' loss_param { label_smoothing: 0.2 }", {pair, {{1}, {0}}},
              {0.506715});
+  // Mixup with a tenth of the other label has the same target.
+  expect_top("type: 'SoftmaxWithLoss'", {pair, {{1}, {0}}, {{1, 2}, {1, 0.1}}}, {0.506715});
   expect_top("type: 'MultinomialLogisticLoss'", {{{2, 2}, {0.5, 0.5, 0.75, 0.25}}, {{2}, {0, 1}}},
              {1.039721});
 }
