@@ -13,11 +13,12 @@ namespace {
 
 using enum DataType;
 
-// Over all outputs at once: a single small one is too much at the mercy of one flipped ReLU.
-double relative_error(const ToyNet::Results& got, const ToyNet::Results& want) {
+// Over the first `outputs` outputs together.
+double relative_error(const ToyNet::Results& got, const ToyNet::Results& want,
+                      size_t outputs = SIZE_MAX) {
   double difference = 0;
   double size = 0;
-  for (size_t i = 0; i < want.size(); ++i) {
+  for (size_t i = 0; i < std::min(outputs, want.size()); ++i) {
     for (size_t j = 0; j < want[i].size(); ++j) {
       difference += std::pow(got[i][j] - want[i][j], 2);
       size += std::pow(want[i][j], 2);
@@ -34,16 +35,27 @@ std::map<std::string, int> launches(const Executable& executable) {
 
 class Graphs : public OnEachDevice {
  protected:
+  // A gradient jumps when rounding flips a ReLU. Each of these small graphs has only a few such
+  // flips in 16 bits, so its gradients are judged together with the other graphs'.
   void check_fusion(DataType type, uint64_t first_seed, double rounding) const {
-    for (uint64_t seed = first_seed; seed < first_seed + 10; ++seed) {
+    constexpr int kGraphs = 10;
+    double all_fused = 0;
+    double all_unfused = 0;
+    for (uint64_t seed = first_seed; seed < first_seed + kGraphs; ++seed) {
       SCOPED_TRACE(testing::Message() << "seed " << seed);
       ToyNet net(type, {6, 3, 14, 18}, seed);
       net.finish(net.random_blocks(net.input()));
       const ToyNet::Results want = net.reference();
-      const double unfused = relative_error(net.run(device(), {.fuse = false}), want);
-      EXPECT_LE(relative_error(net.run(device(), {}), want), 2 * unfused + rounding);
-      EXPECT_LT(unfused, type == f32 ? 1e-3 : 0.3);
+      const ToyNet::Results fused = net.run(device(), {});
+      const ToyNet::Results unfused = net.run(device(), {.fuse = false});
+      const size_t alone = type == f32 ? want.size() : net.forward_outputs();
+      EXPECT_LE(relative_error(fused, want, alone),
+                2 * relative_error(unfused, want, alone) + rounding);
+      EXPECT_LT(relative_error(unfused, want), type == f32 ? 1e-3 : 0.3);
+      all_fused += relative_error(fused, want) / kGraphs;
+      all_unfused += relative_error(unfused, want) / kGraphs;
     }
+    EXPECT_LE(all_fused, 2 * all_unfused + rounding);
   }
 };
 CORTADO_ON_EACH_DEVICE(Graphs);

@@ -195,6 +195,7 @@ Tensor ToyNet::random_blocks(Tensor x) {
 void ToyNet::finish(const Tensor& y, bool forward_only) {
   const Tensor last = conv(y, 8, 1);
   graph_.add(assign(new_output(Tensor::like(last, DataType::f32)), last));
+  forward_outputs_ = outputs_.size();
   if (forward_only) return;
   // The gradient must wait for the forward pass, as a loss's does.
   send(last, graph_.evaluate(last * 0.25 + new_input(Tensor::like(last), -1, 1)));

@@ -35,6 +35,8 @@ class ToyNet {
   // Makes y an output and, unless `forward_only`, records the backward pass from a random gradient.
   void finish(const Tensor& y, bool forward_only = false);
 
+  // The outputs of the forward pass come first.
+  size_t forward_outputs() const { return forward_outputs_; }
   Results run(const Device& device, const GraphOptions& options) const;
   Results reference() const;
 
@@ -48,6 +50,7 @@ class ToyNet {
   Graph graph_;
   std::vector<std::pair<Tensor, std::vector<double>>> inputs_;
   std::vector<Tensor> outputs_;
+  size_t forward_outputs_ = 0;
   std::vector<std::function<void()>> tape_;
   std::map<uint64_t, std::vector<Tensor>> gradients_;
 };
