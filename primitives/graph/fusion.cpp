@@ -24,6 +24,10 @@ void fuse(Program& program) {
   // stored.
   apply_until_stable(program, {absorb_scale_gradient});
   apply_until_stable(program, {absorb_scale, absorb_bias, absorb_addend, absorb_activation});
+  // Last to first, which is the order of the backward pass.
+  for (Node* node : Nodes(program.nodes().rbegin(), program.nodes().rend())) {
+    if (node->position >= 0) skip_expanded_output(program, *node);
+  }
   apply_until_stable(program, {fold_norm_into_filter, gate_before_pooling});
   apply_until_stable(program, {normalize_while_pooling, gate_by_mask});
   apply_until_stable(program, {take_moments_in_convolution, take_sums_in_data_gradient});

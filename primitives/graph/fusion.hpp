@@ -23,6 +23,9 @@ bool normalize_while_pooling(Program& program, Node& node);
 bool take_moments_in_convolution(Program& program, Node& node);
 bool take_sums_in_data_gradient(Program& program, Node& node);
 
+// fuse_expansion.cpp: a widening 1x1 convolution and its batch norm, forward and backward.
+bool skip_expanded_output(Program& program, Node& node);
+
 // fuse_gates.cpp: an activation's gradient.
 bool gate_before_pooling(Program& program, Node& node);
 bool gate_by_mask(Program& program, Node& node);

@@ -93,6 +93,31 @@ TEST_P(Graphs, InferenceFoldsBatchNormIntoTheFilter) {
   EXPECT_FALSE(launches(Executable(net.graph(), device())).contains("batch_norm_fwd"));
 }
 
+TEST_P(Graphs, ABottleneckNeverStoresItsWideOutput) {
+  Device starved = device();  // so that the rule pays on small tensors
+  starved.bytes_per_second = 1e8;
+  for (const DataType type : {bf16, f16}) {
+    ToyNet net(type, {8, 8, 12, 12}, 7);
+    const Tensor x = net.activate(net.norm(net.input()));
+    const Tensor inner = net.activate(net.norm(net.conv(x, 16, 3)));
+    const Tensor branch = net.norm(net.conv(inner, 64, 1));
+    // With no ReLU after the block, no flipped gate can hide an error in its gradients.
+    net.finish(net.add(branch, net.norm(net.conv(x, 64, 1))));
+    EXPECT_EQ(launches(Executable(net.graph(), starved))["batch_norm_bwd"], 2);
+
+    const ToyNet::Results want = net.reference();
+    const ToyNet::Results fused = net.run(starved, {});
+    const ToyNet::Results unfused = net.run(device(), {.fuse = false});
+    // The outputs from the first on, to the gradients of both widening convolutions.
+    for (size_t i = 0; i < net.forward_outputs() + 7; ++i) {
+      EXPECT_LE(relative_error({fused[i]}, {want[i]}),
+                2 * relative_error({unfused[i]}, {want[i]}) + (type == bf16 ? 0x1p-8 : 0x1p-11))
+          << i;
+    }
+    EXPECT_LE(relative_error(fused, want), 2 * relative_error(unfused, want));
+  }
+}
+
 TEST_P(Graphs, PartsCallsAndKeptTensors) {
   const Tensor x = Tensor::packed(f32, {2});
   const Tensor copy = Tensor::like(x);
