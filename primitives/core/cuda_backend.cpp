@@ -1,4 +1,6 @@
 // A GPU as a device, over the CUDA runtime.
+#include <utility>
+
 #include "core/backend.hpp"
 #include "core/cuda.hpp"
 #include "core/require.hpp"
@@ -26,7 +28,9 @@ class CudaBackend final : public Backend {
   int select(int index) override {
     int previous = index;
     cudaGetDevice(&previous);
-    if (previous != index) cudaSetDevice(index);
+    // A new thread has no context until it sets a device, and cuBLASLt and the driver need one.
+    thread_local bool has_context = false;
+    if (!std::exchange(has_context, true) || previous != index) cudaSetDevice(index);
     return previous;
   }
   size_t free_bytes() override {
