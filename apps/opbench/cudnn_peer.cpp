@@ -44,7 +44,8 @@ class Descriptor {
 
   template <class T>
   Descriptor& set(Name name, Type type, const std::vector<T>& values) {
-    check(cudnnBackendSetAttribute(raw(), name, type, std::ssize(values), values.data()),
+    check(cudnnBackendSetAttribute(raw(), name, type, std::ssize(values),
+                                   static_cast<const void*>(values.data())),
           fmt::format("setting attribute {}", static_cast<int>(name)).c_str());
     return *this;
   }
@@ -75,8 +76,9 @@ class Descriptor {
     std::vector<cudnnBackendDescriptor_t> raws;
     for (int64_t i = 0; i < most; ++i) raws.push_back(found.emplace_back(type).raw());
     int64_t count = 0;
-    if (most == 0 || cudnnBackendGetAttribute(raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, most,
-                                              &count, raws.data()) != CUDNN_STATUS_SUCCESS) {
+    if (most == 0 ||
+        cudnnBackendGetAttribute(raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, most, &count,
+                                 static_cast<void*>(raws.data())) != CUDNN_STATUS_SUCCESS) {
       return {};
     }
     found.erase(found.begin() + std::min(count, most), found.end());

@@ -14,9 +14,9 @@ constexpr size_t kMaxMergedOperands = 12;
 
 // Counts the formula as a tree, and stops once the budget is spent.
 bool fits(const Expression& formula, int& budget) {
-  return --budget >= 0 && std::ranges::all_of(formula.arguments(), [&](const Expression& argument) {
-    return fits(argument, budget);
-  });
+  if (--budget < 0) return false;
+  return std::ranges::all_of(formula.arguments(),
+                             [&](const Expression& argument) { return fits(argument, budget); });
 }
 
 bool depends_on_position(const Expression& formula) {

@@ -251,7 +251,8 @@ verify::Case random_conv_case(uint64_t seed, double most_products) {
     const Dims y = conv_output_sizes(x, w, shared);
 
     // Filling and checking an element takes about as long as a few dozen products.
-    const double products = 1.0 * product(y) * (product(w) / w[0]);
+    const int64_t taps = product(w) / w[0];
+    const double products = 1.0 * product(y) * taps;
     const double work =
         products * (layer.geometry.unshared ? 30 : 1) + 30.0 * (product(x) + product(y));
     if (work > most_products && layer.n > 1) {
