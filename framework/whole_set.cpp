@@ -1,6 +1,7 @@
 #include "framework/whole_set.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "framework/config/net_config.hpp"
 #include "framework/log.hpp"
@@ -8,7 +9,7 @@
 
 namespace cortado::framework {
 
-WholeSet::WholeSet(Net& net, const std::set<std::string>& blobs) : net_(net) {
+WholeSet::WholeSet(Net& net, std::set<std::string> blobs) : net_(net) {
   require(net.feed() != nullptr && net.feed()->epoch_size() > 0,
           "{}: the net reads no data set, so it cannot cover one; give a number of batches",
           net.config().origin());
@@ -22,11 +23,52 @@ WholeSet::WholeSet(Net& net, const std::set<std::string>& blobs) : net_(net) {
             "of {}; make them agree to test each sample once",
             place_of(net.config().layer(i)), feed->epoch_size(), feed->batch_size(), size_, batch_);
   }
+  find_selective_outputs();
+  for (const auto& [name, output] : selective_) blobs.insert(output.labels);
   if (size_ >= batch_) passes_.push_back(net.record({.blobs = blobs}));
   if (const int64_t rest = size_ % batch_; rest > 0) {
     passes_.push_back(within(fmt::format("in the last batch, of {} samples", rest),
                              [&] { return net.record({.blobs = blobs, .samples = rest}); }));
   }
+}
+
+void WholeSet::find_selective_outputs() {
+  for (const proto::LayerParameter& layer : net_.config().layer()) {
+    if (layer.bottom_size() < 2 || layer.top_size() == 0) continue;
+    Selective output{layer.bottom(1)};
+    const proto::LossParameter& loss = layer.loss_param();
+    if (layer.type() == "Accuracy") {
+      const proto::AccuracyParameter& accuracy = layer.accuracy_param();
+      if (accuracy.has_ignore_label()) output.ignored = accuracy.ignore_label();
+      if (layer.top_size() == 2) selective_[layer.top(1)] = {output.labels, output.ignored, true};
+    } else if (loss.has_ignore_label()) {
+      const bool valid_by_default =
+          layer.type() == "SoftmaxWithLoss" || layer.type() == "InfogainLoss";
+      const bool valid = loss.has_normalization()
+                             ? loss.normalization() == proto::LossParameter::VALID
+                         : loss.has_normalize() ? loss.normalize()
+                                                : valid_by_default;
+      if (valid) output.ignored = loss.ignore_label();
+    }
+    if (output.ignored) selective_[layer.top(0)] = output;
+  }
+}
+
+std::vector<double> WholeSet::weights_of(const Pass& pass, int64_t samples) const {
+  std::vector<double> weights;
+  for (const Output& output : pass.outputs) {
+    const size_t first = weights.size(), count = pass.blobs.at(output.name).count();
+    const auto found = selective_.find(output.name);
+    weights.resize(first + count, found == selective_.end() ? samples : 0);
+    if (found == selective_.end()) continue;
+    const Selective& rule = found->second;
+    const Array labels = pass.results->read(net_.runtime().stream(), pass.blobs.at(rule.labels));
+    for (const float label : labels.values) {
+      if (rule.ignored && std::floor(label) == *rule.ignored) continue;
+      ++weights.at(first + (rule.by_class ? static_cast<size_t>(label) : 0));
+    }
+  }
+  return weights;
 }
 
 bool WholeSet::run(const Visit& visit) {
@@ -52,15 +94,32 @@ std::optional<WholeSet::Means> WholeSet::score(const Visit& visit) {
   }
   Stream& stream = net_.runtime().stream();
   Means means;
+  std::vector<double> totals, by_sample;
   const bool finished = run([&](const Pass& ran, int64_t first, int64_t samples) {
-    const double weight = static_cast<double>(samples) / size_;
-    const std::vector<double> values = output_values(ran, stream);
-    means.outputs.resize(values.size());
-    for (size_t i = 0; i < values.size(); ++i) means.outputs[i] += weight * values[i];
-    means.loss += weight * ran.results->read(stream, ran.loss).values[0];
+    const double share = static_cast<double>(samples) / size_;
+    const std::vector<double> values = output_values(ran, stream),
+                              weights = weights_of(ran, samples);
+    for (std::vector<double>* sums : {&means.outputs, &totals, &by_sample})
+      sums->resize(values.size());
+    for (size_t i = 0; i < values.size(); ++i) {
+      means.outputs[i] += weights[i] * values[i];
+      totals[i] += weights[i];
+      by_sample[i] += share * values[i];
+    }
+    means.loss += share * ran.results->read(stream, ran.loss).values[0];
     return visit(ran, first, samples);
   });
-  return finished ? std::optional(means) : std::nullopt;
+  if (!finished) return std::nullopt;
+  size_t i = 0;
+  for (const Output& output : pass().outputs) {
+    for (const size_t end = i + pass().blobs.at(output.name).count(); i < end; ++i) {
+      means.outputs[i] /= std::max(totals[i], 1.0);
+      // The objective took this term by sample, where it should have gone by scored label.
+      if (selective_.contains(output.name))
+        means.loss += output.loss_weight * (means.outputs[i] - by_sample[i]);
+    }
+  }
+  return means;
 }
 
 std::vector<double> output_values(const Pass& pass, Stream& stream) {

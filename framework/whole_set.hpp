@@ -10,7 +10,8 @@ namespace cortado::framework {
 
 class WholeSet {
  public:
-  // Means over the samples: each batch's result weighs as much as the batch has samples.
+  // A batch's result weighs as much as the batch has samples or, where a layer leaves some labels
+  // out, as much as it scored.
   struct Means {
     std::vector<double> outputs;  // the values of all outputs, one after another
     double loss = 0;
@@ -19,7 +20,7 @@ class WholeSet {
   using Visit = std::function<bool(const Pass& pass, int64_t first_sample, int64_t samples)>;
 
   // The passes also keep `blobs`. Throws unless the net's data layers agree on their sizes.
-  explicit WholeSet(Net& net, const std::set<std::string>& blobs = {});
+  explicit WholeSet(Net& net, std::set<std::string> blobs = {});
 
   int64_t size() const { return size_; }
   // That of the first batch.
@@ -31,10 +32,22 @@ class WholeSet {
   std::optional<Means> score(const Visit& visit);
 
  private:
+  // An output that is a mean over some of the labels alone.
+  struct Selective {
+    std::string labels;  // the blob
+    std::optional<int64_t> ignored;
+    bool by_class = false;  // value i is the mean over the label i
+  };
+
+  void find_selective_outputs();
+  // The weight of each output value of a pass that has run.
+  std::vector<double> weights_of(const Pass& pass, int64_t samples) const;
+
   Net& net_;
   int64_t size_ = 0;
   int64_t batch_ = 0;
   std::vector<Pass> passes_;  // for a full batch, a partial one, or both
+  std::map<std::string, Selective> selective_;
 };
 
 // The values of all outputs of a pass that has run, one after another.

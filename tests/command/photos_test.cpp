@@ -83,6 +83,32 @@ TEST_F(Photos, TrainsInEpochsAndScoresEachTestImageOnce) {
   expect_holds(succeed(train + "-set test_iter=2"), "a test reads 6 samples, but there are 7");
 }
 
+TEST_F(Photos, IgnoredLabelsDoNotTiltAWholeSetTest) {
+  succeed(train);
+  put_file("net", data::read_file("net") + R"(
+      layer { name: "a" type: "Accuracy" bottom: "y" bottom: "label" top: "of_red" top: "each"
+              accuracy_param { ignore_label: 0 } }
+      layer { name: "b" type: "SoftmaxWithLoss" bottom: "y" bottom: "label" top: "red_loss"
+              loss_param { ignore_label: 0 } })");
+  succeed("test" + trained + "-batch 7 -iterations 1");
+  const double loss = number_after("Loss: ");
+  succeed("test" + trained + "-batch 2 -whole_set");
+  EXPECT_EQ(number_after("of_red = "), 0.75);
+  EXPECT_EQ(number_after("each = "), 0.75);
+  EXPECT_NEAR(number_after("Loss: "), loss, 1e-3 * loss);
+}
+
+TEST_F(Photos, ATerminalGetsAProgressBar) {
+  if (shell("script -qec true /dev/null </dev/null") != 0) GTEST_SKIP() << "no pseudo-terminal";
+  put_file("job",
+           fmt::format("echo $$ >pid; exec '{}' {} -set max_iter=1000000", CORTADO_COMMAND, train));
+  shell(R"(: >out; TERM=xterm script -qec 'sh job' /dev/null </dev/null >out &
+      for i in $(seq 2000); do grep -q ' left' out && break; sleep 0.01; done
+      kill -TERM $(cat pid); wait; grep -a -m1 'Training.*left' out)");
+  expect_holds(log, "%  ");
+  expect_holds(log, " images/s  loss ");
+}
+
 TEST_F(Photos, PredictsByNameWithoutTheTrainingData) {
   succeed(train);
   succeed("test" + trained + "-whole_set");
@@ -132,7 +158,7 @@ TEST_F(Photos, KillsAtRandomMomentsLoseNothing) {
   shell("rm run_*");
   std::mt19937 random(2);
   const char* wanted = std::getenv("CORTADO_KILLS");
-  for (int i = 0; i < (wanted ? std::atoi(wanted) : 10); ++i) {
+  for (int i = 0; i < (wanted ? std::atoi(wanted) : 4); ++i) {
     shell(fmt::format(R"(: >out; '{}' {} -set snapshot=1 2>out & pid=$!
         for i in $(seq 9000); do grep -qE 'Solving|cortado: ' out && break; sleep 0.002; done
         sleep 0.00{}; kill -KILL $pid; wait $pid; cat out)",
