@@ -1,6 +1,4 @@
 // A GPU as a device, over the CUDA runtime.
-#include <utility>
-
 #include "core/backend.hpp"
 #include "core/cuda.hpp"
 #include "core/require.hpp"
@@ -26,11 +24,15 @@ cudaEvent_t as_event(void* event) { return static_cast<cudaEvent_t>(event); }
 class CudaBackend final : public Backend {
  public:
   int select(int index) override {
+    static const auto kGetContext =
+        reinterpret_cast<int (*)(void**)>(driver_function("cuCtxGetCurrent"));
+    void* context = nullptr;
+    kGetContext(&context);
+    // A new thread has no context, and cuBLASLt and the driver need one. It then keeps this device:
+    // going back to device 0 would make a context there, and take its memory.
     int previous = index;
-    cudaGetDevice(&previous);
-    // A new thread has no context until it sets a device, and cuBLASLt and the driver need one.
-    thread_local bool has_context = false;
-    if (!std::exchange(has_context, true) || previous != index) cudaSetDevice(index);
+    if (context != nullptr) cudaGetDevice(&previous);
+    if (context == nullptr || previous != index) cudaSetDevice(index);
     return previous;
   }
   size_t free_bytes() override {
