@@ -7,7 +7,7 @@ find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
-list(FILTER sources EXCLUDE REGEX "/verify/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/(capi|verify)/[^/]*$")
 if(NOT CORTADO_WITH_CUDA)
   list(FILTER sources EXCLUDE REGEX "(/cuda_[^/]*|\\.cu)$")
 endif()
@@ -43,6 +43,17 @@ if(CORTADO_WITH_CUDA)
     target_sources(cortado PRIVATE $<TARGET_OBJECTS:cortado_hopper>)
   endif()
 endif()
+
+# libcortado_c: the same library behind cortado.h, shared.
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/capi/exports.map)
+add_library(cortado_c SHARED capi/api.cpp capi/named.cpp)
+target_include_directories(cortado_c PUBLIC include)
+target_link_libraries(cortado_c PRIVATE cortado cortado_internals
+  $<$<BOOL:${CORTADO_WITH_CUDA}>:CUDA::cudart_static>)
+# It is never unloaded, because OpenMP's threads outlive the calls that start them.
+target_link_options(cortado_c PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
+set_target_properties(cortado_c PROPERTIES LINK_DEPENDS ${exports}
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
 file(GLOB verify_sources CONFIGURE_DEPENDS verify/*.cpp)
 add_library(cortado_verify STATIC EXCLUDE_FROM_ALL ${verify_sources})

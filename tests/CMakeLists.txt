@@ -18,6 +18,7 @@ function(cortado_test_program name folder)
 endfunction()
 
 cortado_test_program(primitives primitives)
+cortado_test_program(capi capi cortado_c)
 
 find_package(nlohmann_json REQUIRED)
 cortado_test_program(opbench opbench nlohmann_json::nlohmann_json)
