@@ -35,6 +35,20 @@ if(CORTADO_FRAMEWORK)
     CORTADO_COMMAND="$<TARGET_FILE:cortado_command>")
 endif()
 
+# Programs outside the tree get this build's compilers and flags, which matters under a sanitizer.
+foreach(name Examples Packages)
+  string(TOLOWER ${name} mode)
+  add_test(NAME Install.${name}
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install/check ${PROJECT_BINARY_DIR} ${mode})
+  set_property(TEST Install.${name} PROPERTY ENVIRONMENT
+    "CC=${CMAKE_C_COMPILER}" "CFLAGS=${CMAKE_C_FLAGS}" "CXX=${CMAKE_CXX_COMPILER}"
+    "CXXFLAGS=${CMAKE_CXX_FLAGS}" "CORTADO_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
+  if(CORTADO_WITH_CUDA)
+    set_property(TEST Install.${name} APPEND PROPERTY ENVIRONMENT
+      "CUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/..")
+  endif()
+endforeach()
+
 # The study commands write JSON, XML and HTML, so their tests are in Python. Without it they fail as
 # not run, but the project still builds.
 find_program(CORTADO_PYTHON python3)
