@@ -1,6 +1,7 @@
 # Records in, batches out. LevelDB and HDF5 are used where they are found.
 find_package(fmt REQUIRED)
 find_package(JPEG REQUIRED)
+find_package(nlohmann_json REQUIRED)
 find_package(Protobuf REQUIRED)
 find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
@@ -11,12 +12,14 @@ find_package(HDF5 QUIET COMPONENTS C)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 cortado_optimize(augment.cpp feed.cpp images.cpp resample.cpp)
+# JSON is slow to optimise, and only the header is in it.
+set_property(SOURCE safetensors.cpp APPEND PROPERTY COMPILE_OPTIONS -O0)
 add_library(cortado_data STATIC ${sources})
 target_include_directories(cortado_data PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(cortado_data SYSTEM PRIVATE ${CORTADO_STB})
 target_link_libraries(cortado_data
   PUBLIC cortado fmt::fmt Threads::Threads
-  PRIVATE JPEG::JPEG protobuf::libprotobuf ZLIB::ZLIB ${CORTADO_LMDB})
+  PRIVATE JPEG::JPEG nlohmann_json::nlohmann_json protobuf::libprotobuf ZLIB::ZLIB ${CORTADO_LMDB})
 
 if(CORTADO_LEVELDB)
   target_compile_definitions(cortado_data PUBLIC CORTADO_WITH_LEVELDB)

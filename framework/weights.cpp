@@ -7,19 +7,15 @@
 
 #include "data/files.hpp"
 #include "data/hdf5.hpp"
+#include "data/safetensors.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/log.hpp"
 #include "framework/proto/solver.pb.h"
 #include "framework/spelling.hpp"
+#include "framework/state_dict.hpp"
 
 namespace cortado::framework {
 namespace {
-
-struct StoredLayer {
-  std::string name;
-  // HDF5 files leave out the parameters that a layer shares with an earlier one.
-  std::vector<std::optional<Array>> blobs;
-};
 
 std::vector<float> raw_values(const proto::BlobProto& blob) {
   const std::string& bytes = blob.raw_data();
@@ -94,10 +90,18 @@ std::vector<StoredLayer> read_hdf5(const std::string& path) {
   return layers;
 }
 
+std::vector<StoredLayer> read_layers(const std::vector<Net*>& nets, const std::string& path) {
+  if (data::is_safetensors(path)) {
+    const StateDict tensors = data::read_safetensors(path).tensors;
+    return within(path, [&] { return from_state_dict(nets, tensors); });
+  }
+  return data::is_hdf5_file(path) ? read_hdf5(path) : read_binary(path);
+}
+
 void load_layer(Net& net, const std::vector<Parameter>& parameters, const StoredLayer& stored,
-                bool hdf5) {
+                bool by_key) {
   require(
-      hdf5 ? stored.blobs.size() <= parameters.size() : stored.blobs.size() == parameters.size(),
+      by_key ? stored.blobs.size() <= parameters.size() : stored.blobs.size() == parameters.size(),
       "the file has {} blobs, but the layer has {} parameters", stored.blobs.size(),
       parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) {
@@ -219,11 +223,11 @@ LoadReport load_weights(const std::vector<Net*>& nets, const std::vector<std::st
   LoadReport report;
   std::set<std::string> loaded;
   for (const std::string& path : paths) {
-    const bool hdf5 = data::is_hdf5_file(path);
+    const bool by_key = data::is_safetensors(path) || data::is_hdf5_file(path);
     std::vector<std::string> names;
     std::map<std::string, int> seen;
     bool matched = false;
-    for (const StoredLayer& stored : hdf5 ? read_hdf5(path) : read_binary(path)) {
+    for (const StoredLayer& stored : read_layers(nets, path)) {
       names.push_back(stored.name);
       int repeat = seen[stored.name]++;
       std::set<const ParameterRecord*> written;
@@ -235,13 +239,13 @@ LoadReport load_weights(const std::vector<Net*>& nets, const std::vector<std::st
           const Net::LayerState& layer = net->layers()[i];
           const bool same_name = net->config().layer(i).name() == stored.name;
           if (layer.parameters.empty() ||
-              !(hdf5 ? layer.key == stored.name : same_name && to_pass-- == 0)) {
+              !(by_key ? layer.key == stored.name : same_name && to_pass-- == 0)) {
             continue;
           }
           found = true;
           if (!written.insert(layer.parameters[0].record).second) continue;
           try {
-            load_layer(*net, layer.parameters, stored, hdf5);
+            load_layer(*net, layer.parameters, stored, by_key);
           } catch (const Error& error) {
             fail("{}: cannot load it from {}: {}. To train this layer afresh, rename it",
                  place_of(net->config().layer(i)), path, error.what());
@@ -289,6 +293,11 @@ void save_weights(Net& net, const std::string& path, WeightFormat format, bool w
 std::function<void()> capture_weights(Net& net, const std::string& path, WeightFormat format,
                                       bool with_gradients) {
   const auto values = std::make_shared<proto::NetParameter>(with_values(net, with_gradients));
+  if (data::is_safetensors(path)) {
+    return [path, file = data::Safetensors{to_state_dict(net, *values), net.class_names()}] {
+      data::write_safetensors(file, path);
+    };
+  }
   if (format == WeightFormat::binary) return [=] { save_binary(*values, path); };
   std::vector<std::string> keys;
   for (const Net::LayerState& layer : net.layers()) keys.push_back(layer.key);
@@ -296,6 +305,7 @@ std::function<void()> capture_weights(Net& net, const std::string& path, WeightF
 }
 
 std::vector<std::string> read_class_names(const std::string& path) {
+  if (data::is_safetensors(path)) return data::read_safetensors(path).class_names;
   if (!data::is_hdf5_file(path)) {
     proto::StoredWeights file;
     if (!file.ParseFromString(data::read_file(path, INT_MAX))) return {};

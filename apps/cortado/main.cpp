@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "apps/cortado/commands.hpp"
+#include "apps/cortado/convert_weights.hpp"
 #include "apps/cortado/study/commands.hpp"
 #include "cortado/device.hpp"
 #include "framework/log.hpp"
@@ -148,6 +149,9 @@ void add_tools(CLI::App& app, ToolFlags& flags) {
                extract_features,
                "WEIGHTS NET BLOB[,...] DATABASE[,...] BATCHES lmdb|leveldb [CPU | GPU [ID]]", 6, 8),
       flags.run);
+  add_config_flags(add_tool(app, "convert_weights", "Rewrites weights, to or from PyTorch's names",
+                            flags, convert_weights, "NET IN OUT.safetensors|caffemodel|h5", 3, 3),
+                   flags.run);
   add_config_flags(
       add_tool(app, "upgrade_net_proto_text", "Rewrites a net as plain, current Caffe layers",
                flags, upgrade_net_proto_text, "IN OUT", 2, 2),
