@@ -18,8 +18,7 @@ void launch_untyped(const void* kernel, const Launch& launch, const Stream& stre
   cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   // Later cards run our sm_80 PTX, in which wait_for_previous_kernel() is empty.
-  const bool starts_early =
-      launch.early && !std::getenv("CORTADO_NO_EARLY") && stream.device().architecture == 90;
+  const bool starts_early = launch.early && stream.device().architecture == 90;
   const cudaLaunchConfig_t config{.gridDim = launch.grid,
                                   .blockDim = launch.block,
                                   .dynamicSmemBytes = launch.shared_bytes,

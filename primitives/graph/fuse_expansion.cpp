@@ -10,7 +10,6 @@
 //
 // That leaves a few passes over a, and some twenty launches on matrices of W's size.
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/engine.hpp"
 #include "cortado/conv.hpp"
@@ -221,7 +220,6 @@ Tensor earlier_sum(const Program& program, const Expansion& e) {
 }  // namespace
 
 bool skip_expanded_output(Program& program, Node& node) {
-  if (std::getenv("CORTADO_NO_EXPANSION") != nullptr) return false;
   const std::optional<Expansion> e = find_expansion(program, node);
   if (!e) return false;
   const std::string what = "batch norm into the widening convolution";

@@ -1,7 +1,6 @@
 #include "graph/schedule.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/choice.hpp"
 #include "core/numeric.hpp"
@@ -16,10 +15,7 @@ constexpr size_t kArenaAlignment = 256;
 constexpr int kLongestLead = 6;
 
 // A step this long fills the chip, so running it beside another gains nothing and holds memory.
-double longest_beside() {
-  const char* setting = std::getenv("CORTADO_BESIDE_US");
-  return (setting == nullptr ? 60 : std::atof(setting)) * 1e-6;
-}
+constexpr double kLongestBesideSeconds = 60e-6;
 
 // Moves to the second stream each short step that the main stream will not need for a while.
 // Works backwards, so that a chain of such steps moves as a whole.
@@ -27,7 +23,8 @@ void choose_streams(const Nodes& nodes, Schedule& schedule) {
   std::vector<Step>& steps = schedule.steps;
   const int count = static_cast<int>(steps.size());
   for (int i = count - 1; i >= 0; --i) {
-    if (steps[i].choice.seconds > longest_beside() || nodes[i]->as<Call>() != nullptr) continue;
+    if (steps[i].choice.seconds > kLongestBesideSeconds || nodes[i]->as<Call>() != nullptr)
+      continue;
     int lead = 0;
     int join = i + 1;
     for (; join < count && steps[join].part == steps[i].part && lead < kLongestLead; ++join) {
