@@ -1,4 +1,5 @@
 add_subdirectory(opbench)
 if(CORTADO_FRAMEWORK)
   add_subdirectory(cortado)
+  add_subdirectory(mpi)
 endif()

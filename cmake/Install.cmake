@@ -16,6 +16,11 @@ if(CORTADO_FRAMEWORK)
   set_target_properties(cortado_command PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   get_directory_property(CORTADO_WITH_HDF5 DIRECTORY data DEFINITION HDF5_FOUND)
   install(TARGETS cortado_command cortado_framework_archive)
+  if(TARGET cortado_mpi)
+    set_target_properties(cortado_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+    # The command looks for it here, whatever the system's name for lib.
+    install(TARGETS cortado_mpi DESTINATION lib/cortado)
+  endif()
   # A folder of their own, since they are included as "framework/..." and "data/...".
   install(DIRECTORY data framework ${PROJECT_BINARY_DIR}/framework/generated/framework
     DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/cortado-framework

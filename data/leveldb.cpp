@@ -5,6 +5,9 @@
 #include <leveldb/db.h>
 #include <leveldb/write_batch.h>
 
+#include <cerrno>
+#include <cstring>
+
 namespace cortado::data {
 namespace {
 
@@ -18,7 +21,10 @@ std::unique_ptr<leveldb::DB> open_folder(const std::string& folder, bool create)
   options.block_size = size_t{64} << 10;
   options.max_open_files = 100;
   leveldb::DB* raw = nullptr;
-  check(leveldb::DB::Open(options, folder, &raw));
+  const leveldb::Status status = leveldb::DB::Open(options, folder, &raw);
+  require(!status.ToString().ends_with(std::string("LOCK: ") + std::strerror(EAGAIN)),
+          "another process has it open, and a LevelDB admits only one; for several, use LMDB");
+  check(status);
   return std::unique_ptr<leveldb::DB>(raw);
 }
 

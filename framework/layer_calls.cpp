@@ -150,7 +150,8 @@ Tensor Forward::indices(int i, const Dims& sizes, int64_t count, std::optional<i
       const Net::LayerState& layer = net.layers()[feed_layer];
       const int64_t batch = layer.feed->batch_size();
       const int64_t sample = index * (samples > 0 ? samples : batch) / total;
-      where = "for " + layer.feed->describe(net.feed_key(layer), pass * batch + sample);
+      where = "for " + layer.feed->describe(net.feed_key(layer),
+                                            net.runtime().ranks().batch_of(pass) * batch + sample);
     }
     return fmt::format(
         "{}: \"{}\" is {:g} {}, but must be from 0 to {}; correct the data, or the number of "

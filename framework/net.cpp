@@ -9,6 +9,42 @@
 #include "framework/spelling.hpp"
 
 namespace cortado::framework {
+namespace {
+
+// One rank's batches of a feed.
+class RankFeed : public data::Feed {
+ public:
+  RankFeed(std::shared_ptr<const Feed> whole, const Ranks& ranks)
+      : whole_(std::move(whole)), ranks_(ranks) {
+    fields_ = whole_->fields();
+  }
+
+  void fill(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const override {
+    whole_->fill(key, in_whole(position), rows);
+  }
+  std::string describe(uint64_t key, int64_t position) const override {
+    return whole_->describe(key, in_whole(position));
+  }
+
+ private:
+  int64_t in_whole(int64_t position) const {
+    return ranks_.batch_of(position / batch_size()) * batch_size() + position % batch_size();
+  }
+
+  std::shared_ptr<const Feed> whole_;
+  const Ranks& ranks_;
+};
+
+int64_t samples_per_pass(const Net& net, const Pass& pass) {
+  if (net.feed() != nullptr) return net.feed()->batch_size();
+  for (const proto::LayerParameter& layer : net.config().layer()) {
+    if (layer.type() != "DummyData" && layer.type() != "Input") continue;
+    if (const Dims& sizes = pass.sizes.at(layer.top(0)); !sizes.empty()) return sizes[0];
+  }
+  return 1;
+}
+
+}  // namespace
 
 Net::Net(proto::NetParameter config, std::shared_ptr<Runtime> runtime)
     : config_(std::move(config)), runtime_(std::move(runtime)), layers_(config_.layer_size()) {
@@ -165,9 +201,11 @@ uint64_t Net::feed_key(const LayerState& layer) const {
   return data::mix(data::mix(runtime_->options().seed, config_.state().phase()), layer.key);
 }
 
-void Net::load(Pass& pass, const Counters& counters) {
+void Net::load(Pass& pass, Counters counters) {
   if (!pass.program->bound) runtime_->prepare();
   Stream& stream = runtime_->stream();
+  const Ranks& ranks = runtime_->ranks();
+  if (ranks.rank() > 0) counters.first_sample = ranks.rank() * samples_per_pass(*this, pass);
   runtime_->set_counters(counters);
   if (pass.inputs_version != inputs_version_) {
     for (const auto& [name, input] : inputs_) {
@@ -182,8 +220,9 @@ void Net::load(Pass& pass, const Counters& counters) {
     LayerState& layer = layers_[i];
     if (!layer.feed) continue;
     if (!layer.prefetcher) {
-      layer.prefetcher =
-          std::make_unique<data::Prefetcher>(layer.feed, stream.device(), layer.prefetch);
+      std::shared_ptr<data::Feed> feed = layer.feed;
+      if (ranks.count() > 1) feed = std::make_shared<RankFeed>(feed, ranks);
+      layer.prefetcher = std::make_unique<data::Prefetcher>(feed, stream.device(), layer.prefetch);
     }
     within(place_of(config_.layer(i)), [&] {
       layer.prefetcher->load(feed_key(layer), counters.pass, layer.batch->address(layer.fields[0]),

@@ -101,8 +101,8 @@ class Net {
   // For a solver, which adds its update to the pass and never waits.
 
   Pass record(const PassOptions& options);
-  // Queues the copies of the counters and of batch number `counters.pass`.
-  void load(Pass& pass, const Counters& counters);
+  // Queues the copies of the counters and of this rank's batch for pass number `counters.pass`.
+  void load(Pass& pass, Counters counters);
   uint64_t feed_key(const LayerState& layer) const;
 
  private:

@@ -12,6 +12,7 @@
 #include "cortado/graph.hpp"
 #include "cortado/pointwise.hpp"
 #include "framework/parameters.hpp"
+#include "framework/ranks.hpp"
 
 namespace cortado::framework {
 
@@ -28,6 +29,8 @@ struct RunOptions {
   uint64_t seed = 0;
   // For timing: a missing data source gives random images, and a net with no loss gets one.
   bool stand_ins = false;
+  // Several ranks need the same seed.
+  std::shared_ptr<Ranks> ranks = std::make_shared<Ranks>();
 };
 
 // A graph, the memory that it reads and writes, and what it compiles to.
@@ -63,6 +66,7 @@ class Runtime {
   // The type of activations.
   DataType type() const;
   Math math() const;
+  Ranks& ranks() const { return *options_.ranks; }
   Stream& stream() { return stream_; }
   ParameterStore& parameters() { return parameters_; }
   // For resuming: later passes draw from this seed.

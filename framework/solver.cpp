@@ -4,6 +4,7 @@
 
 #include "data/files.hpp"
 #include "data/hdf5.hpp"
+#include "data/random.hpp"
 #include "framework/learning_rate.hpp"
 #include "framework/log.hpp"
 #include "framework/progress.hpp"
@@ -71,7 +72,32 @@ Solver::Solver(SolverConfig config, const RunOptions& options)
     }
   }
   trainer_ = std::make_unique<Trainer>(*net_, settings_);
-  if (settings_.snapshot() > 0 || settings_.snapshot_after_train()) check_snapshots_possible();
+  const bool saves = settings_.snapshot() > 0 || settings_.snapshot_after_train();
+  if (saves && runtime_->ranks().rank() == 0) check_snapshots_possible();
+}
+
+void Solver::require_equal_ranks() {
+  Ranks& ranks = runtime_->ranks();
+  if (ranks.count() == 1) return;
+  const auto samples = [](const Net& net) { return net.feed() ? net.feed()->epoch_size() : 0; };
+  std::string text = fmt::format("{} training samples\n", samples(*net_));
+  for (const auto& net : test_nets_) text += fmt::format("{} test samples\n", samples(*net));
+  const Storage& flat = *runtime_->parameters().weights;
+  const std::vector<float> weights = flat.read(runtime_->stream(), flat.front()).values;
+  const std::string_view bytes(reinterpret_cast<const char*>(weights.data()),
+                               weights.size() * sizeof(float));
+  text += fmt::format("iteration {}\nweights with the hash {:x}", iteration_, data::mix(0, bytes));
+  ranks.require_same(text, "give every rank the same files, kind of CPU and number of threads");
+}
+
+// The sums are in double precision, so that statistics that are already equal keep their bits.
+void Solver::average_statistics() {
+  Storage& flat = *runtime_->parameters().statistics;
+  if (runtime_->ranks().count() == 1 || flat.front().count() == 0) return;
+  runtime_->prepare();
+  const std::vector<float> own = flat.read(runtime_->stream(), flat.front()).values;
+  const std::vector<double> means = runtime_->ranks().mean({own.begin(), own.end()});
+  flat.write(runtime_->stream(), flat.front(), {means.begin(), means.end()});
 }
 
 // Rewrites the settings that count epochs as those that count iterations.
@@ -82,7 +108,7 @@ void Solver::count_epochs() {
     require(feed != nullptr && feed->epoch_size() > 0,
             "{}: {} needs a net that reads a data set; count iterations instead",
             config_.origin(field), field);
-    const int64_t samples = feed->batch_size() * s.iter_size();
+    const int64_t samples = feed->batch_size() * s.iter_size() * runtime_->ranks().count();
     const int64_t per_epoch = (feed->epoch_size() + samples - 1) / samples;
     require(epochs <= INT_MAX / per_epoch, "{}: {} epochs of {} iterations pass the limit of {}",
             config_.origin(field), epochs, per_epoch, INT_MAX);
@@ -142,10 +168,12 @@ LoadReport Solver::load_weights(const std::vector<std::string>& paths) {
 
 void Solver::solve() {
   runtime_->prepare();
+  require_equal_ranks();
   log_info("Solving " + net_->config().name());
   log_info("Learning Rate Policy: " + settings_.lr_policy());
   step(settings_.max_iter() - iteration_);
   if (settings_.snapshot_after_train() && snapshot_iteration_ != iteration_) snapshot();
+  require_equal_ranks();
   if (stopping_) {
     log_info("Optimization stopped early.");
     return;
@@ -167,8 +195,9 @@ void Solver::step(int64_t iterations) {
   first_iteration_ = displayed_iteration_ = iteration_;
   displayed_at_ = Clock::now();
   const int64_t end = iteration_ + iterations;
-  Progress progress("Training", iteration_, end,
-                    batch_size(config_.train_net) * settings_.iter_size());
+  Progress progress(
+      "Training", iteration_, end,
+      batch_size(config_.train_net) * settings_.iter_size() * runtime_->ranks().count());
   while (iteration_ < end && !stopping_) {
     if (is_due(iteration_, settings_.test_interval()) &&
         (iteration_ > 0 || settings_.test_initialization())) {
@@ -207,8 +236,10 @@ void Solver::iterate() {
 void Solver::poll_action() {
   const Action action = action_source_ ? action_source_() : Action::none;
   const bool saves = action == Action::snapshot || action == Action::snapshot_and_stop;
-  if (saves && snapshot_iteration_ != iteration_) snapshot();
-  if (action == Action::stop || action == Action::snapshot_and_stop) stopping_ = true;
+  const bool stops = action == Action::stop || action == Action::snapshot_and_stop;
+  const std::vector<double> votes = runtime_->ranks().sum({saves ? 1.0 : 0.0, stops ? 1.0 : 0.0});
+  if (votes[0] > 0 && snapshot_iteration_ != iteration_) snapshot();
+  if (votes[1] > 0) stopping_ = true;
 }
 
 void Solver::queue_loss_copy(int pass) {
@@ -229,7 +260,7 @@ float Solver::smoothed_loss(int passes_of_last) {
     const int passes = t == iteration_ ? passes_of_last : settings_.iter_size();
     for (int i = 0; i < passes; ++i) sum += double{losses[i]} / passes;
   }
-  return static_cast<float>(sum / (iteration_ + 1 - first));
+  return static_cast<float>(runtime_->ranks().mean({sum})[0] / (iteration_ + 1 - first));
 }
 
 void Solver::display(float rate) {
@@ -242,8 +273,9 @@ void Solver::display(float rate) {
   displayed_loss_ = loss;
   displayed_at_ = now;
   displayed_iteration_ = iteration_;
-  Metrics metrics = log_outputs("Train", "train/", trainer_->pass(),
-                                output_values(trainer_->pass(), runtime_->stream()));
+  Metrics metrics =
+      log_outputs("Train", "train/", trainer_->pass(),
+                  runtime_->ranks().mean(output_values(trainer_->pass(), runtime_->stream())));
   log_info(fmt::format("Iteration {}, lr = {:g}", iteration_, rate));
   metrics.insert(metrics.begin(),
                  {{"loss", loss}, {"rate", rate}, {"iterations_per_second", speed}});
@@ -260,25 +292,28 @@ std::optional<WholeSet::Means> Solver::test_batches(int index) {
   // As in Caffe, each test reads on from where the one before it stopped.
   const int64_t earlier_tests = std::max<int64_t>(
       0, iteration_ / settings_.test_interval() - (settings_.test_initialization() ? 0 : 1));
-  WholeSet::Means means;
-  for (int i = 0; i < batches; ++i) {
+  const int64_t first = earlier_tests * batches, end = first + batches;
+  Ranks& ranks = runtime_->ranks();
+  WholeSet::Means means{std::vector<double>(output_count(pass))};
+  for (int64_t turn = first / ranks.count(); turn * ranks.count() < end; ++turn) {
     poll_action();
     if (stopping_) return std::nullopt;
-    test_nets_[index]->load(pass, {.pass = earlier_tests * batches + i});
+    if (ranks.batch_of(turn) < first || ranks.batch_of(turn) >= end) continue;
+    test_nets_[index]->load(pass, {.pass = turn});
     runtime_->run(*pass.program);
     const std::vector<double> values = output_values(pass, runtime_->stream());
-    means.outputs.resize(values.size());
     for (size_t j = 0; j < values.size(); ++j) means.outputs[j] += values[j] / batches;
     if (settings_.test_compute_loss()) {
       means.loss += double{pass.results->read(runtime_->stream(), pass.loss).values[0]} / batches;
     }
   }
-  runtime_->check_status();
-  return means;
+  ranks.together([&] { runtime_->check_status(); });
+  return WholeSet::Means{ranks.sum(means.outputs), ranks.sum({means.loss})[0]};
 }
 
 std::vector<double> Solver::test(int index) {
   runtime_->check_status();
+  average_statistics();
   log_info(fmt::format("Iteration {}, Testing net (#{})", iteration_, index));
   const auto go_on = [&](const Pass& /*pass*/, int64_t /*first*/, int64_t /*samples*/) {
     poll_action();
@@ -316,6 +351,12 @@ std::string Solver::begin_snapshot() {
     return fmt::format("{}_iter_{}.{}{}", settings_.snapshot_prefix(), iteration_, kind,
                        hdf5 ? ".h5" : "");
   };
+  std::string path = path_of("solverstate");
+  average_statistics();
+  if (runtime_->ranks().rank() > 0) {
+    snapshot_iteration_ = iteration_;
+    return path;
+  }
   const char* kind = hdf5 ? "HDF5" : "binary proto";
   SolverState state{.iteration = iteration_,
                     .weights_path = path_of("caffemodel"),
@@ -335,7 +376,6 @@ std::string Solver::begin_snapshot() {
               : history->read(runtime_->stream(), ParameterStore::view_in(*history, value)));
     }
   }
-  std::string path = path_of("solverstate");
   log_info(fmt::format("Snapshotting solver state to {} file {}", kind, path));
   writing_ = std::async(std::launch::async,
                         [write_weights, saved = std::move(state), path, as = format()] {

@@ -1,4 +1,5 @@
-// The training loop: steps, tests, log lines and snapshots, in Caffe's order.
+// The training loop: steps, tests, log lines and snapshots, in Caffe's order. With several ranks,
+// all must make the same calls; results are means over them, and rank 0 alone writes snapshots.
 #pragma once
 
 #include <chrono>
@@ -27,7 +28,7 @@ class Solver {
   Net& net() { return *net_; }
   int64_t iteration() const { return iteration_; }
 
-  // Asked after each iteration and each test batch.
+  // Asked after each iteration and each test batch. What any rank asks for, all do.
   void set_action_source(std::function<Action()> source) { action_source_ = std::move(source); }
   // Told of whatever the log shows, when it does.
   void set_metrics_sink(MetricsSink sink) { metrics_sink_ = std::move(sink); }
@@ -50,6 +51,9 @@ class Solver {
   using Clock = std::chrono::steady_clock;
 
   void count_epochs();
+  // Throws on all ranks unless they have the same amount of data, iteration and weights.
+  void require_equal_ranks();
+  void average_statistics();
   void check_snapshots_possible() const;
   // Copies a snapshot off the device and leaves its writing to a thread.
   std::string begin_snapshot();

@@ -45,7 +45,7 @@ Trainer::Trainer(Net& net, const proto::SolverParameter& settings)
   // A step that is only timed makes the same check, but of a value that always passes.
   const Tensor watched = runtime.options().stand_ins ? runtime.counters().rate : pass_.loss;
   runtime.guard(pass_.program->graph, {.values = watched}, explain);
-  if (iter_size_ > 1) update_ = runtime.new_program();
+  if (iter_size_ > 1 || runtime.ranks().count() > 1) update_ = runtime.new_program();
   record_update(update_ ? *update_ : *pass_.program, settings);
 }
 
@@ -132,14 +132,24 @@ Tensor Trainer::record_loss_scaling(Graph& graph, const Tensor& squared_norm) {
 
 void Trainer::queue_step(int64_t step, float rate, const std::function<void(int)>& after_pass) {
   Runtime& runtime = net_.runtime();
-  for (int i = 0; i < iter_size_; ++i) {
-    net_.load(pass_, {.pass = step * iter_size_ + i, .step = step, .rate = rate});
-    if (update_ && i == 0) {
-      const Storage& gradients = *runtime.parameters().gradients;
-      runtime.stream().fill(gradients.address(gradients.front()), 0, gradients.front().bytes());
+  Ranks& ranks = runtime.ranks();
+  const Storage& gradients = *runtime.parameters().gradients;
+  ranks.together([&] {
+    for (int i = 0; i < iter_size_; ++i) {
+      net_.load(pass_, {.pass = step * iter_size_ + i, .step = step, .rate = rate});
+      if (iter_size_ > 1 && i == 0) {
+        runtime.stream().fill(gradients.address(gradients.front()), 0, gradients.front().bytes());
+      }
+      runtime.run(*pass_.program);
+      if (after_pass) after_pass(i);
     }
-    runtime.run(*pass_.program);
-    if (after_pass) after_pass(i);
+    // A check that fails on one rank must hold back the update on all.
+    if (ranks.count() > 1) runtime.check_status();
+  });
+  // Clipping and loss scaling come after this, and so decide alike on every rank.
+  if (ranks.count() > 1) {
+    ranks.average(static_cast<float*>(gradients.address(gradients.front())),
+                  gradients.front().count(), runtime.stream());
   }
   if (update_) runtime.run(*update_);
 }

@@ -1,5 +1,5 @@
-// One training step: the passes and the update, compiled once and replayed. With iter_size 1 they
-// are a single program, and nothing in a step waits for the device.
+// One training step: the passes and the update, compiled once and replayed. With iter_size 1 and
+// one rank they are a single program, and nothing in a step waits for the device.
 #pragma once
 
 #include <functional>

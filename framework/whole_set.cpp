@@ -73,12 +73,16 @@ std::vector<double> WholeSet::weights_of(const Pass& pass, int64_t samples) cons
 
 bool WholeSet::run(const Visit& visit) {
   Progress progress("Running", 0, size_, 1);
-  for (int64_t first = 0; first < size_; first += batch_) {
+  const Ranks& ranks = net_.runtime().ranks();
+  for (int64_t turn = 0; turn * ranks.count() * batch_ < size_; ++turn) {
+    const int64_t first = std::min(ranks.batch_of(turn) * batch_, size_);
     const int64_t samples = std::min(batch_, size_ - first);
     Pass& pass = samples == batch_ ? passes_.front() : passes_.back();
-    net_.load(pass, {.pass = first / batch_});
-    net_.runtime().run(*pass.program);
-    net_.runtime().check_status();
+    if (samples > 0) {
+      net_.load(pass, {.pass = turn});
+      net_.runtime().run(*pass.program);
+      net_.runtime().check_status();
+    }
     if (!visit(pass, first, samples)) return false;
     progress.update(first + samples);
   }
@@ -93,14 +97,13 @@ std::optional<WholeSet::Means> WholeSet::score(const Visit& visit) {
             output.name, size_);
   }
   Stream& stream = net_.runtime().stream();
-  Means means;
-  std::vector<double> totals, by_sample;
+  Means means{std::vector<double>(output_count(pass()))};
+  std::vector<double> totals = means.outputs, by_sample = means.outputs;
   const bool finished = run([&](const Pass& ran, int64_t first, int64_t samples) {
+    if (samples == 0) return visit(ran, first, samples);
     const double share = static_cast<double>(samples) / size_;
     const std::vector<double> values = output_values(ran, stream),
                               weights = weights_of(ran, samples);
-    for (std::vector<double>* sums : {&means.outputs, &totals, &by_sample})
-      sums->resize(values.size());
     for (size_t i = 0; i < values.size(); ++i) {
       means.outputs[i] += weights[i] * values[i];
       totals[i] += weights[i];
@@ -110,6 +113,9 @@ std::optional<WholeSet::Means> WholeSet::score(const Visit& visit) {
     return visit(ran, first, samples);
   });
   if (!finished) return std::nullopt;
+  Ranks& ranks = net_.runtime().ranks();
+  for (std::vector<double>* sums : {&means.outputs, &totals, &by_sample}) *sums = ranks.sum(*sums);
+  means.loss = ranks.sum({means.loss})[0];
   size_t i = 0;
   for (const Output& output : pass().outputs) {
     for (const size_t end = i + pass().blobs.at(output.name).count(); i < end; ++i) {
@@ -120,6 +126,12 @@ std::optional<WholeSet::Means> WholeSet::score(const Visit& visit) {
     }
   }
   return means;
+}
+
+size_t output_count(const Pass& pass) {
+  size_t count = 0;
+  for (const Output& output : pass.outputs) count += pass.blobs.at(output.name).count();
+  return count;
 }
 
 std::vector<double> output_values(const Pass& pass, Stream& stream) {

@@ -1,5 +1,5 @@
 // Runs a net over its data exactly once. The last batch may be partial, and has a pass of its own
-// that is recorded for just that many samples.
+// that is recorded for just that many samples. Several ranks share the batches out.
 #pragma once
 
 #include <functional>
@@ -26,7 +26,8 @@ class WholeSet {
   // That of the first batch.
   const Pass& pass() const { return passes_.front(); }
 
-  // Returns false if `visit` did.
+  // Returns false if `visit` did. It is called equally often on every rank, with 0 samples on one
+  // that has no batch left, and must give the same answer on all.
   bool run(const Visit& visit);
   // Nothing if `visit` returned false. Throws if an output's size depends on the batch's.
   std::optional<Means> score(const Visit& visit);
@@ -52,5 +53,7 @@ class WholeSet {
 
 // The values of all outputs of a pass that has run, one after another.
 std::vector<double> output_values(const Pass& pass, Stream& stream);
+// How many those are.
+size_t output_count(const Pass& pass);
 
 }  // namespace cortado::framework

@@ -48,6 +48,7 @@ struct NetFlags {
   std::string sighup_effect = "snapshot";
   std::string metrics;
   std::string tensorboard;
+  int rank_timeout = 300;  // seconds
 };
 
 void train(const NetFlags& flags);

@@ -79,6 +79,10 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
         command.add_option("--metrics", flags.metrics,
                            "A file to append metrics to, as JSON Lines"),
         command.add_option("--tensorboard", flags.tensorboard, "A folder for TensorBoard's events"),
+        command
+            .add_option("--rank_timeout", flags.rank_timeout,
+                        "Seconds that an MPI rank waits for the others; 300 by default")
+            ->check(CLI::Range(1, INT32_MAX).description("")),
         command.add_option("--sigint_effect", flags.sigint_effect, "stop by default")
             ->check(effects),
         command.add_option("--sighup_effect", flags.sighup_effect, "snapshot by default")
@@ -90,7 +94,8 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
       ->envname("GLOG_log_dir");
   add_run_flags(command, flags.run);
   command.callback([&flags, run] {
-    if (!flags.log_dir.empty()) framework::copy_log_to(flags.log_dir);
+    // Training starts its own copy, once it knows its rank.
+    if (!flags.log_dir.empty() && run != train) framework::copy_log_to(flags.log_dir);
     run(flags);
   });
 }
@@ -289,7 +294,7 @@ int run(int argc, char** argv) {
   NetFlags flags;
   add_net_command(app, "train", "Trains or fine-tunes a net", flags, train,
                   {"solver", "weights", "snapshot", "resume", "metrics", "tensorboard",
-                   "sigint_effect", "sighup_effect"});
+                   "rank_timeout", "sigint_effect", "sighup_effect"});
   add_net_command(app, "test", "Scores a net", flags, test,
                   {"model", "weights", "iterations", "whole_set", "per_class", "confusion"});
   PredictFlags predict_flags;

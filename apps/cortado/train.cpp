@@ -2,8 +2,10 @@
 #include <atomic>
 #include <csignal>
 #include <cstdio>
+#include <sstream>
 
 #include "apps/cortado/classes.hpp"
+#include "apps/cortado/launch.hpp"
 #include "apps/cortado/setup.hpp"
 #include "apps/cortado/study/metrics.hpp"
 #include "data/files.hpp"
@@ -92,9 +94,19 @@ void describe(const Device& device) {
   line(device.is_cuda() ? "Number of multiprocessors:" : "Number of threads:", device.processors);
 }
 
-}  // namespace
+// What ranks must agree on, a line for each item. Where an item was read from does not matter.
+std::string shared_settings(const SolverConfig& config, const RunOptions& options) {
+  std::string all = config.settings.DebugString() + config.train_net.DebugString();
+  for (const proto::NetParameter& net : config.test_nets) all += net.DebugString();
+  std::string text = "precision " + precision_name(options.precision) + "\n";
+  std::istringstream lines(all);
+  for (std::string line; std::getline(lines >> std::ws, line);) {
+    if (!line.starts_with("origin: ")) text += line + "\n";
+  }
+  return text;
+}
 
-void train(const NetFlags& flags) {
+SolverConfig read_training(const NetFlags& flags) {
   require(!flags.solver.empty(), "name the solver's prototxt with -solver");
   require(flags.snapshot.empty() || flags.weights.empty(),
           "give -snapshot to resume or -weights to fine-tune, not both");
@@ -104,30 +116,77 @@ void train(const NetFlags& flags) {
   SolverConfig config = read_solver(flags.solver, overrides, state_of(flags.run));
   overrides.require_all_used();
   if (flags.run.batch > 0) set_batch_size(config.train_net, flags.run.batch);
+  return config;
+}
 
-  Solver solver(config, run_options(flags.run, config.train_net, config.settings));
-  solver.set_metrics_sink(MetricsWriter(flags.metrics, flags.tensorboard));
-  prepare_within_memory(solver.runtime(), batch_size(config.train_net),
-                        [&](int64_t batch, const RunOptions& options) {
-                          set_batch_size(config.train_net, batch);
-                          return Solver(config, options).runtime().compile();
-                        });
+// Resumes or loads weights, as the flags and the solver's settings ask.
+void set_starting_point(Solver& solver, const NetFlags& flags,
+                        const proto::SolverParameter& settings) {
+  Ranks& ranks = solver.runtime().ranks();
   std::string weights = flags.weights;
   if (weights.empty()) {
-    for (const std::string& listed : config.settings.weights()) weights += listed + ",";
+    for (const std::string& listed : settings.weights()) weights += listed + ",";
   }
   std::string snapshot = flags.snapshot;
-  if (flags.resume) {
-    snapshot = newest_whole_snapshot(config.settings.snapshot_prefix()).value_or("");
+  ranks.together([&] {
+    if (!flags.resume || ranks.rank() > 0) return;
+    snapshot = newest_whole_snapshot(settings.snapshot_prefix()).value_or("");
     if (snapshot.empty()) log_info("There is no snapshot to resume from, so the run starts afresh");
+  });
+  const std::string first_ranks = ranks.gather(snapshot)[0];
+  if (flags.resume) snapshot = first_ranks;
+  ranks.together([&] {
+    if (!snapshot.empty()) {
+      solver.restore(snapshot);
+    } else if (!weights.empty()) {
+      solver.load_weights(split_commas(weights));
+    }
+  });
+}
+
+void train_among(const std::shared_ptr<Ranks>& ranks, const NetFlags& flags) {
+  const bool alone = ranks->count() == 1, writes = ranks->rank() == 0;
+  SolverConfig config;
+  RunOptions options;
+  ranks->together([&] {
+    if (writes && !flags.log_dir.empty()) copy_log_to(flags.log_dir);
+    config = read_training(flags);
+    const auto require_cpu = [&](bool on_cpu) {
+      require(
+          alone || on_cpu,
+          "several ranks can train only on the CPU; give -cpu, or start one process for one GPU");
+    };
+    require_cpu(flags.run.gpu.empty());
+    options = run_options(flags.run, config.train_net, config.settings);
+    require_cpu(!options.device.is_cuda());
+  });
+  options.ranks = ranks;
+  if (!alone) {
+    ranks->require_same(shared_settings(config, options), "give all the same configs and flags");
+    options.seed = std::stoull(ranks->gather(std::to_string(options.seed))[0]);
+    log_info(fmt::format("Training on {} ranks, each with a batch of its own", ranks->count()));
   }
-  if (!snapshot.empty()) {
-    solver.restore(snapshot);
-  } else if (!weights.empty()) {
-    solver.load_weights(split_commas(weights));
-  }
-  watch_signals(solver, flags);
-  solver.solve();
+
+  std::optional<Solver> solver;
+  ranks->together([&] {
+    solver.emplace(config, options);
+    if (writes) solver->set_metrics_sink(MetricsWriter(flags.metrics, flags.tensorboard));
+    prepare_within_memory(solver->runtime(), batch_size(config.train_net),
+                          [&](int64_t batch, const RunOptions& limited) {
+                            set_batch_size(config.train_net, batch);
+                            return Solver(config, limited).runtime().compile();
+                          });
+  });
+  set_starting_point(*solver, flags, config.settings);
+  watch_signals(*solver, flags);
+  solver->solve();
+}
+
+}  // namespace
+
+void train(const NetFlags& flags) {
+  run_as_rank(flags.rank_timeout,
+              [&](const std::shared_ptr<Ranks>& ranks) { train_among(ranks, flags); });
 }
 
 void test(const NetFlags& flags) {

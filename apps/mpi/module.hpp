@@ -1,0 +1,23 @@
+// What the command needs of MPI. It lives in a module that is opened only under a launcher, so the
+// command starts where MPI is not installed. MPI's own handler ends the job if a call fails.
+#pragma once
+
+namespace cortado::app {
+
+struct MpiModule {
+  void (*start)(int* rank, int* count);
+  // In place.
+  void (*average_floats)(float* values, int count);
+  void (*sum_doubles)(double* values, int count);
+  // `all` receives `bytes` from each rank.
+  void (*gather)(const void* own, int bytes, void* all);
+  // Waits for all ranks.
+  void (*finish)();
+  // Ends all ranks, with the status 1.
+  void (*abort)();
+};
+
+// The name of the module's MpiModule. Its number changes whenever the struct does.
+constexpr const char* kMpiModuleSymbol = "cortado_mpi_1";
+
+}  // namespace cortado::app
