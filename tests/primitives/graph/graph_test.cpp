@@ -96,6 +96,7 @@ TEST_P(Graphs, InferenceFoldsBatchNormIntoTheFilter) {
 TEST_P(Graphs, ABottleneckNeverStoresItsWideOutput) {
   Device starved = device();  // so that the rule pays on small tensors
   starved.bytes_per_second = 1e8;
+  starved.processors = 2;
   for (const DataType type : {bf16, f16}) {
     ToyNet net(type, {8, 8, 12, 12}, 7);
     const Tensor x = net.activate(net.norm(net.input()));
