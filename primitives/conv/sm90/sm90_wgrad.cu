@@ -33,11 +33,10 @@ size_t partial_bytes(const WgradParams& p, WgradTile tile) {
   return slots * tile.rows() * tile.columns() * sizeof(float);
 }
 
-// The rate of filling a stage and the cost of merging fit ResNet-50 at batch 256 on an H200.
 double estimate_seconds(const Task& task, const Device& device, const WgradParams& p,
                         WgradTile tile) {
   const double step_cycles =
-      std::max(tile.rows() * tile.columns() * tile.pixels / 2048.0, tile.stage_bytes() / 74.0);
+      std::max(tile.rows() * tile.columns() * tile.pixels / 2048.0, tile.stage_bytes() / 56.0);
   const double pieces = ceil_div(p.tiles, p.blocks) + (p.sharing == Sharing::streamed ? 1 : 0);
   const double steps =
       p.sharing == Sharing::whole ? pieces * p.steps : ceil_div(p.tiles * p.steps, p.blocks);
@@ -50,7 +49,7 @@ double estimate_seconds(const Task& task, const Device& device, const WgradParam
     bytes = std::max(bytes, 0.5 * missed * p.tiles * p.steps * tile.stage_bytes());
   }
   return 1.5 * kLaunchSeconds + storing * cycle_seconds(device) +
-         1.5 * merge_seconds(partial_bytes(p, tile), device) +
+         merge_seconds(partial_bytes(p, tile), device) +
          overlapped(steps * step_cycles * cycle_seconds(device), bytes / device.bytes_per_second);
 }
 
