@@ -5,6 +5,7 @@
 #include "core/numeric.hpp"
 #include "core/operation.hpp"
 #include "core/require.hpp"
+#include "norm/mask.hpp"
 
 namespace cortado {
 namespace {
@@ -14,14 +15,6 @@ void conv_fields(Conv& conv, Fields& fields) {
   Problem problem = conv;
   Conv::operation().fields(problem, fields);
   conv = *problem.as<Conv>();
-}
-
-void require_mask(const Tensor& mask, const Tensor& image) {
-  if (!mask) return;
-  Dims sizes = image.sizes;
-  require(sizes[1] % 8 == 0, "a mask needs a multiple of 8 channels, not {}", sizes[1]);
-  sizes[1] /= 8;
-  require_tensor("mask", mask, DataType::u8, sizes);
 }
 
 // Calls f(element, the byte of the mask that holds its bit, the bit).
@@ -54,7 +47,7 @@ void forward_fields(FusedConvForward& p, Fields& fields) {
 void validate_forward(const FusedConvForward& p) {
   Problem(p.conv).validate();
   if (p.mean || p.variance) Problem(Moments{p.conv.y, p.mean, p.variance}).validate();
-  require_mask(p.mask, p.conv.y);
+  require_mask(p.mask, "y", p.conv.y);
 }
 
 void forward_reference(const FusedConvForward& p, Values& values) {
@@ -89,7 +82,7 @@ void backward_fields(FusedConvBackwardData& p, Fields& fields) {
 
 void validate_backward(const FusedConvBackwardData& p) {
   Problem(p.conv).validate();
-  require_mask(p.mask, p.conv.dx);
+  require_mask(p.mask, "dx", p.conv.dx);
   require_optional("dshift", p.dshift, DataType::f32, {p.conv.dx.sizes[1]});
   if (p.x || p.mean || p.variance || p.dscale) Problem(norm_sums(p)).validate();
 }

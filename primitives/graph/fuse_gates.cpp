@@ -3,6 +3,7 @@
 #include "conv/fused.hpp"
 #include "cortado/pool.hpp"
 #include "graph/fusion.hpp"
+#include "norm/mask.hpp"
 
 namespace cortado {
 namespace {

@@ -1,6 +1,7 @@
 // Batch norm is bound by memory traffic, so each of these rules saves it a pass over a tensor.
 #include "conv/fused.hpp"
 #include "graph/fusion.hpp"
+#include "norm/mask.hpp"
 #include "pool/normalized_pool.hpp"
 
 namespace cortado {

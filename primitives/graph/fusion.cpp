@@ -42,12 +42,6 @@ const Assignment* single_assignment(const Node* node) {
                                                                 : nullptr;
 }
 
-Tensor mask_for(const Tensor& image) {
-  Dims sizes = image.sizes;
-  sizes[1] /= 8;
-  return Tensor::channels_last(DataType::u8, sizes);
-}
-
 bool same_type_and_sizes(const Tensor& a, const Tensor& b) {
   return a.type == b.type && a.sizes == b.sizes;
 }

@@ -44,8 +44,6 @@ struct Gate {
   Tensor g;
 };
 std::optional<Gate> as_gate(const Node& node);
-// A new tensor with a bit for each element of an image whose channels are a multiple of 8.
-Tensor mask_for(const Tensor& image);
 
 // The node's assignment, if it is a Pointwise with one output. `node` may be null.
 const Assignment* single_assignment(const Node* node);

@@ -6,6 +6,7 @@
 #include "core/operation.hpp"
 #include "core/require.hpp"
 #include "norm/engines.hpp"
+#include "norm/mask.hpp"
 
 namespace cortado {
 namespace {
@@ -23,12 +24,7 @@ void validate_normalization(const P& p) {
   validate_statistics(p);
   require(p.epsilon >= 0 && std::isfinite(p.epsilon),
           "epsilon is {}, but must be finite and not negative", p.epsilon);
-  if (!p.mask) return;
-  Dims sizes = p.x.sizes;
-  require(sizes[1] % 8 == 0, "a mask needs a multiple of 8 channels, but x has {}; leave it out",
-          sizes[1]);
-  sizes[1] /= 8;
-  require_tensor("mask", p.mask, DataType::u8, sizes);
+  require_mask(p.mask, "x", p.x);
 }
 
 template <class P>

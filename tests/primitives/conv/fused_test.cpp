@@ -2,6 +2,7 @@
 // every block busy for many tiles.
 #include "conv/fused.hpp"
 
+#include "norm/mask.hpp"
 #include "primitives/conv/random_problems.hpp"
 #include "support/sampler.hpp"
 
@@ -9,12 +10,6 @@ namespace cortado::test {
 namespace {
 
 Tensor vector_for(const Tensor& image) { return Tensor::packed(DataType::f32, {image.sizes[1]}); }
-
-Tensor mask_for(const Tensor& image) {
-  Dims sizes = image.sizes;
-  sizes[1] /= 8;
-  return Tensor::channels_last(DataType::u8, sizes);
-}
 
 // Small integers, so that the stored result is exact and only the sums are rounded.
 verify::Case with_extras(const Problem& plain, Sampler& sampler) {
