@@ -100,6 +100,11 @@ CORTADO_DEVICE void sync_first_threads(int threads) {
   asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
 }
 
+// __syncthreads() for one warpgroup.
+CORTADO_DEVICE void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, 128;" ::"r"(2 + warpgroup) : "memory");
+}
+
 // A producer warpgroup hands its registers to the consumers. All of its warps must call this.
 template <int kRegisters>
 CORTADO_DEVICE void shrink_registers() {

@@ -37,6 +37,21 @@ CORTADO_DEVICE void store_matrix(uint32_t address, const uint32_t* pairs) {
                : "memory");
 }
 
+// The same with each 8x8 quarter transposed: lane l gives the address of column l % 8 of the
+// quarter that pairs[l / 8] holds.
+CORTADO_DEVICE void load_transposed(uint32_t (&pairs)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
+               : "memory");
+}
+CORTADO_DEVICE void store_transposed(uint32_t address, const uint32_t* pairs) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+      : "memory");
+}
+
 // Starts a copy of 16 bytes from global memory, or of zeros if `inside` is false.
 CORTADO_DEVICE void copy_async(uint32_t to, const void* from, bool inside) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

@@ -24,16 +24,19 @@ CORTADO_DEVICE Descriptor core_grid(uint32_t address, uint32_t next_8_of_k, uint
   return {(address & 0x3ffff) / 16 | next_8_of_k / 16 << 16, next_8_of_mn / 16};
 }
 
-// The next two describe rows of 128 bytes under the 128-byte swizzle, as TMA writes them.
-constexpr uint32_t kSwizzledRows = 1024 / 16 | 1U << 30;
+// The next two describe rows of 128 bytes under the 128-byte swizzle, as TMA writes them. The
+// swizzle follows the address, so an operand may start at any row, and its runs of 8 rows may be
+// any number of rows apart.
+constexpr uint32_t kSwizzled = 1U << 30;
 
 // A row holds 64 reduction elements. The next 16 are 32 bytes on.
-CORTADO_DEVICE Descriptor k_major_rows(uint32_t address) {
-  return {(address & 0x3ffff) / 16, kSwizzledRows};
+CORTADO_DEVICE Descriptor k_major_rows(uint32_t address, uint32_t next_8_rows = 1024) {
+  return {(address & 0x3ffff) / 16, next_8_rows / 16 | kSwizzled};
 }
 // A row holds 64 elements of M or N for one reduction index. The next 16 rows are 2048 bytes on.
-CORTADO_DEVICE Descriptor mn_major_rows(uint32_t address, uint32_t next_64_of_mn) {
-  return {(address & 0x3ffff) / 16 | next_64_of_mn / 16 << 16, kSwizzledRows};
+CORTADO_DEVICE Descriptor mn_major_rows(uint32_t address, uint32_t next_64_of_mn,
+                                        uint32_t next_8_rows = 1024) {
+  return {(address & 0x3ffff) / 16 | next_64_of_mn / 16 << 16, next_8_rows / 16 | kSwizzled};
 }
 
 // Before a batch of products; after it; and waiting until at most kPending batches are unfinished.
@@ -44,6 +47,25 @@ CORTADO_DEVICE void commit_products() {
 template <int kPending>
 CORTADO_DEVICE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Starts the products of a row's first `slices` slices of 16 elements: as one batch if all four
+// count, and otherwise in a loop, since a branch inside a batch would serialise it.
+template <class F>
+CORTADO_DEVICE void multiply_slices(int slices, F multiply_slice) {
+  if (slices == 4) {
+    begin_products();
+#pragma unroll
+    for (int slice = 0; slice < 4; ++slice) multiply_slice(slice);
+    commit_products();
+    return;
+  }
+#pragma unroll 1
+  for (int slice = 0; slice < slices; ++slice) {
+    begin_products();
+    multiply_slice(slice);
+    commit_products();
+  }
 }
 
 // A 64 x kColumns block of FP32 sums spread over a warpgroup. Lane l of warp w holds, for each

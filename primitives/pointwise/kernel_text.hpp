@@ -102,6 +102,7 @@ DEVICE float random_at(u64 origin, u64 position) {
 DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 )cuda";

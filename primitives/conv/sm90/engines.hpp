@@ -18,6 +18,7 @@ std::vector<Engine<P>> engines() {
                      [=](const P& p, const Device& device) { return make_offer(Task(p), device); }};
   };
   return {engine("sm90", kWgrad ? implicit_gemm_wgrad : implicit_gemm),
+          engine("sm90_halo", kWgrad ? halo_wgrad : halo),
           engine("sm90_patch", kWgrad ? patch_wgrad : patch)};
 #else
   return {};

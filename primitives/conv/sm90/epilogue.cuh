@@ -7,6 +7,9 @@
 //      the warp's shared memory.
 //   2. As rows, a lane holding 8 channels of one pixel: mask, sums, and a 16-byte store.
 //
+// A transposed tile has channels for rows and pixels for columns. There each warp stages its 16
+// channels into the slabs of all four warps, so the whole warpgroup synchronises.
+//
 // Rows name their pixels one by one, so tiles may be ragged, two-dimensional or scattered. The
 // addend and batch norm's x are fetched with cp.async several slabs ahead, across tile boundaries.
 #pragma once
@@ -60,7 +63,8 @@ CORTADO_DEVICE void apply_mask(uint4& octet, uint32_t mask) {
   gate_four(mask >> 4, octet.z, octet.w);
 }
 
-template <class T, int kBlocks, int kColumns, bool kBackward, Extras kExtras>
+template <class T, int kBlocks, int kColumns, bool kBackward, Extras kExtras,
+          bool kTransposed = false>
 class Epilogue {
   static constexpr int kWidth = Slabs{kBlocks, kColumns}.width();
   static constexpr int kSlabBytes = Slabs{kBlocks, kColumns}.bytes();
@@ -77,7 +81,7 @@ class Epilogue {
   static constexpr bool kNeedsFixedSchedule = kExtras != Extras::none;
 
   CORTADO_DEVICE Epilogue(const OutputParams& params, uint32_t shared, int warp)
-      : p_(params), shared_(shared), slabs_(shared + warp * params.warp_bytes) {}
+      : p_(params), shared_(shared), warp_(warp), slabs_(shared + warp * params.warp_bytes) {}
 
   // Call once, with the first tile.
   CORTADO_DEVICE void start(const Place& first) {
@@ -101,15 +105,20 @@ class Epilogue {
     }
   }
 
-  CORTADO_DEVICE void write(Accumulators<kColumns> (&sums)[kBlocks], const Place& place,
-                            const Place& next) {
+  // `sums` is an Accumulators<kColumns> for each block, or one transposed Accumulators for all.
+  template <class Sums>
+  CORTADO_DEVICE void write(Sums& sums, const Place& place, const Place& next) {
     constexpr int kCount = kBlocks * kAcross;
 #pragma unroll
     for (int slab = 0; slab < kCount; ++slab) {
       if constexpr (kFetches) wait_for_copies<kDepth - 1>();
-      __syncwarp();
-      stage(&sums[slab / kAcross].values[slab % kAcross * kWidth / 2], place, slab);
-      __syncwarp();
+      sync_stagers();
+      if constexpr (kTransposed) {
+        stage(&sums.values[slab * kWidth / 2], place, slab);
+      } else {
+        stage(&sums[slab / kAcross].values[slab % kAcross * kWidth / 2], place, slab);
+      }
+      sync_stagers();
       store_rows(place, slab);
       // A lane refills only the bytes that it has just read itself, so no barrier is needed.
       fetch_operands(slab + kDepth < kCount ? place : next, (slab + kDepth) % kCount, slot_);
@@ -198,28 +207,57 @@ class Epilogue {
     }
   }
 
+  CORTADO_DEVICE void sync_stagers() const {
+    if constexpr (kTransposed) {
+      sync_warpgroup(warp_ / 4);
+    } else {
+      __syncwarp();
+    }
+  }
+
+  // The biases of a lane's accumulators i to i + 3.
+  CORTADO_DEVICE float4 biases(const Place& place, int slab, int i) const {
+    if (p_.bias == nullptr) return {};
+    if constexpr (kTransposed) {
+      const int channel = place.channel + warp_ % 4 * 16 + lane_index() / 4;
+      const float upper = channel < place.channel_end ? __ldg(p_.bias + channel) : 0;
+      const float lower = channel + 8 < place.channel_end ? __ldg(p_.bias + channel + 8) : 0;
+      return {upper, upper, lower, lower};
+    } else {
+      const int channel = place.channel + slab % kAcross * kWidth + i * 2 + lane_index() % 4 * 2;
+      if (channel >= place.channel_end) return {};
+      const float2 pair = __ldg(reinterpret_cast<const float2*>(p_.bias + channel));
+      return {pair.x, pair.y, pair.x, pair.y};
+    }
+  }
+
+  // Where a lane points the matrix instruction that moves pairs i to i + 3.
+  CORTADO_DEVICE uint32_t matrix(int i) const {
+    const int lane = lane_index();
+    if constexpr (kTransposed) {
+      return staging(slot_) + (i / 4 - warp_ % 4) * p_.warp_bytes +
+             swizzled(lane / 16 * 8 + lane % 8, warp_ % 4 * 2 + lane / 8 % 2);
+    } else {
+      return staging(slot_) + swizzled(lane % 16, i / 2 + lane / 16);
+    }
+  }
+
   CORTADO_DEVICE void stage(float* values, const Place& place, int slab) {
     constexpr int kPairs = kWidth / 4;
-    const auto matrix = [&](int i) {
-      return staging(slot_) + swizzled(lane_index() % 16, i / 2 + lane_index() / 16);
-    };
     if (p_.bias != nullptr || p_.alpha != 1) {
 #pragma unroll
       for (int i = 0; i < kWidth / 2; i += 4) {
-        const int channel = place.channel + slab % kAcross * kWidth + i * 2 + lane_index() % 4 * 2;
-        const bool biased = p_.bias != nullptr && channel < place.channel_end;
-        const float2 bias =
-            biased ? __ldg(reinterpret_cast<const float2*>(p_.bias + channel)) : float2{};
+        const float4 bias = biases(place, slab, i);
+        const float each[] = {bias.x, bias.y, bias.z, bias.w};
 #pragma unroll
-        for (int j = 0; j < 4; ++j)
-          values[i + j] = fmaf(values[i + j], p_.alpha, j % 2 ? bias.y : bias.x);
+        for (int j = 0; j < 4; ++j) values[i + j] = fmaf(values[i + j], p_.alpha, each[j]);
       }
     }
     if (adds()) {
 #pragma unroll
       for (int i = 0; i < kPairs; i += 4) {
         uint32_t addend[4];
-        load_matrix(addend, matrix(i));
+        kTransposed ? load_transposed(addend, matrix(i)) : load_matrix(addend, matrix(i));
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const float2 pair = unpack_pair<T>(addend[j]);
@@ -238,7 +276,8 @@ class Epilogue {
       for (uint32_t& pair : pairs) pair = Pairs<T>::clamp(pair, ceiling);
     }
 #pragma unroll
-    for (int i = 0; i < kPairs; i += 4) store_matrix(matrix(i), pairs + i);
+    for (int i = 0; i < kPairs; i += 4)
+      kTransposed ? store_transposed(matrix(i), pairs + i) : store_matrix(matrix(i), pairs + i);
   }
 
   CORTADO_DEVICE void store_rows(const Place& place, int slab) {
@@ -286,7 +325,8 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < 8; ++i) second_[across][i] = fmaf(values[i], x[i], second_[across][i]);
     } else {
-      const bool is_first = pass == 0 && !shifted_[across];
+      // A transposed tile's slab is two rows of pixels, and the upper may lie between two images.
+      const bool is_first = (pass == 0 || (kTransposed && pass == 2)) && !shifted_[across];
       shifted_[across] = true;
       count_ += across == 0 ? 1 : 0;
 #pragma unroll
@@ -301,6 +341,7 @@ class Epilogue {
 
   const OutputParams& p_;
   uint32_t shared_;
+  int warp_;
   uint32_t slabs_;  // this warp's
   int slot_ = 0;    // which of the kDepth fetched slabs is due
   uint32_t mask_[kBlocks * kAcross][kPasses];

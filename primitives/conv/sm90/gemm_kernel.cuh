@@ -176,19 +176,7 @@ CORTADO_DEVICE void multiply_job(const GemmParams& p, GemmShared shared, int ste
     const int slices = --chunks_left > 0 ? 4 : p.last_slices;
     if (chunks_left == 0) chunks_left = p.chunks;
     ring.wait_full();
-    if (slices == 4) {
-      begin_products();
-#pragma unroll
-      for (int slice = 0; slice < 4; ++slice) multiply_slice(slice);
-      commit_products();
-    } else {
-#pragma unroll 1
-      for (int slice = 0; slice < slices; ++slice) {
-        begin_products();
-        multiply_slice(slice);
-        commit_products();
-      }
-    }
+    multiply_slices(slices, multiply_slice);
     // This step's products may still be running, but the last step's stage is now free.
     wait_for_products<1>();
     if (step > 0) previous.arrive_once_per_warp();

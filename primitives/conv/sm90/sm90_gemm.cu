@@ -95,14 +95,10 @@ Kernel make_kernel(const Task& task, const GemmParams& planned, int tile_index, 
                         : (backward ? gemm_kernel<f16, true> : gemm_kernel<f16, false>);
   const GemmKernel kernel = find(tile_index, extras_of(task));
   return [=](const Arguments& arguments) {
-    const ConvShape& shape = task.shape;
-    const int64_t filter_row = shape.taps() * shape.group_c();
     GemmParams p = planned;
     p.image = windows_map(p.windows, task.source(), arguments.data(task.source()), tile.rows());
-    p.filter = tiled_map(arguments.data(task.w),
-                         {shape.group_c(), shape.taps(), shape.group_k(), shape.groups},
-                         {shape.group_c(), filter_row, shape.group_k() * filter_row},
-                         {kRowElements, 1, backward ? kRowElements : tile.columns, 1});
+    p.filter =
+        filter_map(task.shape, arguments.data(task.w), backward ? kRowElements : tile.columns);
     p.output = output_params(task, {tile.blocks, tile.columns}, arguments);
     p.tile_counter = counted ? stream_counters(arguments.stream) : nullptr;
     const size_t shared_bytes =

@@ -1,5 +1,5 @@
-// The `sm90` engine for wgrad: the tiles and ways of sharing on offer, their cost, and the merging
-// of partial sums.
+// The `sm90` and `sm90_halo` engines for wgrad: the tiles and ways of sharing on offer, their cost,
+// and the merging of partial sums.
 #include <algorithm>
 
 #include "conv/sm90/wgrad.cuh"
@@ -59,9 +59,14 @@ Kernel make_kernel(const Task& task, const WgradParams& planned, int tile_index)
                                                            : wgrad_kernel<f16>(tile_index);
   return [=](const Arguments& arguments) {
     WgradParams p = planned;
-    p.dy = tiled_map(arguments.data(task.y), {task.shape.k, p.windows.total}, {pixel_pitch(task.y)},
-                     {kRowElements, tile.pixels});
-    p.x = windows_map(p.windows, task.x, arguments.data(task.x), tile.pixels);
+    if (tile.halo) {
+      p.dy = boxes_map(task.y, arguments.data(task.y), kSquareSide, kSquareSide);
+      p.x = boxes_map(task.x, arguments.data(task.x), kPatchSide, kPatchSide);
+    } else {
+      p.dy = tiled_map(arguments.data(task.y), {task.shape.k, p.windows.total},
+                       {pixel_pitch(task.y)}, {kRowElements, tile.pixels});
+      p.x = windows_map(p.windows, task.x, arguments.data(task.x), tile.pixels);
+    }
     p.dw = FilterGradient::of(task, arguments);
     p.partial = static_cast<float4*>(arguments.workspace);
     const size_t shared_bytes = kWgradBarrierBytes + p.stages * tile.stage_bytes();
@@ -74,26 +79,19 @@ Kernel make_kernel(const Task& task, const WgradParams& planned, int tile_index)
   };
 }
 
-}  // namespace
-
-Offer implicit_gemm_wgrad(const Task& task, const Device& device) {
-  if (std::string why = obstacle(task, device, false); !why.empty()) return decline(why);
+// Every way of sharing out the tiles that have a halo, or those that have none.
+Offer offer_tiles(const Task& task, const Device& device, const Windows& windows, bool halo) {
   const ConvShape& shape = task.shape;
-  WgradParams p{.windows = forward_windows(shape)};
-  int64_t reach[kConvAxes];
+  WgradParams p{.windows = windows};
   for (int axis = 0; axis < kConvAxes; ++axis) {
-    reach[axis] = (shape.filter[axis] - 1) * shape.dilation[axis];
     p.filter_size[axis] = Divisor(shape.filter[axis]);
     p.dilation[axis] = shape.dilation[axis];
   }
-  if (!tma_can_address(p.windows, shape.input, reach))
-    return decline("TMA cannot address windows with this stride, padding or reach");
   p.channels = shape.group_c();
   p.filters = shape.group_k();
-  p.taps = shape.taps();
+  p.taps = Divisor(shape.taps());
   p.flip = shape.flip;
-  p.boxes_per_tap = Divisor(ceil_div(p.channels, kRowElements));
-  p.boxes = p.taps * p.boxes_per_tap.value;
+  p.boxes = shape.taps() * ceil_div(p.channels, kRowElements);
 
   Offer offer{.declined = "it has more than 2^31 steps of work"};
   const uint32_t processors = device.processors;
@@ -103,9 +101,9 @@ Offer implicit_gemm_wgrad(const Task& task, const Device& device) {
         tile.rows() >= 2 * round_up(p.filters, 64) || tile.columns() >= 2 * p.boxes * kRowElements;
     p.row_tiles = Divisor(ceil_div(p.filters, tile.rows()));
     p.column_tiles = Divisor(ceil_div(p.boxes, tile.columns() / kRowElements));
-    p.steps = ceil_div(p.windows.total, tile.pixels);
+    p.steps = halo ? windows.total : ceil_div(windows.total, tile.pixels);
     const int64_t tiles = shape.groups * p.row_tiles.value * p.column_tiles.value;
-    if (mostly_empty || tiles * p.steps > INT32_MAX) continue;
+    if (tile.halo != halo || mostly_empty || tiles * p.steps > INT32_MAX) continue;
     p.tiles = tiles;
     p.stages = std::min<size_t>((device.shared_bytes - kWgradBarrierBytes) / tile.stage_bytes(), 8);
 
@@ -132,6 +130,37 @@ Offer implicit_gemm_wgrad(const Task& task, const Device& device) {
       add(Sharing::streamed, processors, "_streamed");
   }
   return offer;
+}
+
+}  // namespace
+
+Offer implicit_gemm_wgrad(const Task& task, const Device& device) {
+  if (std::string why = obstacle(task, device, false); !why.empty()) return decline(why);
+  const ConvShape& shape = task.shape;
+  const Windows windows = forward_windows(shape);
+  int64_t reach[kConvAxes];
+  for (int axis = 0; axis < kConvAxes; ++axis)
+    reach[axis] = (shape.filter[axis] - 1) * shape.dilation[axis];
+  if (!tma_can_address(windows, shape.input, reach))
+    return decline("TMA cannot address windows with this stride, padding or reach");
+  return offer_tiles(task, device, windows, false);
+}
+
+Offer halo_wgrad(const Task& task, const Device& device) {
+  if (std::string why = obstacle(task, device, false); !why.empty()) return decline(why);
+  const ConvShape& shape = task.shape;
+  Windows squares = forward_windows(shape);
+  squares.total = shape.n;
+  for (int axis = 1; axis < kConvAxes; ++axis) {
+    if (shape.axes != 2 || shape.filter[axis] != 3 || shape.stride[axis] != 1 ||
+        shape.dilation[axis] != 1 || shape.pad[axis] > kSquareSide) {
+      return decline("its weight gradient takes 3x3 filters at stride 1");
+    }
+    squares.count[axis] = Divisor(ceil_div(shape.output[axis], kSquareSide));
+    squares.step[axis] = kSquareSide;
+    squares.total *= squares.count[axis].value;
+  }
+  return offer_tiles(task, device, squares, true);
 }
 
 }  // namespace cortado::sm90

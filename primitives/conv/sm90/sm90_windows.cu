@@ -53,4 +53,20 @@ CUtensorMap windows_map(const Windows& windows, const Tensor& image, const void*
   return im2col_map(data, sizes, strides, first, last, step, pixels);
 }
 
+CUtensorMap boxes_map(const Tensor& image, const void* data, int columns, int rows) {
+  const int64_t width = image.sizes.back();
+  const int64_t height = image.rank() == 4 ? image.sizes[2] : 1;
+  const int64_t pitch = pixel_pitch(image);
+  return tiled_map(data, {image.sizes[1], width, height, image.sizes[0]},
+                   {pitch, pitch * width, pitch * width * height},
+                   {kRowElements, columns, rows, 1});
+}
+
+CUtensorMap filter_map(const ConvShape& shape, const void* data, int filters) {
+  const int64_t filter_row = shape.taps() * shape.group_c();
+  return tiled_map(data, {shape.group_c(), shape.taps(), shape.group_k(), shape.groups},
+                   {shape.group_c(), filter_row, shape.group_k() * filter_row},
+                   {kRowElements, 1, filters, 1});
+}
+
 }  // namespace cortado::sm90

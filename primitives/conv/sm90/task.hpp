@@ -57,6 +57,8 @@ double overlapped(double a, double b);
 
 Offer implicit_gemm(const Task& task, const Device& device);  // fprop and dgrad
 Offer implicit_gemm_wgrad(const Task& task, const Device& device);
+Offer halo(const Task& task, const Device& device);  // fprop and dgrad
+Offer halo_wgrad(const Task& task, const Device& device);
 Offer patch(const Task& task, const Device& device);  // fprop and dgrad
 Offer patch_wgrad(const Task& task, const Device& device);
 

@@ -6,6 +6,9 @@
 
 namespace cortado::sm90 {
 
+constexpr int kSquareSide = 8;
+constexpr int kPatchSide = kSquareSide + 2;
+
 // `down` x `across` consumer warpgroups each hold `blocks` x 64 rows by `width` columns.
 struct WgradTile {
   int down;
@@ -13,16 +16,25 @@ struct WgradTile {
   int blocks;
   int width;
   int pixels;  // reduced at each step
+  // The columns are the nine taps of a 3x3 filter at stride 1, and a step's pixels are a square. So
+  // one patch of x, a pixel wider all round, serves every tap.
+  bool halo = false;
 
   constexpr int consumers() const { return down * across * kWarpgroupThreads; }
   constexpr int rows() const { return down * blocks * 64; }
   constexpr int columns() const { return across * width; }
   constexpr int box_bytes() const { return pixels * kRowBytes; }
-  constexpr int stage_bytes() const { return (rows() + columns()) / kRowElements * box_bytes(); }
+  constexpr int x_bytes() const {
+    return halo ? kPatchSide * kPatchSide * kRowBytes : columns() / kRowElements * box_bytes();
+  }
+  constexpr int stage_bytes() const {
+    return rows() / kRowElements * box_bytes() + (x_bytes() + 1023) / 1024 * 1024;
+  }
 };
 
-constexpr WgradTile kWgradTiles[] = {{2, 1, 1, 256, 64}, {2, 1, 1, 192, 64}, {2, 1, 1, 128, 64},
-                                     {1, 2, 1, 128, 64}, {2, 1, 2, 64, 64},  {1, 1, 1, 64, 128}};
+constexpr WgradTile kWgradTiles[] = {
+    {2, 1, 1, 256, 64}, {2, 1, 1, 192, 64}, {2, 1, 1, 128, 64},      {1, 2, 1, 128, 64},
+    {2, 1, 2, 64, 64},  {1, 1, 1, 64, 128}, {1, 3, 1, 192, 64, true}};
 constexpr int kWgradBarrierBytes = 1024;
 
 // How the tiles x steps units of work are dealt to the blocks.
@@ -32,11 +44,12 @@ enum class Sharing {
   streamed,  // one even run of units a block, which may cross from one tile into the next
 };
 
-// A tile's columns are boxes of 64 channels of one tap; a tap's last box may be ragged.
+// A tile's columns are boxes of 64 channels of one tap: all taps of the first 64 channels, and so
+// on. The last channels may be ragged.
 struct WgradParams {
   CUtensorMap dy;
   CUtensorMap x;
-  Windows windows;
+  Windows windows;  // with a halo, one for each square
   FilterGradient dw;
   float4* partial;  // [slot][accumulator / 4][consumer thread]
   Sharing sharing;
@@ -49,10 +62,9 @@ struct WgradParams {
   int channels;
   int filters;
   int boxes;
-  Divisor boxes_per_tap;
   Divisor filter_size[kConvAxes];
   int dilation[kConvAxes];
-  int taps;
+  Divisor taps;
   bool flip;
 };
 
@@ -75,12 +87,13 @@ struct WgradCorner {
     const int k = row + block * 64 + thread / kWarpSize % 4 * 16 + thread % kWarpSize / 4;
     const int column =
         warpgroup % size.across * size.width + quad % (size.width / 8) * 8 + thread % 4 * 2;
-    uint32_t tap = box + column / kRowElements;
-    const int c = p.boxes_per_tap.split(tap) * kRowElements + column % kRowElements;
-    if (tap >= p.taps || c >= p.channels) return;
-    const int filter_row = p.taps * p.channels;
-    const int index =
-        (group * p.filters + k) * filter_row + (p.flip ? p.taps - 1 - tap : tap) * p.channels + c;
+    uint32_t chunk = box + column / kRowElements;
+    const int tap = p.taps.split(chunk);
+    const int c = chunk * kRowElements + column % kRowElements;
+    if (c >= p.channels) return;
+    const int filter_row = p.taps.value * p.channels;
+    const int index = (group * p.filters + k) * filter_row +
+                      (p.flip ? p.taps.value - 1 - tap : tap) * p.channels + c;
     if (k < p.filters) p.dw.store_pair(index, sums.x, sums.y);
     if (k + 8 < p.filters) p.dw.store_pair(index + 8 * filter_row, sums.z, sums.w);
   }

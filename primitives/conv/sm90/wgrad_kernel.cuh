@@ -3,10 +3,11 @@
 //   rows: filters (K)    columns: taps x channels    reduction: pixels of dy
 //
 // Pixels are the rows of both operands in memory, so both are MN-major.
-// Tile: see WgradTile. Its one or two consumer warpgroups share every stage.
-// Warps: the consumers come first. One lane of the next warp is the producer, which at each step
-// has
+// Tile: see WgradTile. Its consumer warpgroups, up to three, share every stage.
+// Warps: the consumers come first. One lane of the next warp is the producer. At each step it has
 //   TMA load a run of dy's pixels and, for each box of columns, one tap of the same windows of x.
+//   With a halo it loads a square of dy and the patch of x under it. Each warpgroup then takes one
+//   row of the filter, whose three boxes overlap in the patch, a pixel apart.
 // Shared memory: the barriers (1 KiB), then as many stages as fit.
 // Barriers: one Ring over the stages.
 #pragma once
@@ -49,8 +50,9 @@ CORTADO_DEVICE void produce_wgrad(const WgradParams& p, uint32_t stages, Ring ri
     uint32_t offsets[kColumnBoxes];  // a byte an axis
 #pragma unroll
     for (int i = 0; i < kColumnBoxes; ++i) {
-      uint32_t tap = corner.box + i;
-      channel[i] = corner.group * p.channels + p.boxes_per_tap.split(tap) * kRowElements;
+      uint32_t chunk = corner.box + i;
+      uint32_t tap = p.taps.split(chunk);
+      channel[i] = corner.group * p.channels + chunk * kRowElements;
       offsets[i] = 0;
 #pragma unroll
       for (int axis = kConvAxes - 1; axis >= 0; --axis) {
@@ -80,13 +82,35 @@ CORTADO_DEVICE void produce_wgrad(const WgradParams& p, uint32_t stages, Ring ri
   });
 }
 
+template <WgradTile kTile>
+CORTADO_DEVICE void produce_halo_wgrad(const WgradParams& p, uint32_t stages, Ring ring) {
+  for_each_piece(p, [&](uint32_t tile, uint32_t /*slot*/, uint32_t first, uint32_t end) {
+    const WgradCorner corner(p, kTile, tile);
+    const int channel = corner.group * p.channels + p.taps.divide(corner.box) * kRowElements;
+#pragma unroll 1
+    for (uint32_t step = first; step < end; ++step, ring.advance()) {
+      const uint32_t stage = stages + ring.stage * kTile.stage_bytes();
+      const Pixel square = p.windows.position(step);
+      const Pixel origin = p.windows.origin(step);
+      ring.wait_empty();
+      ring.full().arrive_expecting(kTile.box_bytes() + kTile.x_bytes());
+      load_box(stage, p.dy, ring.full(), corner.group * p.filters + corner.row,
+               square.w * kSquareSide, square.h * kSquareSide, square.n);
+      load_box(stage + kTile.box_bytes(), p.x, ring.full(), channel, origin.w, origin.h, origin.n);
+    }
+  });
+}
+
 template <class T, WgradTile kTile>
 CORTADO_DEVICE void consume_wgrad(const WgradParams& p, uint32_t stages, Ring ring, int warpgroup) {
   constexpr int kBox = kTile.box_bytes();
   constexpr int kQuads = kTile.width / 8;
   const uint32_t own_dy = warpgroup / kTile.across * kTile.blocks * kBox;
+  constexpr int kNextTap = kTile.halo ? kRowBytes : kBox;
+  constexpr int kNext8Pixels = (kTile.halo ? kPatchSide : 8) * kRowBytes;
   const uint32_t own_x =
-      (kTile.rows() + warpgroup % kTile.across * kTile.width) / kRowElements * kBox;
+      kTile.rows() / kRowElements * kBox +
+      warpgroup % kTile.across * (kTile.halo ? kNext8Pixels : kTile.width / kRowElements * kBox);
   for_each_piece(p, [&](uint32_t tile, uint32_t slot, uint32_t first, uint32_t end) {
     Accumulators<kTile.width> sums[kTile.blocks];
     Barrier previous{};
@@ -94,7 +118,7 @@ CORTADO_DEVICE void consume_wgrad(const WgradParams& p, uint32_t stages, Ring ri
     for (uint32_t step = 0; step < end - first; ++step, ring.advance()) {
       const uint32_t stage = stages + ring.stage * kTile.stage_bytes();
       const Descriptor dy = mn_major_rows(stage + own_dy, kBox);
-      const Descriptor x = mn_major_rows(stage + own_x, kBox);
+      const Descriptor x = mn_major_rows(stage + own_x, kNextTap, kNext8Pixels);
       ring.wait_full();
       begin_products();
 #pragma unroll
@@ -102,7 +126,7 @@ CORTADO_DEVICE void consume_wgrad(const WgradParams& p, uint32_t stages, Ring ri
 #pragma unroll
         for (int block = 0; block < kTile.blocks; ++block) {
           multiply<T, kMnMajor, kMnMajor>(sums[block], dy + (block * kBox + pixel * kRowBytes),
-                                          x + pixel * kRowBytes, step + pixel > 0);
+                                          x + pixel / 8 * kNext8Pixels, step + pixel > 0);
         }
       }
       commit_products();
@@ -132,10 +156,10 @@ CORTADO_DEVICE void consume_wgrad(const WgradParams& p, uint32_t stages, Ring ri
   });
 }
 
-template <class T, int kDown, int kAcross, int kBlocks, int kWidth, int kPixels>
+template <class T, int kDown, int kAcross, int kBlocks, int kWidth, int kPixels, bool kHalo>
 __global__ void __launch_bounds__(kDown* kAcross* kWarpgroupThreads + kWarpSize, 1)
     sm90_implicit_gemm_wgrad(const __grid_constant__ WgradParams p) {
-  constexpr WgradTile kTile{kDown, kAcross, kBlocks, kWidth, kPixels};
+  constexpr WgradTile kTile{kDown, kAcross, kBlocks, kWidth, kPixels, kHalo};
   const Ring ring{shared_base(), p.stages};
   const uint32_t stages = shared_base() + kWgradBarrierBytes;
   const int warpgroup = warp_index() / 4;
@@ -150,7 +174,11 @@ __global__ void __launch_bounds__(kDown* kAcross* kWarpgroupThreads + kWarpSize,
   if (warpgroup < kDown * kAcross) {
     consume_wgrad<T, kTile>(p, stages, ring, warpgroup);
   } else if (elect_one()) {
-    produce_wgrad<kTile>(p, stages, ring);
+    if constexpr (kHalo) {
+      produce_halo_wgrad<kTile>(p, stages, ring);
+    } else {
+      produce_wgrad<kTile>(p, stages, ring);
+    }
   }
 }
 
@@ -160,7 +188,7 @@ WgradKernel find_wgrad_kernel(int tile) {
     constexpr WgradTile kTile = kWgradTiles[kIndex];
     if (tile != kIndex) return find_wgrad_kernel<T, kIndex + 1>(tile);
     return sm90_implicit_gemm_wgrad<T, kTile.down, kTile.across, kTile.blocks, kTile.width,
-                                    kTile.pixels>;
+                                    kTile.pixels, kTile.halo>;
   } else {
     return nullptr;
   }

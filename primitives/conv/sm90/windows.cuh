@@ -38,4 +38,11 @@ bool tma_can_address(const Windows& windows, const int64_t* sizes, const int64_t
 
 CUtensorMap windows_map(const Windows& windows, const Tensor& image, const void* data, int pixels);
 
+// For loading boxes of 64 channels x `columns` x `rows` from an image of one or two spatial axes,
+// at coordinates (c, w, h, n).
+CUtensorMap boxes_map(const Tensor& image, const void* data, int columns, int rows);
+
+// The filter as (C / groups, taps, K / groups, groups), in boxes of 64 channels x `filters`.
+CUtensorMap filter_map(const ConvShape& shape, const void* data, int filters);
+
 }  // namespace cortado::sm90

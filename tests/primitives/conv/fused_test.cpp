@@ -51,7 +51,7 @@ class HopperConv : public OnEachDevice {
     for (const std::string& fault : verify::check_all_engines(test_case, on, &ran, false)) {
       ADD_FAILURE() << fault;
     }
-    return ran["sm90"] + ran["sm90_patch"];
+    return ran["sm90"] + ran["sm90_halo"] + ran["sm90_patch"];
   }
 
   void check_random(uint64_t first_seed, const Device& on) const {
