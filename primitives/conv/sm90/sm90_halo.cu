@@ -73,7 +73,8 @@ Kernel make_kernel(const Task& task, const HaloParams& planned, int blocks) {
         boxes_map(task.source(), arguments.data(task.source()), p.patch_row_bytes / kRowBytes, 1);
     p.filter = filter_map(task.shape, arguments.data(task.w), kRowElements);
     p.output = output_params(task, HaloParams::kSlabs, arguments);
-    launch(kernel, {blocks, p.kThreads, shared_bytes(task, p), true}, arguments.stream, p);
+    launch(kernel, {blocks, HaloParams::kThreads, shared_bytes(task, p), true}, arguments.stream,
+           p);
     finish_sums(task, blocks / p.channel_tiles.value, arguments);
   };
 }
