@@ -1,5 +1,6 @@
 #include "conv/fused.hpp"
 #include "core/operation.hpp"
+#include "cortado/attention.hpp"
 #include "cortado/conv.hpp"
 #include "cortado/image.hpp"
 #include "cortado/index.hpp"
@@ -36,6 +37,7 @@ const std::vector<const Operation*>& all_operations() {
       &SoftmaxBackward::operation(),
       &CrossEntropyForward::operation(),
       &CrossEntropyBackward::operation(),
+      &AttentionForward::operation(), &AttentionBackward::operation(),
       &Matmul::operation(),
       &Gather::operation(),
       &GatherBackward::operation(),

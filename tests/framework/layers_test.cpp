@@ -91,6 +91,16 @@ const LayerCase kCases[] = {
     {"ShuffleChannel", "shuffle_channel_param { group: 2 }", {{2, 6, 2, 2}}},
     {"BatchReindex", "", {{4, 2, 3}, {5}}, 1},
     {"Parameter", "parameter_param { shape { dim: [2, 3] } }", {}},
+    {"Attention", "attention_param { num_heads: 2 }", {{2, 3, 12}}},
+    {"Attention", "attention_param { num_heads: 2 num_key_heads: 1 causal: true }", {{1, 3, 32}}},
+    {"Attention",
+     "attention_param { num_heads: 2 scale: 0.5 lengths: true }",
+     {{3, 2, 4}, {3, 3, 4}, {3, 3, 2}, {3}},
+     3},
+    {"Attention",
+     "attention_param { mask: true } propagate_down: [true, false]",
+     {{2, 4, 6}, {4, 4}},
+     1},
     {"Softmax"},
     {"SoftmaxWithLoss", "loss_param { label_smoothing: 0.1 }", {{4, 3}, {4}}, 1},
     {"SoftmaxWithLoss", "", {{4, 3}, {4}, {4, 2}}, 1},
@@ -300,6 +310,16 @@ TEST_P(Layers, TiesNanAndIgnoredLabelsScoreNothing) {
   const std::vector<Array> nothing = {{{1, 2}, {1, 2}}, {{1}, {-1}}};
   expect_top("type: 'Accuracy' accuracy_param { ignore_label: -1 }", nothing, {0});
   expect_top("type: 'SoftmaxWithLoss' loss_param { ignore_label: -1 }", nothing, {0});
+}
+
+TEST_P(Layers, AttentionWeighsTheValuesOfEachHead) {
+  // Two positions of q, k and v with two heads of size 1. Scores 1 apart weigh 0.731 and 0.269.
+  const Array x = {{1, 2, 6}, {0, 1, 5, 0, 10, 0, 0, -1, 7, 1, 20, 1}};
+  const std::string layer = "type: 'Attention' attention_param { num_heads: 2 ";
+  expect_top(layer + "}", {x}, {15, 0.731059, 15, 0.268941});
+  expect_top(layer + "causal: true }", {x}, {10, 0, 15, 0.268941});
+  expect_top(layer + "lengths: true }", {x, {{1}, {1}}}, {10, 0, 0, 0});
+  expect_top(layer + "mask: true }", {x, {{2}, {-INFINITY, 0}}}, {20, 1, 20, 1});
 }
 
 TEST_P(Layers, DropoutMasksTheGradientAlikeAndAnewAtEachPass) {

@@ -1,0 +1,52 @@
+// What the host tells Hopper's attention kernel, and the sizes that both work from.
+#pragma once
+
+#include "attention/passes.cuh"
+#include "hopper/tma.cuh"
+
+namespace cortado::attention::hopper {
+
+constexpr int kRows = 128;
+constexpr int kConsumerWarps = kRows / 16;
+constexpr int kThreads = kConsumerWarps * kWarpSize + sm90::kWarpgroupThreads;
+constexpr int kBarrierBytes = 1024;
+
+// One compiled kernel.
+struct Shape {
+  Pass pass;
+  int depth;
+  bool extras;  // see ScoreTile
+
+  constexpr bool by_key() const { return pass == Pass::key_gradients; }
+  // As many as the registers allow.
+  constexpr int columns() const { return extras || (by_key() && depth == 128) ? 64 : 128; }
+  constexpr int kept_tile_bytes() const { return kRows * depth * 2; }
+  constexpr int kept_bytes() const { return kept_tiles(pass) * kept_tile_bytes(); }
+  constexpr int streamed_bytes() const { return columns() * depth * 2; }
+  // A tile of q comes with its queries' log sums, and a tile of dy with their means.
+  constexpr int terms_bytes() const { return by_key() ? columns() * 4 : 0; }
+};
+
+struct Parameters {
+  CUtensorMap kept[2];
+  CUtensorMap streamed[2];
+  Operands p;
+  RowTerms terms;
+  // Blocks share out units of work: a tile of rows, or if `paired` a tile and its mirror image,
+  // which under a causal mask makes all units equally long.
+  Divisor units_in_head;
+  Divisor heads;
+  uint32_t units;
+  int tiles;
+  bool paired;
+  bool take_turns;
+  uint32_t kept_stages;
+  uint32_t streamed_stages;
+};
+
+using KernelFunction = void (*)(Parameters);
+
+template <class T>
+KernelFunction find_kernel(Shape shape);
+
+}  // namespace cortado::attention::hopper

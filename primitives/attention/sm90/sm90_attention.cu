@@ -1,0 +1,104 @@
+// The `sm90` engine: tensor maps, stages and the schedule of each pass.
+#include <algorithm>
+
+#include "attention/engines.hpp"
+#include "attention/sm90/parameters.cuh"
+
+namespace cortado::attention {
+namespace hopper {
+namespace {
+
+struct Variant {
+  int kept_stages;
+  bool take_turns;
+};
+
+Shape shape_of(const Task& task, Pass pass) { return {pass, tile_depth(task), task.has_extras()}; }
+
+// TMA steps along every axis, and by less than 2^40 bytes.
+bool has_map(const Tensor& tensor) {
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    const int64_t stride = tensor.strides[axis];
+    if (tensor.sizes[axis] > 1 && (stride == 0 || stride >= int64_t{1} << 39)) return false;
+  }
+  return true;
+}
+
+CUtensorMap map_of(const Tensor& tensor, const Arguments& args, int rows) {
+  const Dims& sizes = tensor.sizes;
+  const auto stride = [&](int axis) { return sizes[axis] > 1 ? tensor.strides[axis] : sizes[3]; };
+  return sm90::tiled_map(args.data(tensor), {sizes[3], sizes[2], sizes[1], sizes[0]},
+                         {stride(2), stride(1), stride(0)}, {sm90::kRowElements, rows, 1, 1});
+}
+
+void start(const Task& task, Pass pass, Variant variant, Parameters given, const Arguments& args) {
+  const Shape shape = shape_of(task, pass);
+  const Device& device = args.stream.device();
+  const Tensor* const of_queries[] = {&task.q, &task.dy};
+  const Tensor* const of_keys[] = {&task.k, &task.v};
+  const auto& kept = shape.by_key() ? of_keys : of_queries;
+  const auto& streamed = shape.by_key() ? of_queries : of_keys;
+  for (int which = 0; which < 2; ++which) {
+    if (which < kept_tiles(pass)) given.kept[which] = map_of(*kept[which], args, kRows);
+    given.streamed[which] = map_of(*streamed[which], args, shape.columns());
+  }
+
+  const Dims& sizes = kept[0]->sizes;
+  given.tiles = ceil_div(sizes[2], kRows);
+  given.paired =
+      task.settings.causal != Causal::none && sizes[0] * sizes[1] * given.tiles > device.processors;
+  given.units_in_head = Divisor(given.paired ? ceil_div(given.tiles, 2) : given.tiles);
+  given.heads = Divisor(sizes[1]);
+  given.units = sizes[0] * sizes[1] * given.units_in_head.value;
+  given.take_turns = variant.take_turns;
+
+  // A second stage of kept tiles must leave room for two steps.
+  const size_t stage_bytes = shape.streamed_bytes() + shape.terms_bytes();
+  const size_t room = device.shared_bytes - kBarrierBytes;
+  given.kept_stages = 2 * shape.kept_bytes() + 4 * stage_bytes <= room ? variant.kept_stages : 1;
+  const size_t kept_bytes = given.kept_stages * shape.kept_bytes();
+  given.streamed_stages = std::min<size_t>((room - kept_bytes) / stage_bytes, 8);
+
+  launch(task.q.type == DataType::bf16 ? find_kernel<bf16>(shape) : find_kernel<f16>(shape),
+         {.grid = std::min<unsigned>(given.units, device.processors),
+          .block = kThreads,
+          .shared_bytes = kBarrierBytes + kept_bytes + given.streamed_stages * stage_bytes,
+          .early = true},
+         args.stream, given);
+}
+
+void run(const Task& task, Variant variant, const Arguments& args) {
+  Parameters given{.p = Operands(task, args)};
+  if (!task.backward()) return start(task, Pass::forward, variant, given, args);
+  given.terms = RowTerms::find(given.p, args);
+  start(task, Pass::query_gradient, variant, given, args);
+  start(task, Pass::key_gradients, variant, given, args);
+}
+
+}  // namespace
+}  // namespace hopper
+
+Offer sm90_engine(const Task& task, const Device& device) {
+  using namespace hopper;
+  if (device.architecture != 90) return decline("it needs a Hopper GPU");
+  if (std::string reason = tensor_core_obstacle(task); !reason.empty()) return decline(reason);
+  if (!has_map(task.q) || !has_map(task.k) || !has_map(task.v) || !has_map(task.dy)) {
+    return decline("TMA cannot follow a stride of 0, or one of 2^40 bytes");
+  }
+  const auto seconds = [&](Pass pass) {
+    return pass_seconds(task, device, pass, kRows, shape_of(task, pass).columns(), 0.95);
+  };
+  double estimate = task.backward() ? seconds(Pass::query_gradient) + seconds(Pass::key_gradients)
+                                    : seconds(Pass::forward);
+  Offer result;
+  for (const Variant variant : {Variant{2, true}, {2, false}, {1, true}, {1, false}}) {
+    result.candidates.push_back(
+        {.config = "kept" + std::to_string(variant.kept_stages) + (variant.take_turns ? "t" : ""),
+         .seconds = estimate *= 1.01,
+         .workspace_bytes = RowTerms::bytes(task),
+         .build = ready([=](const Arguments& args) { run(task, variant, args); })});
+  }
+  return result;
+}
+
+}  // namespace cortado::attention
