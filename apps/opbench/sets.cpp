@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/require.hpp"
+#include "cortado/attention.hpp"
 #include "cortado/conv.hpp"
 
 namespace cortado::opbench {
@@ -216,15 +217,49 @@ Layers merge_repeats(const Layers& layers) {
   return merged;
 }
 
+// A vision transformer's, a small language model's, and long sequences.
+std::vector<Entry> attention(const SetOptions& options) {
+  const std::pair<Dims, Causal> shapes[] = {{{256, 12, 197, 64}, Causal::none},
+                                            {{16, 16, 1024, 64}, Causal::top_left},
+                                            {{4, 16, 4096, 128}, Causal::none},
+                                            {{4, 16, 4096, 128}, Causal::top_left}};
+  std::vector<Entry> entries;
+  for (const auto& [sizes, causal] : shapes) {
+    const int64_t batch = options.batch > 0 ? options.batch : sizes[0];
+    const Tensor log_sums = Tensor::packed(DataType::f32, {batch, sizes[1], sizes[2]});
+    const Tensor x = Tensor::packed(options.type, {batch, sizes[1], sizes[2], sizes[3]});
+    const std::string name =
+        fmt::format("{}x{}{}", sizes[2], sizes[3], causal == Causal::none ? "" : "_causal");
+    const auto add = [&](const Problem& problem) {
+      entries.push_back({"attention", name, problem.to_string()});
+    };
+    add(AttentionForward{x, x, x, x, log_sums, {.causal = causal}});
+    add(AttentionBackward{x, x, x, x, log_sums, x, x, x, x, {.causal = causal}});
+  }
+  return entries;
+}
+
+// The sets that are not of convolutions.
+struct OtherSet {
+  const char* name;
+  std::vector<Entry> (*entries)(const SetOptions&);
+};
+
+constexpr OtherSet kOtherSets[] = {{"attention", attention}};
+
 }  // namespace
 
 std::vector<std::string> set_names() {
   std::vector<std::string> names;
   for (const Set& set : kSets) names.emplace_back(set.name);
+  for (const OtherSet& set : kOtherSets) names.emplace_back(set.name);
   return names;
 }
 
 std::vector<Entry> list_set(const std::string& name, const SetOptions& options) {
+  for (const OtherSet& other : kOtherSets) {
+    if (other.name == name) return other.entries(options);
+  }
   const Set* set = std::ranges::find(kSets, name, &Set::name);
   require(set != std::end(kSets), "no set is called '{}'; choose all, or from {}", name,
           fmt::format("{}", fmt::join(set_names(), ", ")));

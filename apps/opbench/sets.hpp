@@ -1,4 +1,4 @@
-// The named sets of convolutions.
+// The named sets of problems.
 #pragma once
 
 #include <string>
