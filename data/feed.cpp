@@ -1,10 +1,13 @@
 #include "data/feed.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <deque>
 #include <mutex>
+#include <thread>
 
+#include "cortado/device.hpp"
 #include "data/files.hpp"
 #include "data/hdf5.hpp"
 #include "data/random.hpp"
@@ -26,6 +29,12 @@ void copy_row(const std::vector<Array>& arrays, int64_t row, const std::vector<s
     const size_t count = arrays[i].values.size() / arrays[i].sizes[0];
     std::memcpy(to[i], arrays[i].values.data() + row * count, count * sizeof(float));
   }
+}
+
+// Turns BGR into RGB.
+void swap_outer_planes(void* pixels, size_t plane_bytes) {
+  auto* first = static_cast<std::byte*>(pixels);
+  std::swap_ranges(first, first + plane_bytes, first + 2 * plane_bytes);
 }
 
 class ArrayFeed : public Feed {
@@ -181,9 +190,64 @@ Record ImageFeed::read(int64_t& index, uint64_t dice) const {
   }
 }
 
+// A record that is damaged or unlike the first leaves the set on the host, which has the messages.
+std::optional<ResidentSet> ImageFeed::make_resident(size_t most_bytes) {
+  const Sampling& s = sampling_;
+  const DataType type = fields_[kImages].type;
+  const int64_t count = dataset_->size();
+  const size_t bytes = product(first_sizes_) * size_of(type);
+  if (resamples() || s.augmentation.jitters() || s.augmentation.cutout > 0 || s.mixup > 0 ||
+      static_cast<size_t>(count) > most_bytes / bytes) {
+    return std::nullopt;
+  }
+  ResidentSet set{Tensor::packed(type, {count, first_sizes_[0], first_sizes_[1], first_sizes_[2]}),
+                  std::string(count * bytes, '\0')};
+  std::vector<int> labels(count);
+  std::atomic<int64_t> next = 0;
+  std::atomic<bool> uniform = true;
+  const auto read_records = [&] {
+    try {
+      for (int64_t index = 0; uniform && (index = next++) < count;) {
+        const Record record = dataset_->read(index);
+        require(record.sizes == first_sizes_ && record.type == type, "it is unlike the first");
+        char* pixels = &set.bytes[index * bytes];
+        record.pixels.copy(pixels, bytes);
+        if (s.swap_red_blue && first_sizes_[0] == 3) swap_outer_planes(pixels, bytes / 3);
+        labels[index] = record.label;
+      }
+    } catch (const std::exception&) {
+      uniform = false;
+    }
+  };
+  std::vector<std::jthread> readers(Device::cpu().processors);
+  for (std::jthread& reader : readers) reader = std::jthread(read_records);
+  readers.clear();
+  if (!uniform) return std::nullopt;
+  resident_labels_ = std::move(labels);
+  fields_[kImages] = Tensor::packed(DataType::i32, {s.batch});
+  return set;
+}
+
+void ImageFeed::place(uint64_t key, int64_t position, const Dims& sizes, int32_t* placement) const {
+  const uint64_t dice = mix(mix(key, kPlacement), position);
+  const auto start = [&](int axis) {
+    const int64_t slack = sizes[axis] + 2 * sampling_.pad - output_sizes_[axis + 1];
+    const auto random = static_cast<int64_t>(mix(dice, axis) % (slack + 1));
+    return static_cast<int32_t>((sampling_.random_crop ? random : slack / 2) - sampling_.pad);
+  };
+  placement[0] = start(1);
+  placement[1] = start(2);
+  placement[2] = sampling_.mirror && mix(dice, 0) % 2 == 1;
+}
+
 int ImageFeed::prepare(uint64_t key, int64_t position, std::byte* pixels,
                        int32_t* placement) const {
   int64_t index = record_index(key, position);
+  if (!resident_labels_.empty()) {
+    *reinterpret_cast<int32_t*>(pixels) = static_cast<int32_t>(index);
+    place(key, position, first_sizes_, placement);
+    return resident_labels_[index];
+  }
   const Record record = read(index, mix(mix(key, kView), position));
   const int64_t channels = record.sizes[0], height = record.sizes[1], width = record.sizes[2];
   const int64_t crop = sampling_.crop;
@@ -192,23 +256,13 @@ int ImageFeed::prepare(uint64_t key, int64_t position, std::byte* pixels,
   if (!fits || record.type != fields_[kImages].type) {
     fail(
         "{} is {} {}, but the first record is {} {}{}; set resize and crop_size, or force_color "
-        "for "
-        "a mix of grey and colour",
+        "for a mix of grey and colour",
         dataset_->describe(index), to_string(record.type), to_string(record.sizes),
         to_string(fields_[kImages].type), to_string(first_sizes_),
         crop > 0 ? fmt::format(" and crop_size is {}", crop) : "");
   }
 
-  const uint64_t dice = mix(mix(key, kPlacement), position);
-  const auto start = [&](int axis) {
-    const int64_t slack = record.sizes[axis] + 2 * sampling_.pad - output_sizes_[axis + 1];
-    const auto random = static_cast<int64_t>(mix(dice, axis) % (slack + 1));
-    return static_cast<int32_t>((sampling_.random_crop ? random : slack / 2) - sampling_.pad);
-  };
-  placement[0] = start(1);
-  placement[1] = start(2);
-  placement[2] = sampling_.mirror && mix(dice, 0) % 2 == 1;
-
+  place(key, position, record.sizes, placement);
   const size_t element = size_of(record.type);
   if (copies_crop_) {
     std::byte* to = pixels;
@@ -225,8 +279,7 @@ int ImageFeed::prepare(uint64_t key, int64_t position, std::byte* pixels,
 
   const Dims sizes = copies_crop_ ? Dims{channels, crop, crop} : record.sizes;
   if (sampling_.swap_red_blue && channels == 3) {
-    const size_t plane = sizes[1] * sizes[2] * element;
-    std::swap_ranges(pixels, pixels + plane, pixels + 2 * plane);
+    swap_outer_planes(pixels, sizes[1] * sizes[2] * element);
   }
   augment(sampling_.augmentation, mix(mix(key, kAugment), position), sizes,
           reinterpret_cast<uint8_t*>(pixels));

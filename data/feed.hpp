@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -14,6 +15,12 @@
 #include "data/dataset.hpp"
 
 namespace cortado::data {
+
+// A whole data set, for the device to keep.
+struct ResidentSet {
+  Tensor tensor;  // packed
+  std::string bytes;
+};
 
 // A sample depends only on the key and its position. Any number of threads may fill at once.
 class Feed {
@@ -27,6 +34,10 @@ class Feed {
   virtual int64_t epoch_size() const { return 0; }
   // By label. Empty if the data does not name its classes.
   virtual std::vector<std::string> class_names() const { return {}; }
+
+  // Hands over all samples, if they fit in these bytes and the device can do the rest. The first
+  // field then holds only their indices. Call it before fields() and fill(), if at all.
+  virtual std::optional<ResidentSet> make_resident(size_t /*most_bytes*/) { return std::nullopt; }
 
   // Writes one sample; `rows` holds the address of its place in each field.
   virtual void fill(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const = 0;
@@ -67,10 +78,9 @@ class ImageFeed : public Feed {
 
   ImageFeed(std::unique_ptr<Dataset> dataset, const Sampling& sampling);
 
-  // The sizes of a batch after cropping.
-  const Dims& output_sizes() const { return output_sizes_; }
   int64_t epoch_size() const override { return dataset_->size(); }
   std::vector<std::string> class_names() const override { return dataset_->class_names(); }
+  std::optional<ResidentSet> make_resident(size_t most_bytes) override;
 
   void fill(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const override;
   std::string describe(uint64_t key, int64_t position) const override;
@@ -80,7 +90,9 @@ class ImageFeed : public Feed {
   bool resamples() const { return sampling_.resize > 0 || sampling_.min_area > 0; }
   // Moves `index` on past damaged records, if those are skipped.
   Record read(int64_t& index, uint64_t dice) const;
-  // Writes one sample's pixels and placement, and returns its label.
+  // Chooses where the crop lies in an image of these sizes, and whether to mirror it.
+  void place(uint64_t key, int64_t position, const Dims& sizes, int32_t* placement) const;
+  // Writes one sample's pixels, or its index, and placement, and returns its label.
   int prepare(uint64_t key, int64_t position, std::byte* pixels, int32_t* placement) const;
   void mix_in(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const;
 
@@ -89,6 +101,7 @@ class ImageFeed : public Feed {
   Dims first_sizes_;
   Dims output_sizes_;
   bool copies_crop_ = false;
+  std::vector<int> resident_labels_;  // empty unless the device keeps the images
   mutable std::mutex mutex_;
   mutable std::set<int64_t> damaged_;
 };

@@ -7,6 +7,17 @@
 #include "framework/recorder.hpp"
 
 namespace cortado::framework {
+namespace {
+
+// The most bytes of a data set that a GPU keeps. A step that is only timed streams its data.
+size_t room_for_set(const RunOptions& options) {
+  constexpr size_t kMostBytes = size_t{256} << 20, kShare = 32;
+  if (!options.device.is_cuda() || options.stand_ins) return 0;
+  const size_t limit = options.memory_limit > 0 ? options.memory_limit : SIZE_MAX;
+  return std::min(kMostBytes, std::min(limit, options.device.memory_bytes) / kShare);
+}
+
+}  // namespace
 
 const proto::LayerParameter& LayerCalls::config() const {
   return recorder_.net.config().layer(index_);
@@ -121,15 +132,19 @@ std::vector<Tensor> Forward::feed(const std::function<std::shared_ptr<data::Feed
     state.feed = open();
     state.prefetch = prefetch;
     state.batch = std::make_shared<Storage>();
+    Runtime& runtime = recorder_.net.runtime();
+    std::optional<data::ResidentSet> set =
+        state.feed->make_resident(room_for_set(runtime.options()));
     for (const Tensor& field : state.feed->fields())
       state.fields.push_back(state.batch->add(field));
-    Runtime& runtime = recorder_.net.runtime();
     if (runtime.options().device.is_cuda()) runtime.reserve(state.batch->bytes());  // staging
+    if (set) state.fields.push_back(state.batch->add_stored(set->tensor, std::move(set->bytes)));
   }
   recorder_.pass.program->use(state.batch);
   std::vector<Tensor> fields = state.fields;
   if (const int64_t samples = recorder_.options.samples; samples > 0) {
-    for (Tensor& field : fields) field = field.slice(0, 0, samples);
+    for (size_t i = 0; i < state.feed->fields().size(); ++i)
+      fields[i] = fields[i].slice(0, 0, samples);
   }
   return fields;
 }

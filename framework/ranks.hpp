@@ -8,6 +8,7 @@
 
 #include "cortado/device.hpp"
 #include "cortado/error.hpp"
+#include "cortado/tensor.hpp"
 
 namespace cortado::framework {
 
@@ -31,8 +32,9 @@ class Ranks {
   // The ranks take batches from one stream in turn. This is the one for this rank's pass.
   int64_t batch_of(int64_t pass) const { return pass * count_ + rank_; }
 
-  // Replaces values in the stream's device's memory by their means, in the stream's order.
-  virtual void average(float* /*values*/, int64_t /*count*/, Stream& /*stream*/) {}
+  // Replaces f32 or bf16 values in the device's memory by their means, in the stream's order.
+  virtual void average(void* /*values*/, DataType /*type*/, int64_t /*count*/, Stream& /*stream*/) {
+  }
   // The sums of equally many values from each rank.
   virtual std::vector<double> sum(std::vector<double> values) { return values; }
   // Each rank's text, by rank.

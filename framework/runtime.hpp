@@ -31,6 +31,10 @@ struct RunOptions {
   bool stand_ins = false;
   // Several ranks need the same seed.
   std::shared_ptr<Ranks> ranks = std::make_shared<Ranks>();
+  // Halves what the ranks send. The weights and the update stay FP32.
+  bool reduce_in_bf16 = false;
+  // Gives even one rank the step of several, so that Solver::timeline() has its buckets.
+  bool traced = false;
 };
 
 // A graph, the memory that it reads and writes, and what it compiles to.
@@ -101,6 +105,8 @@ class Runtime {
   void guard(Graph& graph, CheckRange check, Explain explain);
   // An i32 that stays other than 0 from the first failed check on.
   Tensor failed() const { return status_.slice(0, 0, 1); }
+  // Holds the counters and `failed`.
+  const Storage& control() const { return *control_; }
   // Sets or clears `failed` by hand, which holds updates back.
   void hold_updates(bool hold);
   // Waits for the device, and throws if a check has failed.

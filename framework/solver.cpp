@@ -8,7 +8,6 @@
 #include "framework/learning_rate.hpp"
 #include "framework/log.hpp"
 #include "framework/progress.hpp"
-#include "framework/solver_state.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::framework {
@@ -207,8 +206,12 @@ void Solver::step(int64_t iterations) {
     progress.update(iteration_, displayed_loss_);
     progress.watch_data(*net_);
   }
-  finish_snapshot();
-  runtime_->check_status();
+  runtime_->ranks().together([&] { finish_snapshot(); });
+  check_status();
+}
+
+void Solver::check_status() {
+  runtime_->ranks().together([&] { runtime_->check_status(); });
 }
 
 void Solver::iterate() {
@@ -223,7 +226,7 @@ void Solver::iterate() {
   if (is_due(iteration_, interval)) {
     display(rate);
   } else if (is_due(iteration_, kPollInterval)) {
-    runtime_->poll_status();
+    runtime_->ranks().together([&] { runtime_->poll_status(); });
   }
   ++iteration_;
   if (is_due(iteration_, settings_.snapshot())) begin_snapshot();
@@ -250,7 +253,7 @@ void Solver::queue_loss_copy(int pass) {
 }
 
 float Solver::smoothed_loss(int passes_of_last) {
-  runtime_->check_status();
+  check_status();
   const int64_t window = settings_.average_loss();
   const int64_t first = std::max(first_iteration_, iteration_ - window + 1);
   double sum = 0;
@@ -307,12 +310,12 @@ std::optional<WholeSet::Means> Solver::test_batches(int index) {
       means.loss += double{pass.results->read(runtime_->stream(), pass.loss).values[0]} / batches;
     }
   }
-  ranks.together([&] { runtime_->check_status(); });
+  check_status();
   return WholeSet::Means{ranks.sum(means.outputs), ranks.sum({means.loss})[0]};
 }
 
 std::vector<double> Solver::test(int index) {
-  runtime_->check_status();
+  check_status();
   average_statistics();
   log_info(fmt::format("Iteration {}, Testing net (#{})", iteration_, index));
   const auto go_on = [&](const Pass& /*pass*/, int64_t /*first*/, int64_t /*samples*/) {
@@ -333,8 +336,9 @@ std::vector<double> Solver::test(int index) {
 }
 
 std::string Solver::snapshot() {
+  check_status();
   std::string path = begin_snapshot();
-  finish_snapshot();
+  runtime_->ranks().together([&] { finish_snapshot(); });
   return path;
 }
 
@@ -345,7 +349,6 @@ void Solver::finish_snapshot() {
 std::string Solver::begin_snapshot() {
   finish_snapshot();
   runtime_->prepare();
-  runtime_->check_status();
   const bool hdf5 = format() == WeightFormat::hdf5;
   const auto path_of = [&](const char* kind) {
     return fmt::format("{}_iter_{}.{}{}", settings_.snapshot_prefix(), iteration_, kind,
@@ -353,37 +356,47 @@ std::string Solver::begin_snapshot() {
   };
   std::string path = path_of("solverstate");
   average_statistics();
-  if (runtime_->ranks().rank() > 0) {
-    snapshot_iteration_ = iteration_;
-    return path;
-  }
-  const char* kind = hdf5 ? "HDF5" : "binary proto";
-  SolverState state{.iteration = iteration_,
-                    .weights_path = path_of("caffemodel"),
-                    .rate_drops = rate_drops_,
-                    .seed = runtime_->options().seed,
-                    .loss_scaling = trainer_->loss_scaling()};
-  log_info(fmt::format("Snapshotting to {} file {}", kind, state.weights_path));
-  const auto write_weights =
-      capture_weights(*net_, state.weights_path, format(), settings_.snapshot_diff());
+  snapshot_iteration_ = iteration_;
+  if (runtime_->ranks().rank() > 0) return path;
 
+  const ParameterStore& store = runtime_->parameters();
+  std::vector<const Storage*> sources = trainer_->state();
+  sources.insert(sources.end(), {store.weights.get(), store.statistics.get()});
+  if (settings_.snapshot_diff()) sources.push_back(store.gradients.get());
+  snapshot_copy_.copy_from(sources, runtime_->stream());
+  Event copied(snapshot_stream_.device());
+  copied.record(runtime_->stream());
+  snapshot_stream_.wait(copied);
+  writing_ = std::async(std::launch::async, &Solver::write_snapshot, this,
+                        SolverState{.iteration = iteration_,
+                                    .weights_path = path_of("caffemodel"),
+                                    .rate_drops = rate_drops_,
+                                    .seed = runtime_->options().seed},
+                        path);
+  return path;
+}
+
+void Solver::write_snapshot(SolverState state, const std::string& path) {
+  snapshot_stream_.synchronize();
+  const ReadValues read = [&](const Tensor& view) {
+    return snapshot_copy_.read(snapshot_stream_, view);
+  };
+  if (trainer_->has_failed(read)) return;  // the training loop is about to say why
+  const char* kind = format() == WeightFormat::hdf5 ? "HDF5" : "binary proto";
+  log_info(fmt::format("Snapshotting to {} file {}", kind, state.weights_path));
+  save_weights(*net_, state.weights_path, format(), settings_.snapshot_diff(), read);
+
+  state.loss_scaling = trainer_->loss_scaling(read);
   for (const auto& history : trainer_->histories()) {
     for (const Parameter& parameter : net_->distinct_parameters()) {
       const Tensor& value = parameter.value;
-      state.history.push_back(
-          parameter.record->kind == ParameterKind::statistic
-              ? Array{value.sizes, std::vector<float>(value.count())}
-              : history->read(runtime_->stream(), ParameterStore::view_in(*history, value)));
+      state.history.push_back(parameter.record->kind == ParameterKind::statistic
+                                  ? Array{value.sizes, std::vector<float>(value.count())}
+                                  : read(ParameterStore::view_in(*history, value)));
     }
   }
   log_info(fmt::format("Snapshotting solver state to {} file {}", kind, path));
-  writing_ = std::async(std::launch::async,
-                        [write_weights, saved = std::move(state), path, as = format()] {
-                          write_weights();
-                          write_solver_state(saved, path, as);
-                        });
-  snapshot_iteration_ = iteration_;
-  return path;
+  write_solver_state(state, path, format());
 }
 
 void Solver::restore(const std::string& path) {

@@ -7,6 +7,7 @@
 #include <future>
 
 #include "framework/config/solver_config.hpp"
+#include "framework/solver_state.hpp"
 #include "framework/trainer.hpp"
 #include "framework/weights.hpp"
 #include "framework/whole_set.hpp"
@@ -46,6 +47,8 @@ class Solver {
   std::vector<double> test(int index);
   // Writes the weights and then the state, and returns the state's path.
   std::string snapshot();
+  // What the device did in the last step, if there are several ranks or the run is traced.
+  std::vector<StepSpan> timeline() const { return trainer_->timeline(); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -55,8 +58,12 @@ class Solver {
   void require_equal_ranks();
   void average_statistics();
   void check_snapshots_possible() const;
-  // Copies a snapshot off the device and leaves its writing to a thread.
+  // Waits for the device, and throws on all ranks if a check has failed on any.
+  void check_status();
+  // Queues a copy within the device, and leaves the rest to a thread.
   std::string begin_snapshot();
+  // That thread's work. `state` has what the host knew when the copy was queued.
+  void write_snapshot(SolverState state, const std::string& path);
   // Waits for that thread, and throws what it threw.
   void finish_snapshot();
   std::optional<WholeSet::Means> test_batches(int index);
@@ -89,7 +96,9 @@ class Solver {
   Clock::time_point displayed_at_;
   int64_t displayed_iteration_ = 0;
   std::optional<float> displayed_loss_;
-  std::future<void> writing_;
+  Storage snapshot_copy_;
+  Stream snapshot_stream_{runtime_->stream().device()};
+  std::future<void> writing_;  // last, so that its thread ends before the rest goes
 };
 
 // The end of a log line for an output: " (* 1 = 0.5 loss)", or nothing if it has no weight.

@@ -12,6 +12,12 @@ Tensor Storage::add(const Tensor& tensor, std::vector<float> values) {
   return tensor;
 }
 
+Tensor Storage::add_stored(const Tensor& tensor, std::string bytes) {
+  add(tensor);
+  places_.back().first_bytes = std::move(bytes);
+  return tensor;
+}
+
 void Storage::grow(int64_t count) {
   require(!allocated_,
           "it has parameters of its own, but those it joins are already in use; build "
@@ -34,6 +40,25 @@ void Storage::allocate(Stream& stream) {
   for (Place& place : places_) {
     if (!place.first_values.empty()) write(stream, place.tensor, place.first_values);
     place.first_values = std::vector<float>();
+    const std::string stored = std::move(place.first_bytes);
+    stream.copy(address(place.tensor), stored.data(), stored.size());
+  }
+}
+
+void Storage::copy_from(const std::vector<const Storage*>& sources, Stream& stream) {
+  constexpr size_t kKeptFree = size_t{1} << 30;
+  if (!allocated_) {
+    for (const Storage* source : sources) {
+      for (const Place& place : source->places_) add(place.tensor);
+    }
+    const Device& device = stream.device();
+    buffer_ = device.free_bytes() > bytes() + kKeptFree ? Buffer(device, bytes())
+                                                        : Buffer::pinned(device, bytes());
+    allocated_ = true;
+  }
+  for (const Storage* source : sources) {
+    if (!source->allocated_) continue;
+    stream.copy(address(source->front()), source->buffer_.data(), source->bytes());
   }
 }
 

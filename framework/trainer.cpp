@@ -45,7 +45,10 @@ Trainer::Trainer(Net& net, const proto::SolverParameter& settings)
   // A step that is only timed makes the same check, but of a value that always passes.
   const Tensor watched = runtime.options().stand_ins ? runtime.counters().rate : pass_.loss;
   runtime.guard(pass_.program->graph, {.values = watched}, explain);
-  if (iter_size_ > 1 || runtime.ranks().count() > 1) update_ = runtime.new_program();
+  if (runtime.ranks().count() > 1 || runtime.options().traced) {
+    exchange_.emplace(net, *pass_.program);
+  }
+  if (iter_size_ > 1 || exchange_) update_ = runtime.new_program();
   record_update(update_ ? *update_ : *pass_.program, settings);
 }
 
@@ -87,6 +90,12 @@ void Trainer::record_update(Program& program, const proto::SolverParameter& sett
 
   Graph& graph = program.graph;
   graph.set_label("update");
+  if (exchange_) {
+    // A check that fails on one rank holds back the update on all.
+    program.use(exchange_->storage());
+    update.skip = number(DataType::i32);
+    graph.add(assign(update.skip, exchange_->failed_anywhere() > 0));
+  }
   const bool clips = settings.clip_gradients() >= 0;
   const Expression unscale = loss_scale_ ? 1 / loss_scale_ : Expression(1);
   Expression factor = unscale / iter_size_;
@@ -103,21 +112,24 @@ void Trainer::record_update(Program& program, const proto::SolverParameter& sett
     update.gradient_scale = number();
     graph.add(assign(update.gradient_scale, factor));
   }
-  if (loss_scale_) update.skip = record_loss_scaling(graph, squared_norm);
+  if (loss_scale_) update.skip = record_loss_scaling(graph, squared_norm, update.skip);
   graph.add(update);
 }
 
-// Adjusts the scale for the next step, and returns whether to skip this one.
-Tensor Trainer::record_loss_scaling(Graph& graph, const Tensor& squared_norm) {
+// Adjusts the scale for the next step, and returns whether to skip this one. After a failure the
+// scale stays, so that another rank's NaN is not taken for an overflow.
+Tensor Trainer::record_loss_scaling(Graph& graph, const Tensor& squared_norm,
+                                    const Tensor& failed) {
   using formula::select;
   Runtime& runtime = net_.runtime();
   const Expression finite = squared_norm <= FLT_MAX;
   const Expression grows = steady_steps_ + 1 >= kSteadySteps;
   const Expression larger = formula::min(2 * loss_scale_, kLargestScale);
+  const Expression next = select(finite, select(grows, larger, loss_scale_), loss_scale_ / 2);
   Tensor skip = number(DataType::i32);
   graph.add(Pointwise{{
-      {skip, select(finite, runtime.failed(), 1)},
-      {loss_scale_, select(finite, select(grows, larger, loss_scale_), loss_scale_ / 2)},
+      {skip, select(finite, failed, 1)},
+      {loss_scale_, select(failed, loss_scale_, next)},
       {steady_steps_, select(finite * (1 - grows), steady_steps_ + 1, 0)},
   }});
   runtime.guard(graph,
@@ -132,42 +144,54 @@ Tensor Trainer::record_loss_scaling(Graph& graph, const Tensor& squared_norm) {
 
 void Trainer::queue_step(int64_t step, float rate, const std::function<void(int)>& after_pass) {
   Runtime& runtime = net_.runtime();
-  Ranks& ranks = runtime.ranks();
   const Storage& gradients = *runtime.parameters().gradients;
-  ranks.together([&] {
+  runtime.ranks().together([&] {
     for (int i = 0; i < iter_size_; ++i) {
       net_.load(pass_, {.pass = step * iter_size_ + i, .step = step, .rate = rate});
       if (iter_size_ > 1 && i == 0) {
         runtime.stream().fill(gradients.address(gradients.front()), 0, gradients.front().bytes());
       }
+      if (exchange_ && i == 0) exchange_->begin_step();
       runtime.run(*pass_.program);
       if (after_pass) after_pass(i);
     }
-    // A check that fails on one rank must hold back the update on all.
-    if (ranks.count() > 1) runtime.check_status();
   });
   // Clipping and loss scaling come after this, and so decide alike on every rank.
-  if (ranks.count() > 1) {
-    ranks.average(static_cast<float*>(gradients.address(gradients.front())),
-                  gradients.front().count(), runtime.stream());
-  }
+  if (exchange_) exchange_->queue_averages();
   if (update_) runtime.run(*update_);
+  if (exchange_) exchange_->end_step();
 }
 
 void Trainer::queue_pass_alone(int64_t step) {
   Runtime& runtime = net_.runtime();
-  runtime.check_status();
-  net_.load(pass_, {.pass = step * iter_size_, .step = step});
+  runtime.ranks().together([&] {
+    runtime.check_status();
+    net_.load(pass_, {.pass = step * iter_size_, .step = step});
+  });
   runtime.hold_updates(true);
   runtime.run(*pass_.program);
   runtime.hold_updates(false);
 }
 
-std::vector<float> Trainer::loss_scaling() {
+std::vector<StepSpan> Trainer::timeline() const {
+  return exchange_ ? exchange_->timeline() : std::vector<StepSpan>();
+}
+
+std::vector<const Storage*> Trainer::state() const {
+  std::vector<const Storage*> all = {&net_.runtime().control(), scaling_.get()};
+  for (const auto& history : histories_) all.push_back(history.get());
+  if (exchange_) all.push_back(exchange_->storage().get());
+  return all;
+}
+
+bool Trainer::has_failed(const ReadValues& read) const {
+  return read(net_.runtime().failed()).values[0] > 0 ||
+         (exchange_ && read(exchange_->failed_anywhere()).values[0] > 0);
+}
+
+std::vector<float> Trainer::loss_scaling(const ReadValues& read) const {
   if (!loss_scale_) return {};
-  Stream& stream = net_.runtime().stream();
-  return {scaling_->read(stream, loss_scale_).values[0],
-          scaling_->read(stream, steady_steps_).values[0]};
+  return {read(loss_scale_).values[0], read(steady_steps_).values[0]};
 }
 
 void Trainer::set_loss_scaling(const std::vector<float>& state) {

@@ -115,8 +115,8 @@ void load_layer(Net& net, const std::vector<Parameter>& parameters, const Stored
   }
 }
 
-Array finite_values(Net& net, const Parameter& parameter) {
-  Array array = net.read(parameter);
+Array finite_values(Net& net, const Parameter& parameter, const ReadValues& read) {
+  Array array = read ? read(parameter.value) : net.read(parameter);
   require(std::all_of(array.values.begin(), array.values.end(),
                       [](float value) { return std::isfinite(value); }),
           "parameter {} is no longer finite, so nothing was saved; lower base_lr, or set "
@@ -126,7 +126,7 @@ Array finite_values(Net& net, const Parameter& parameter) {
 }
 
 // The net's layers with their values, which is the binary format.
-proto::NetParameter with_values(Net& net, bool with_gradients) {
+proto::NetParameter with_values(Net& net, bool with_gradients, const ReadValues& read) {
   proto::NetParameter file;
   file.set_name(net.config().name());
   for (const std::string& name : net.class_names()) file.add_class_name(name);
@@ -136,9 +136,12 @@ proto::NetParameter with_values(Net& net, bool with_gradients) {
     layer.clear_blobs();
     for (const Parameter& parameter : net.layers()[i].parameters) {
       proto::BlobProto& blob = *layer.add_blobs();
-      to_blob(finite_values(net, parameter), blob);
+      to_blob(finite_values(net, parameter, read), blob);
       if (!with_gradients) continue;
-      const Array gradient = net.gradient(parameter);
+      const Storage& gradients = *net.runtime().parameters().gradients;
+      const Array gradient = read && parameter.record->learns()
+                                 ? read(ParameterStore::view_in(gradients, parameter.value))
+                                 : net.gradient(parameter);
       blob.mutable_diff()->Add(gradient.values.begin(), gradient.values.end());
     }
   }
@@ -286,22 +289,16 @@ void log_report(const LoadReport& report) {
   }
 }
 
-void save_weights(Net& net, const std::string& path, WeightFormat format, bool with_gradients) {
-  capture_weights(net, path, format, with_gradients)();
-}
-
-std::function<void()> capture_weights(Net& net, const std::string& path, WeightFormat format,
-                                      bool with_gradients) {
-  const auto values = std::make_shared<proto::NetParameter>(with_values(net, with_gradients));
+void save_weights(Net& net, const std::string& path, WeightFormat format, bool with_gradients,
+                  const ReadValues& read) {
+  const proto::NetParameter values = with_values(net, with_gradients, read);
   if (data::is_safetensors(path)) {
-    return [path, file = data::Safetensors{to_state_dict(net, *values), net.class_names()}] {
-      data::write_safetensors(file, path);
-    };
+    return data::write_safetensors({to_state_dict(net, values), net.class_names()}, path);
   }
-  if (format == WeightFormat::binary) return [=] { save_binary(*values, path); };
+  if (format == WeightFormat::binary) return save_binary(values, path);
   std::vector<std::string> keys;
   for (const Net::LayerState& layer : net.layers()) keys.push_back(layer.key);
-  return [=] { save_hdf5(*values, keys, path); };
+  save_hdf5(values, keys, path);
 }
 
 std::vector<std::string> read_class_names(const std::string& path) {

@@ -31,13 +31,10 @@ void log_report(const LoadReport& report);
 
 enum class WeightFormat { binary, hdf5 };
 
-// Throws, and writes nothing, if a value is not finite.
+// Throws, and writes nothing, if a value is not finite. With `read`, which gives the parameters'
+// values and gradients from a copy, any thread may call it while the net runs.
 void save_weights(Net& net, const std::string& path, WeightFormat format = WeightFormat::binary,
-                  bool with_gradients = false);
-// The same in two parts: this copies the values off the device, and any thread may call the result
-// to write them.
-std::function<void()> capture_weights(Net& net, const std::string& path, WeightFormat format,
-                                      bool with_gradients);
+                  bool with_gradients = false, const ReadValues& read = {});
 
 // The class names that a file of weights keeps, by label. Empty if it has none.
 std::vector<std::string> read_class_names(const std::string& path);

@@ -49,6 +49,9 @@ struct NetFlags {
   std::string metrics;
   std::string tensorboard;
   int rank_timeout = 300;  // seconds
+  int cpu_ranks = 1;
+  bool reduce_bf16 = false;
+  std::string trace;
 };
 
 void train(const NetFlags& flags);

@@ -3,13 +3,14 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <atomic>
-#include <cstdio>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
-#include <thread>
+#include <set>
 
-#include "apps/mpi/module.hpp"
+#include "apps/cortado/local_ranks.hpp"
+#include "apps/cortado/nccl.hpp"
+#include "apps/cortado/setup.hpp"
 #include "framework/log.hpp"
 
 namespace cortado::app {
@@ -28,7 +29,7 @@ int launched_ranks() {
 }
 
 // The module is beside the command in a build, and in lib/cortado in an install.
-const MpiModule& open_module() {
+const HostCollectives& open_module() {
   const std::filesystem::path folder =
       std::filesystem::read_symlink("/proc/self/exe").parent_path();
   for (const char* place : {".", "../lib/cortado"}) {
@@ -37,7 +38,7 @@ const MpiModule& open_module() {
     // Global, because MPI's own plug-ins look for its symbols.
     void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
     void* module = library != nullptr ? dlsym(library, kMpiModuleSymbol) : nullptr;
-    if (module != nullptr) return *static_cast<const MpiModule*>(module);
+    if (module != nullptr) return *static_cast<const HostCollectives*>(module);
     fail("cannot load MPI: {}; install the MPI that Cortado was built with, or build again",
          dlerror());
   }
@@ -46,113 +47,136 @@ const MpiModule& open_module() {
       "Debian, libopenmpi-dev) and build again");
 }
 
-void report(const std::string& message) {
-  std::fputs(("cortado: " + message + "\n").c_str(), stderr);
+std::vector<int> listed_gpus(const std::string& list) {
+  std::vector<int> gpus;
+  if (list.empty() || list == "all") {
+    for (int i = 0; i < cuda_device_count(); ++i) gpus.push_back(i);
+  } else {
+    for (const std::string& item : split_commas(list))
+      gpus.push_back(parse_count(item, "each GPU in -gpu " + list));
+  }
+  return gpus;
 }
 
-// Ends the process if a call does not return in time. MPI has no way to give up on a collective.
-class Watchdog {
+// The driver starts threads, which must leave signals to a supervisor's own wait for them.
+int count_gpus(const std::string& list) {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, &before);
+  const size_t count = listed_gpus(list).size();
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  return static_cast<int>(count);
+}
+
+// The host's collectives carry everything for CPU ranks, and all but the gradients for GPU ranks.
+class SeveralRanks : public LaunchedRanks {
  public:
-  explicit Watchdog(int seconds)
-      : seconds_(seconds), thread_([this](const std::stop_token& stop) { watch(stop); }) {}
-
-  // `purpose` completes "waited for the others to".
-  void guard(const char* purpose, const std::function<void()>& call) {
-    ticks_ = 0;
-    purpose_ = purpose;
-    call();
-    purpose_ = nullptr;
-  }
-  void set_rank(int rank) { rank_ = rank; }
-
- private:
-  // It counts ticks instead of reading a clock, so that a suspended job survives its resumption.
-  void watch(const std::stop_token& stop) {
-    constexpr int64_t kTicksPerSecond = 10;
-    while (!stop.stop_requested()) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1000 / kTicksPerSecond));
-      const char* purpose = purpose_;
-      if (purpose == nullptr || ++ticks_ <= seconds_ * kTicksPerSecond) continue;
-      const int rank = rank_;
-      report(
-          fmt::format("{} waited {} s for the others to {}, so one of them is dead or stuck; if it "
-                      "is only slow, raise -rank_timeout",
-                      rank < 0 ? "a rank" : fmt::format("rank {}", rank), seconds_, purpose));
-      std::_Exit(1);
-    }
-  }
-
-  const int seconds_;
-  std::atomic<int> rank_ = -1;
-  std::atomic<int64_t> ticks_ = 0;
-  std::atomic<const char*> purpose_ = nullptr;
-  std::jthread thread_;
-};
-
-// For the CPU, whose streams have always finished their work.
-class MpiRanks : public Ranks {
- public:
-  explicit MpiRanks(int timeout) : mpi_(open_module()), watchdog_(timeout) {
-    watchdog_.guard("start", [&] { mpi_.start(&rank_, &count_); });
+  SeveralRanks(const HostCollectives& host, int timeout)
+      : host_(host), timeout_(timeout), watchdog_(timeout) {
+    watchdog_.guard("start", [&] { host_.start(&rank_, &count_); });
     watchdog_.set_rank(rank_);
+    const std::vector<std::string> hosts = host_names(*this);
+    local_rank_ = std::count(hosts.begin(), hosts.begin() + rank_, hosts[rank_]);
+    local_count_ = std::ranges::count(hosts, hosts[rank_]);
   }
 
-  void average(float* values, int64_t count, Stream& /*stream*/) override {
-    constexpr int64_t kMostAtOnce = 1 << 24;  // MPI counts in ints, and may copy what it is given
-    for (int64_t first = 0; first < count; first += kMostAtOnce) {
-      const int64_t length = std::min(kMostAtOnce, count - first);
-      watchdog_.guard("add up gradients", [&] { mpi_.average_floats(values + first, length); });
-    }
+  // A list of one serves where the launcher shows each rank only its own GPU.
+  std::string own_gpu(const std::string& list) const override {
+    const std::vector<int> gpus = listed_gpus(list);
+    if (gpus.size() <= 1) return list;
+    require(local_count_ <= std::ssize(gpus),
+            "{} ranks were started on a machine with {} GPUs for them; start one for each GPU",
+            local_count_, gpus.size());
+    return std::to_string(gpus[local_rank_]);
+  }
+
+  void connect(const Device& gpu, const std::string& list) override {
+    const std::vector<int> gpus = listed_gpus(list);
+    const bool shared = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
+    if (shared) log_warning("Ranks share a GPU, which is slow: it serves for tests");
+    nccl_.emplace(*this, gpu, shared, timeout_);
+  }
+
+  void average(void* values, DataType type, int64_t count, Stream& stream) override {
+    if (nccl_) return nccl_->average(values, type, count, stream);
+    if (type == DataType::f32) return average_on_host(static_cast<float*>(values), count);
+    // MPI has no 16-bit floats.
+    const Tensor narrow = Tensor::packed(type, {count});
+    std::vector<float> wide(count);
+    load_values(narrow, values, wide.data());
+    average_on_host(wide.data(), count);
+    store_values(narrow, wide.data(), values);
   }
 
   std::vector<double> sum(std::vector<double> values) override {
-    watchdog_.guard(kCatchUp, [&] { mpi_.sum_doubles(values.data(), values.size()); });
+    watchdog_.guard(kCatchUp, [&] { host_.sum_doubles(values.data(), values.size()); });
     return values;
   }
 
   std::vector<std::string> gather(const std::string& text) override {
     std::vector<uint64_t> sizes(count_);
     const uint64_t size = text.size();
-    watchdog_.guard(kCatchUp, [&] { mpi_.gather(&size, sizeof(size), sizes.data()); });
+    watchdog_.guard(kCatchUp, [&] { host_.gather(&size, sizeof(size), sizes.data()); });
     std::vector<std::string> texts(count_);
     const uint64_t longest = *std::max_element(sizes.begin(), sizes.end());
     if (longest == 0) return texts;
     const std::string own = text + std::string(longest - size, ' ');
     std::string all(longest * count_, ' ');
-    watchdog_.guard(kCatchUp, [&] { mpi_.gather(own.data(), longest, all.data()); });
+    watchdog_.guard(kCatchUp, [&] { host_.gather(own.data(), longest, all.data()); });
     for (int i = 0; i < count_; ++i) texts[i] = all.substr(i * longest, sizes[i]);
     return texts;
   }
 
-  void finish() { watchdog_.guard("finish", mpi_.finish); }
-  void abort() { watchdog_.guard("end", mpi_.abort); }
+  void finish() {
+    nccl_.reset();
+    watchdog_.guard("finish", host_.finish);
+  }
+  void abort() { watchdog_.guard("end", host_.abort); }
 
  private:
   static constexpr const char* kCatchUp = "catch up";
 
-  const MpiModule& mpi_;
+  void average_on_host(float* values, int64_t count) {
+    constexpr int64_t kMostAtOnce = 1 << 24;  // MPI counts in ints, and may copy what it is given
+    for (int64_t first = 0; first < count; first += kMostAtOnce) {
+      const int64_t length = std::min(kMostAtOnce, count - first);
+      watchdog_.guard("add up gradients", [&] { host_.average_floats(values + first, length); });
+    }
+  }
+
+  const HostCollectives& host_;
+  const int timeout_;
   Watchdog watchdog_;
+  int64_t local_rank_ = 0, local_count_ = 1;  // among the ranks of this machine
+  std::optional<Nccl> nccl_;
 };
 
 }  // namespace
 
-void run_as_rank(int timeout, const std::function<void(const std::shared_ptr<Ranks>&)>& work) {
+void run_as_rank(const NetFlags& flags,
+                 const std::function<void(const std::shared_ptr<LaunchedRanks>&)>& work) {
+  const HostCollectives* local = local_collectives();
   const int launched = launched_ranks();
-  if (launched <= 1) return work(std::make_shared<Ranks>());
-  const auto ranks = std::make_shared<MpiRanks>(timeout);
+  if (local == nullptr && launched <= 1) {
+    const int wanted = flags.run.gpu.empty() ? flags.cpu_ranks : count_gpus(flags.run.gpu);
+    if (wanted > 1) supervise_local_ranks(wanted);
+    return work(std::make_shared<LaunchedRanks>());
+  }
+  const auto ranks =
+      std::make_shared<SeveralRanks>(local != nullptr ? *local : open_module(), flags.rank_timeout);
   if (ranks->rank() > 0) set_log_level(Severity::error);
   try {
-    require(ranks->count() == launched,
+    require(local != nullptr || ranks->count() == launched,
             "{} ranks were started, but MPI joined {}; use the mpirun of the MPI that Cortado was "
             "built with, or srun --mpi=pmix",
             launched, ranks->count());
     work(ranks);
     return ranks->finish();
   } catch (const SharedError& error) {
-    if (ranks->rank() == 0) report(error.what());
+    if (ranks->rank() == 0) report_failure(error.what());
     ranks->finish();
   } catch (const std::exception& error) {
-    report(fmt::format("rank {}: {}", ranks->rank(), error.what()));
+    report_failure(fmt::format("rank {}: {}", ranks->rank(), error.what()));
     ranks->abort();
   }
   std::_Exit(1);

@@ -23,7 +23,8 @@ void add_config_flags(CLI::App& command, RunFlags& flags) {
 }
 
 void add_run_flags(CLI::App& command, RunFlags& flags) {
-  CLI::Option* gpu = command.add_option("--gpu", flags.gpu, "The GPU to run on, such as 0");
+  CLI::Option* gpu = command.add_option(
+      "--gpu", flags.gpu, "The GPU to run on, such as 0; train also takes 0,1,2,3 or all");
   command.add_flag("--cpu", flags.cpu, "Runs on the CPU even if there is a GPU")->excludes(gpu);
   command.add_option("--precision", flags.precision, "fp32, tf32, bf16 or fp16");
   add_config_flags(command, flags);
@@ -81,8 +82,14 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
         command.add_option("--tensorboard", flags.tensorboard, "A folder for TensorBoard's events"),
         command
             .add_option("--rank_timeout", flags.rank_timeout,
-                        "Seconds that an MPI rank waits for the others; 300 by default")
+                        "Seconds that a rank waits for the others; 300 by default")
             ->check(CLI::Range(1, INT32_MAX).description("")),
+        command.add_option("--cpu_ranks", flags.cpu_ranks, "Trains in this many CPU processes")
+            ->check(CLI::Range(1, 1024).description("")),
+        command.add_flag("--reduce_bf16", flags.reduce_bf16,
+                         "Ranks send their gradients in 16 bits"),
+        command.add_option("--trace", flags.trace,
+                           "Writes the last step's all-reduces as a trace that Perfetto opens"),
         command.add_option("--sigint_effect", flags.sigint_effect, "stop by default")
             ->check(effects),
         command.add_option("--sighup_effect", flags.sighup_effect, "snapshot by default")
@@ -93,6 +100,7 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
   command.add_option("--log_dir", flags.log_dir, "Also writes the log to a file in this folder")
       ->envname("GLOG_log_dir");
   add_run_flags(command, flags.run);
+  command.get_option("--cpu_ranks")->needs("--cpu");
   command.callback([&flags, run] {
     // Training starts its own copy, once it knows its rank.
     if (!flags.log_dir.empty() && run != train) framework::copy_log_to(flags.log_dir);
@@ -292,9 +300,10 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", "cortado " + version());
   app.require_subcommand(0, 1);
   NetFlags flags;
-  add_net_command(app, "train", "Trains or fine-tunes a net", flags, train,
-                  {"solver", "weights", "snapshot", "resume", "metrics", "tensorboard",
-                   "rank_timeout", "sigint_effect", "sighup_effect"});
+  add_net_command(
+      app, "train", "Trains or fine-tunes a net", flags, train,
+      {"solver", "weights", "snapshot", "resume", "metrics", "tensorboard", "rank_timeout",
+       "cpu_ranks", "reduce_bf16", "trace", "sigint_effect", "sighup_effect"});
   add_net_command(app, "test", "Scores a net", flags, test,
                   {"model", "weights", "iterations", "whole_set", "per_class", "confusion"});
   PredictFlags predict_flags;

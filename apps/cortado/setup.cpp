@@ -17,7 +17,7 @@ namespace {
 Device flagged_gpu(const std::string& flag) {
   const std::vector<std::string> list = split_commas(flag);
   require(list.size() == 1 && (flag != "all" || cuda_device_count() <= 1),
-          "-gpu {}: a run uses one GPU; name one, such as -gpu 0", flag);
+          "-gpu {}: only train uses more than one GPU; name one, such as -gpu 0", flag);
   return within("-gpu " + flag,
                 [&] { return Device::cuda(flag == "all" ? 0 : parse_count(list[0], "it")); });
 }

@@ -7,7 +7,9 @@
 #include "apps/cortado/classes.hpp"
 #include "apps/cortado/launch.hpp"
 #include "apps/cortado/setup.hpp"
+#include "apps/cortado/study/json.hpp"
 #include "apps/cortado/study/metrics.hpp"
+#include "apps/cortado/study/output.hpp"
 #include "data/files.hpp"
 #include "framework/log.hpp"
 #include "framework/solver.hpp"
@@ -98,7 +100,9 @@ void describe(const Device& device) {
 std::string shared_settings(const SolverConfig& config, const RunOptions& options) {
   std::string all = config.settings.DebugString() + config.train_net.DebugString();
   for (const proto::NetParameter& net : config.test_nets) all += net.DebugString();
-  std::string text = "precision " + precision_name(options.precision) + "\n";
+  std::string text = fmt::format("device {}\nprecision {}\nreduce_bf16 {}\n",
+                                 options.device.is_cuda() ? "GPU" : "CPU",
+                                 precision_name(options.precision), options.reduce_in_bf16);
   std::istringstream lines(all);
   for (std::string line; std::getline(lines >> std::ws, line);) {
     if (!line.starts_with("origin: ")) text += line + "\n";
@@ -144,26 +148,39 @@ void set_starting_point(Solver& solver, const NetFlags& flags,
   });
 }
 
-void train_among(const std::shared_ptr<Ranks>& ranks, const NetFlags& flags) {
+// In Chrome's trace format, with a row for the step's own stream and one for the collectives.
+std::string timeline_json(const std::vector<StepSpan>& spans) {
+  std::string events;
+  for (const StepSpan& span : spans) {
+    events += fmt::format(
+        R"({}{{"ph": "X", "name": {}, "pid": 0, "tid": {}, "ts": {:.1f}, "dur": {:.1f}, )"
+        R"("args": {{"bytes": {}}}}})",
+        events.empty() ? "\n" : ",\n", json_string(span.name), span.bytes > 0 ? 2 : 1,
+        span.start * 1e6, (span.end - span.start) * 1e6, span.bytes);
+  }
+  return R"({"version": 1, "traceEvents": [)" + events + "\n]}\n";
+}
+
+void train_among(const std::shared_ptr<LaunchedRanks>& ranks, const NetFlags& flags) {
   const bool alone = ranks->count() == 1, writes = ranks->rank() == 0;
   SolverConfig config;
   RunOptions options;
   ranks->together([&] {
     if (writes && !flags.log_dir.empty()) copy_log_to(flags.log_dir);
+    if (writes) require_outputs({flags.trace});
     config = read_training(flags);
-    const auto require_cpu = [&](bool on_cpu) {
-      require(
-          alone || on_cpu,
-          "several ranks can train only on the CPU; give -cpu, or start one process for one GPU");
-    };
-    require_cpu(flags.run.gpu.empty());
-    options = run_options(flags.run, config.train_net, config.settings);
-    require_cpu(!options.device.is_cuda());
+    RunFlags own = flags.run;
+    const bool cpu_asked = own.cpu || config.settings.solver_mode() == proto::SolverParameter::CPU;
+    if (!own.gpu.empty() || !cpu_asked) own.gpu = ranks->own_gpu(own.gpu);
+    options = run_options(own, config.train_net, config.settings);
   });
   options.ranks = ranks;
+  options.reduce_in_bf16 = flags.reduce_bf16 && !alone;
+  options.traced = !flags.trace.empty();
   if (!alone) {
     ranks->require_same(shared_settings(config, options), "give all the same configs and flags");
     options.seed = std::stoull(ranks->gather(std::to_string(options.seed))[0]);
+    if (options.device.is_cuda()) ranks->connect(options.device, flags.run.gpu);
     log_info(fmt::format("Training on {} ranks, each with a batch of its own", ranks->count()));
   }
 
@@ -180,13 +197,13 @@ void train_among(const std::shared_ptr<Ranks>& ranks, const NetFlags& flags) {
   set_starting_point(*solver, flags, config.settings);
   watch_signals(*solver, flags);
   solver->solve();
+  if (writes && options.traced) write_output(flags.trace, timeline_json(solver->timeline()));
 }
 
 }  // namespace
 
 void train(const NetFlags& flags) {
-  run_as_rank(flags.rank_timeout,
-              [&](const std::shared_ptr<Ranks>& ranks) { train_among(ranks, flags); });
+  run_as_rank(flags, [&](const auto& ranks) { train_among(ranks, flags); });
 }
 
 void test(const NetFlags& flags) {

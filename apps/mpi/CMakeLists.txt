@@ -1,6 +1,6 @@
 find_package(MPI QUIET COMPONENTS C)
 if(NOT MPI_C_FOUND)
-  message(STATUS "MPI was not found, so training will use one process")
+  message(STATUS "MPI was not found, so training will use one machine")
   return()
 endif()
 

@@ -36,5 +36,5 @@ void abort_all() { MPI_Abort(MPI_COMM_WORLD, 1); }
 
 }  // namespace
 
-extern "C" [[gnu::visibility("default")]] const cortado::app::MpiModule cortado_mpi_1 = {
+extern "C" [[gnu::visibility("default")]] const cortado::app::HostCollectives cortado_mpi_1 = {
     start, average_floats, sum_doubles, gather, finish, abort_all};

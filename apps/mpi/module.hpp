@@ -4,7 +4,8 @@
 
 namespace cortado::app {
 
-struct MpiModule {
+// Ranks that the command starts itself have these too, over shared memory.
+struct HostCollectives {
   void (*start)(int* rank, int* count);
   // In place.
   void (*average_floats)(float* values, int count);
@@ -17,7 +18,7 @@ struct MpiModule {
   void (*abort)();
 };
 
-// The name of the module's MpiModule. Its number changes whenever the struct does.
+// The name of the module's HostCollectives. Its number changes whenever the struct does.
 constexpr const char* kMpiModuleSymbol = "cortado_mpi_1";
 
 }  // namespace cortado::app

@@ -135,8 +135,12 @@ void record_images(Forward& f, ImageSource source) {
       },
       source.prefetch);
 
-  const Tensor& x = fields[data::ImageFeed::kImages];
+  // A set that the device keeps comes after the batch's fields, which then hold indices into it.
+  const Tensor& images = fields[data::ImageFeed::kImages];
+  const bool resident = images.rank() == 1;
+  const Tensor& x = resident ? fields.back() : images;
   Dims sizes = x.sizes;
+  sizes[0] = images.sizes[0];
   if (sampling.crop > 0) sizes[2] = sizes[3] = sampling.crop;
   // Records of floats are often labels or targets, which must not be rounded.
   const Tensor y = Tensor::channels_last(x.type == DataType::u8 ? f.type() : DataType::f32, sizes);
@@ -144,7 +148,8 @@ void record_images(Forward& f, ImageSource source) {
                        .y = y,
                        .placements = fields[data::ImageFeed::kPlacements],
                        .mean = mean_of(f, transform, x.sizes),
-                       .scale = scale_of(f, transform, sizes[1])});
+                       .scale = scale_of(f, transform, sizes[1]),
+                       .indices = resident ? images : Tensor()});
   f.set_top(0, y);
   if (f.tops() >= 2) f.set_top(1, fields[data::ImageFeed::kLabels]);
   if (f.tops() == 3) f.set_top(2, fields[data::ImageFeed::kMixes]);

@@ -52,6 +52,16 @@ struct Executable::State {
   std::vector<Stream> streams;           // the main one and the second, for capturing
   std::vector<Backend::Replay> replays;  // by part; the last is all of them
 
+  std::map<int, Handle> marks;  // events, by step
+  std::optional<Stream> marked_work;
+
+  Stream new_stream(bool urgent) const {
+    const Handle handle = DeviceScope(device)->create_stream(urgent);
+    Stream stream(device, handle.get());
+    stream.state().owned = handle;
+    return stream;
+  }
+
   void build_plans() {
     std::vector<std::optional<Plan>> built(schedule.steps.size());
     // Building may compile a kernel, which takes a core a tenth of a second. The steps are dealt
@@ -90,20 +100,24 @@ struct Executable::State {
     bool main_advanced = true;
     for (int i = 0; i < std::ssize(plans); ++i) {
       if (part >= 0 && schedule.steps[i].part != part) continue;
-      if (!schedule.steps[i].beside) {
+      if (schedule.steps[i].beside) {
+        Stream& second = streams[1];
+        if (std::exchange(main_advanced, false)) {
+          Event fork(device);
+          fork.record(main);
+          second.wait(fork);
+        }
+        run_step(i, second);
+        pending.emplace_back(schedule.joins[i], Event(device)).second.record(second);
+      } else {
         join_up_to(i);
         run_step(i, main);
         main_advanced = true;
-        continue;
       }
-      Stream& second = streams[1];
-      if (std::exchange(main_advanced, false)) {
-        Event fork(device);
-        fork.record(main);
-        second.wait(fork);
+      if (marks.contains(i)) {
+        join_up_to(INT32_MAX);
+        backend(device).record_when_replayed(marks.at(i).get(), main.native());
       }
-      run_step(i, second);
-      pending.emplace_back(schedule.joins[i], Event(device)).second.record(second);
     }
     join_up_to(INT32_MAX);
   }
@@ -165,11 +179,7 @@ void Executable::bind(const Bindings& externals, void* arena) {
   if (state.streams.empty()) {
     state.build_plans();
     // The main stream is the critical path, so its blocks go first.
-    const DeviceScope scope(state.device);
-    for (const bool urgent : {true, false}) {
-      Handle handle = scope->create_stream(urgent);
-      state.streams.emplace_back(state.device, handle.get()).state().owned = handle;
-    }
+    for (const bool urgent : {true, false}) state.streams.push_back(state.new_stream(urgent));
   }
   state.bindings = std::move(bindings);
   state.arena = static_cast<std::byte*>(arena);
@@ -190,6 +200,24 @@ void Executable::run(Stream& stream, int part) {
   require(part >= 0 && part < state_->parts, "the graph has {} parts, so no part {}", state_->parts,
           part);
   state_->run(part, stream);
+}
+
+void Executable::mark(const std::vector<int>& steps) {
+  State& state = *state_;
+  for (const int step : steps) {
+    require(step >= 0 && step < std::ssize(state.schedule.steps),
+            "the graph has {} steps, so no step {}", state.schedule.steps.size(), step);
+    state.marks.try_emplace(step, DeviceScope(state.device)->create_event());
+  }
+  if (!state.marked_work) state.marked_work = state.new_stream(true);
+  std::ranges::fill(state.replays, nullptr);
+}
+
+Stream& Executable::stream_after(int step) {
+  State& state = *state_;
+  require(state.marks.contains(step), "step {} has no mark; call mark() before running", step);
+  DeviceScope(state.device)->wait(state.marked_work->native(), state.marks.at(step).get());
+  return *state.marked_work;
 }
 
 std::vector<double> Executable::time_steps(Stream& stream) {

@@ -13,6 +13,7 @@ void transform_rows(const ImageTransform& p, const Arguments& args, int64_t firs
   const auto* x = args.data<const std::byte>(p.x);
   auto* y = args.data<std::byte>(p.y);
   const auto* placements = args.data<const int32_t>(p.placements);
+  const auto* indices = args.data<const int32_t>(p.indices);
   const auto* mean = args.data<const float>(p.mean);
   const auto* scale = args.data<const float>(p.scale);
   const int64_t height = p.x.sizes[2], width = p.x.sizes[3];
@@ -23,6 +24,7 @@ void transform_rows(const ImageTransform& p, const Arguments& args, int64_t firs
 
   for (int64_t at = first; at < end; ++at) {
     const int64_t n = at / rows, i = at % rows;
+    const int64_t image = indices ? std::clamp<int64_t>(indices[n], 0, p.x.sizes[0] - 1) : n;
     const int64_t h = (placements ? placements[3 * n] : 0) + i;
     const int64_t left = placements ? placements[3 * n + 1] : 0;
     const int64_t near_h = std::clamp<int64_t>(h, 0, height - 1);
@@ -33,7 +35,7 @@ void transform_rows(const ImageTransform& p, const Arguments& args, int64_t firs
     for (int64_t c = 0; c < p.x.sizes[1]; ++c) {
       std::fill(row.begin(), row.end(), 0.0F);
       if (inside > 0) {
-        const int64_t from = n * in[0] + c * in[1] + h * in[2] + (left + begin) * in[3];
+        const int64_t from = image * in[0] + c * in[1] + h * in[2] + (left + begin) * in[3];
         to_floats(p.x.type, x + from * size_of(p.x.type), in[3], row.data() + begin, inside);
       }
       const float factor = scale ? scale[c] : 1;

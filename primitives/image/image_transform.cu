@@ -19,10 +19,11 @@ template <class Index>
 struct Source {
   const void* x;
   const int32_t* placements;
+  const int32_t* indices;
   const float* mean;
   const float* scale;
   Index strides[4];
-  Index height, width, columns;
+  Index images, height, width, columns;
   bool mean_is_image;
 };
 
@@ -31,9 +32,11 @@ Source<Index> describe(const ImageTransform& p, const Arguments& args) {
   Source<Index> source{};
   source.x = args.data(p.x);
   source.placements = args.data<const int32_t>(p.placements);
+  source.indices = args.data<const int32_t>(p.indices);
   source.mean = args.data<const float>(p.mean);
   source.scale = args.data<const float>(p.scale);
   for (int axis = 0; axis < 4; ++axis) source.strides[axis] = static_cast<Index>(p.x.strides[axis]);
+  source.images = static_cast<Index>(p.x.sizes[0]);
   source.height = static_cast<Index>(p.x.sizes[2]);
   source.width = static_cast<Index>(p.x.sizes[3]);
   source.columns = static_cast<Index>(p.y.sizes[3]);
@@ -49,19 +52,31 @@ struct Pixel {
   bool inside;
 };
 
-CORTADO_DEVICE int3 placement_of(const int32_t* placements, int64_t n) {
-  if (placements == nullptr) return {0, 0, 0};
-  return {__ldg(placements + 3 * n), __ldg(placements + 3 * n + 1), __ldg(placements + 3 * n + 2)};
+// Where an output image comes from.
+template <class Index>
+struct Placement {
+  Index image;
+  int top, left, mirror;
+};
+
+template <class Index>
+CORTADO_DEVICE Placement<Index> placement_of(const Source<Index>& s, int64_t n) {
+  const Index image = s.indices == nullptr
+                          ? static_cast<Index>(n)
+                          : min(max(Index{__ldg(s.indices + n)}, Index{0}), s.images - 1);
+  if (s.placements == nullptr) return {image, 0, 0, 0};
+  const int32_t* row = s.placements + 3 * n;
+  return {image, __ldg(row), __ldg(row + 1), __ldg(row + 2)};
 }
 
 template <class Index>
-CORTADO_DEVICE Pixel<Index> locate(const Source<Index>& s, int3 placement, Index n, Index i,
+CORTADO_DEVICE Pixel<Index> locate(const Source<Index>& s, Placement<Index> placement, Index i,
                                    Index j) {
-  const Index h = placement.x + i;
-  const Index w = placement.y + (placement.z != 0 ? s.columns - 1 - j : j);
+  const Index h = placement.top + i;
+  const Index w = placement.left + (placement.mirror != 0 ? s.columns - 1 - j : j);
   const Index near_h = min(max(h, Index{0}), s.height - 1);
   const Index near_w = min(max(w, Index{0}), s.width - 1);
-  return {n * s.strides[0] + near_h * s.strides[2] + near_w * s.strides[3],
+  return {placement.image * s.strides[0] + near_h * s.strides[2] + near_w * s.strides[3],
           near_h * s.width + near_w, h == near_h && w == near_w};
 }
 
@@ -73,18 +88,18 @@ __global__ void __launch_bounds__(kThreads)
   uint32_t n = first;
   uint32_t j = columns.split(n);
   uint32_t i = rows.split(n);
-  int3 placement = placement_of(s.placements, n);
+  Placement<int> placement = placement_of(s, n);
 
   Pixel<int> from[kPixels];
 #pragma unroll
   for (int k = 0; k < kPixels; ++k) {
-    from[k] = locate<int>(s, placement, n, i, j);
+    from[k] = locate<int>(s, placement, i, j);
     // Past the batch's end, the last pixel repeats and is not stored.
     if (first + k + 1 < pixels && ++j == columns.value) {
       j = 0;
       if (++i == rows.value) {
         i = 0;
-        placement = placement_of(s.placements, ++n);
+        placement = placement_of(s, ++n);
       }
     }
   }
@@ -131,7 +146,7 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t c = at % t.channels, pixel = at / t.channels;
     const int64_t j = pixel % s.columns, i = pixel / s.columns % t.rows;
     const int64_t n = pixel / s.columns / t.rows;
-    const Pixel<int64_t> from = locate(s, placement_of(s.placements, n), n, i, j);
+    const Pixel<int64_t> from = locate(s, placement_of(s, n), i, j);
     float value = from.inside ? load_as_float(x_type, s.x, from.offset + c * s.strides[1]) : 0.0F;
     if (s.mean != nullptr) {
       value -= s.mean[s.mean_is_image ? c * s.height * s.width + from.mean_offset : c];

@@ -4,12 +4,23 @@
 #include <fmt/core.h>
 #include <sys/wait.h>
 
+#include <regex>
+
 #include "data/files.hpp"
 #include "support/scratch.hpp"
 
 namespace cortado::test {
 
 inline const std::string kModels = CORTADO_ROOT "/models/";
+
+// The number that the pattern captures, at each of its matches.
+inline std::vector<double> numbers_in(const std::string& text, const std::regex& pattern) {
+  std::vector<double> numbers;
+  for (std::sregex_iterator it(text.begin(), text.end(), pattern), end; it != end; ++it) {
+    numbers.push_back(std::stod((*it)[1]));
+  }
+  return numbers;
+}
 
 class CommandTest : public testing::Test {
  protected:

@@ -1,8 +1,6 @@
 // The real command, run as a user would run it.
 #include "command/command.hpp"
 
-#include <regex>
-
 #include "cortado/device.hpp"
 #include "data/dataset.hpp"
 
@@ -56,7 +54,8 @@ TEST_F(Command, MistakesGetOneMessageAndAFailingStatus) {
       {"train -solver solver -set batch=many", "batch_size takes a whole number"},
       {"train -solver solver -precision half", "fp32, tf32, bf16, fp16"},
       {"train -solver solver -gpu 99", "-gpu 99: "},
-      {"train -solver solver -gpu 0,1", "one GPU"},
+      {"time -model net -gpu 0,1", "one GPU"},
+      {"train -solver solver -gpu 98,99", "rank 0: -gpu 98: "},
       {"train -solver solver -set base_lr=3e38", "the loss is"},
       {"train -solver solver -memory_limit lots", "memory_limit"},
       {"test -model net", "-weights"},

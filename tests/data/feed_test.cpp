@@ -66,6 +66,25 @@ std::shared_ptr<Feed> images(int64_t size, const Sampling& sampling, int64_t odd
   return std::make_shared<ImageFeed>(std::make_unique<Counting>(size, odd_one), sampling);
 }
 
+TEST(ResidentSet, BatchesIndexTheSamplesThatTheHostWouldCopy) {
+  const Sampling sampling = {
+      .batch = 5, .shuffle = true, .crop = 3, .pad = 1, .random_crop = true, .mirror = true};
+  const auto feed = images(7, sampling);
+  EXPECT_FALSE(feed->make_resident(7 * 16 - 1));
+  EXPECT_FALSE(images(7, sampling, /*odd_one=*/3)->make_resident(1000));
+  EXPECT_FALSE(images(7, {.augmentation = {.cutout = 2}})->make_resident(1000));
+  const std::optional<ResidentSet> set = feed->make_resident(7 * 16);
+  ASSERT_TRUE(set);
+  EXPECT_EQ(set->tensor.sizes, (Dims{7, 1, 4, 4}));
+  EXPECT_EQ(set->bytes[6 * 16 + 9], 9);
+  Loader indexed(feed, Device::cpu()), copied(images(7, sampling), Device::cpu());
+  for (int batch = 0; batch < 3; ++batch) {
+    std::vector<Values> expected = copied.load(batch);
+    expected[ImageFeed::kImages] = expected[ImageFeed::kLabels];  // a record's label is its index
+    EXPECT_EQ(indexed.load(batch), expected);
+  }
+}
+
 TEST(Shuffle, EachEpochIsANewPermutation) {
   for (const int64_t count : {1, 2, 7, 16, 17, 1000}) {
     std::set<std::vector<int64_t>> orders;

@@ -28,16 +28,20 @@ TEST_P(Image, MatchesReference) {
     const bool fast = seed % 2 == 0;
     const Dims x = {draw.between(1, 9), draw.between(1, 5), draw.between(1, 20),
                     draw.between(1, 20)};
-    const Dims y = {x[0], x[1], draw.between(1, 20), draw.between(1, 20)};
+    const bool indexed = seed % 3 == 0;
+    const Dims y = {indexed ? draw.between(1, 9) : x[0], x[1], draw.between(1, 20),
+                    draw.between(1, 20)};
     const Dims mean = draw.one_in(2) ? Dims{x[1]} : Dims{x[1], x[2], x[3]};
     const ImageTransform problem{
         .x = draw.any_layout(fast || draw.one_in(2) ? DataType::u8 : DataType::f32, x),
         .y = fast ? Tensor::channels_last(draw.floating(), y) : draw.any_layout(draw.floating(), y),
-        .placements = draw.maybe(Tensor::packed(DataType::i32, {x[0], 3})),
+        .placements = draw.maybe(Tensor::packed(DataType::i32, {y[0], 3})),
         .mean = draw.maybe(Tensor::packed(DataType::f32, mean)),
-        .scale = draw.maybe(Tensor::packed(DataType::f32, {x[1]}))};
+        .scale = draw.maybe(Tensor::packed(DataType::f32, {x[1]})),
+        .indices = indexed ? Tensor::packed(DataType::i32, {y[0]}) : Tensor()};
     verify::Case test_case{.problem = problem, .seed = seed};
     if (problem.placements) test_case.fillers["placements"] = verify::integers(-6, 6, 0.6);
+    if (indexed) test_case.fillers["indices"] = verify::integers(-1, 9, 1);
     expect_matches_reference(test_case);
   }
 }

@@ -1,8 +1,7 @@
 #include "support/devices.hpp"
 
-#include <cstdlib>
-
 #include "cortado/error.hpp"
+#include "support/gpu.hpp"
 
 namespace cortado::test {
 
@@ -11,14 +10,8 @@ void OnEachDevice::SetUp() {
     device_ = Device::cpu();
     return;
   }
-  static const std::string kObstacle = why_no_cuda();
-  if (kObstacle.empty()) {
-    device_ = Device::cuda();
-    return;
-  }
-  const char* required = std::getenv("CORTADO_REQUIRE_GPU");
-  if (required != nullptr && std::string(required) == "1") FAIL() << kObstacle;
-  GTEST_SKIP() << kObstacle;
+  need_gpu();
+  if (!IsSkipped() && !HasFatalFailure()) device_ = Device::cuda();
 }
 
 void OnEachDevice::expect_matches_reference(const verify::Case& test_case) const {

@@ -126,6 +126,12 @@ class Executable {
   // Queues every part, or one.
   void run(Stream& stream);
   void run(Stream& stream, int part);
+  // For work that starts while a run goes on, such as sending gradients. Later runs signal when
+  // they have passed each of these steps.
+  void mark(const std::vector<int>& steps);
+  // The executable's one stream for such work, which has the priority of its own steps. What is
+  // queued on it from now on waits until the last queued run has passed this marked step.
+  Stream& stream_after(int step);
   // Runs every step once, one after another, waits, and returns the seconds that each took.
   std::vector<double> time_steps(Stream& stream);
 

@@ -156,6 +156,23 @@ TEST_P(Graphs, PartsCallsAndKeptTensors) {
   EXPECT_EQ(read(y), std::pair(7.0F, 9.0F));
   EXPECT_THROW(executable.address(copy), Error);
   EXPECT_EQ(executable.time_steps(stream).size(), 3);
+
+  // Each wait is for the run that was queued last, even in a graph that was captured unmarked.
+  EXPECT_THROW(executable.stream_after(0), Error);
+  EXPECT_THROW(executable.mark({3}), Error);
+  executable.mark({0});
+  const Buffer ballast(device(), 32 << 20);
+  for (const float value : {10.0F, 20.0F}) {
+    stream.copy(data, &value, 4);
+    for (int i = 0; i < (device().is_cuda() ? 500 : 0); ++i)
+      stream.fill(ballast.data(), 0, ballast.size());
+    executable.run(stream);
+    Stream& after = executable.stream_after(0);
+    after.copy(host.data(), executable.address(doubled), 4);
+    after.synchronize();
+    EXPECT_EQ(host[0], 2 * value);
+  }
+  stream.synchronize();
 }
 
 TEST(Graph, RefusesToReadWhatNothingWrote) {
