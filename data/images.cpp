@@ -139,6 +139,38 @@ void decode_jpeg(std::string_view file, int channels, const Framing& framing, Bi
   }
 }
 
+// From interleaved grey or RGB. stb would store grey as colour.
+std::string encode_jpeg(std::string& pixels, int height, int width, int channels) {
+  // libjpeg's own growing buffer could not be freed after an error.
+  std::string file(2048 + size_t{6} * (height + 8) * (width + 8), '\0');
+  auto* bytes = reinterpret_cast<unsigned char*>(file.data());
+  unsigned long size = file.size();
+  JpegErrors errors;
+  jpeg_compress_struct jpeg{};
+  jpeg.err = jpeg_std_error(&errors);
+  errors.error_exit = on_jpeg_error;
+  const std::unique_ptr<jpeg_compress_struct, void (*)(j_compress_ptr)> cleanup(
+      &jpeg, jpeg_destroy_compress);
+  if (setjmp(errors.escape) != 0) fail("cannot encode a JPEG: {}", +errors.text);
+
+  jpeg_create_compress(&jpeg);
+  jpeg_mem_dest(&jpeg, &bytes, &size);
+  jpeg.image_height = height;
+  jpeg.image_width = width;
+  jpeg.input_components = channels;
+  jpeg.in_color_space = channels == 1 ? JCS_GRAYSCALE : JCS_RGB;
+  jpeg_set_defaults(&jpeg);
+  jpeg_set_quality(&jpeg, 95, TRUE);
+  jpeg.comp_info[0].h_samp_factor = jpeg.comp_info[0].v_samp_factor = 1;  // full-size colour
+  jpeg_start_compress(&jpeg, TRUE);
+  for (int64_t i = 0; i < height; ++i) {
+    auto* row = reinterpret_cast<JSAMPROW>(&pixels[i * width * channels]);
+    jpeg_write_scanlines(&jpeg, &row, 1);
+  }
+  jpeg_finish_compress(&jpeg);
+  return {bytes, bytes + size};
+}
+
 void decode_other(std::string_view file, Bitmap& bitmap) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(file.data());
   const int size = static_cast<int>(std::min<size_t>(file.size(), INT_MAX));
@@ -279,7 +311,7 @@ std::string encode_image(const Record& record, const std::string& format) {
   if (format == "png") {
     stbi_write_png_to_func(append, &file, width, height, channels, pixels.data(), 0);
   } else if (format == "jpg" || format == "jpeg") {
-    stbi_write_jpg_to_func(append, &file, width, height, channels, pixels.data(), /*quality=*/95);
+    file = encode_jpeg(pixels, height, width, channels);
   } else if (format == "bmp") {
     stbi_write_bmp_to_func(append, &file, width, height, channels, pixels.data());
   }
