@@ -30,6 +30,7 @@ if(CORTADO_FRAMEWORK)
   cortado_test_program(framework framework cortado_framework)
   cortado_test_program(command command cortado_data)
   add_dependencies(test_command cortado_command)
+  add_subdirectory(fuzz)
   target_compile_definitions(test_framework PRIVATE CORTADO_ROOT="${PROJECT_SOURCE_DIR}")
   target_compile_definitions(test_command PRIVATE CORTADO_ROOT="${PROJECT_SOURCE_DIR}"
     CORTADO_COMMAND="$<TARGET_FILE:cortado_command>")

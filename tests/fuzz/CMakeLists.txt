@@ -1,0 +1,13 @@
+# Every build replays the seeds. One that is instrumented for libFuzzer also gets build/fuzzer.
+add_library(cortado_fuzz_targets STATIC targets.cpp
+  ${PROJECT_SOURCE_DIR}/apps/cortado/study/curves.cpp)
+target_compile_options(cortado_fuzz_targets PRIVATE -O0)
+target_link_libraries(cortado_fuzz_targets PRIVATE cortado_framework)
+target_sources(test_framework PRIVATE seeds_test.cpp)
+target_link_libraries(test_framework PRIVATE cortado_fuzz_targets)
+
+if(CMAKE_CXX_FLAGS MATCHES fuzzer-no-link)
+  add_executable(fuzzer fuzzer.cpp)
+  target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+  target_link_libraries(fuzzer PRIVATE cortado_fuzz_targets cortado_framework)
+endif()
