@@ -131,20 +131,6 @@ TEST_P(RunHazards, EveryDeviceSeesTheSameBatches) {
   EXPECT_EQ(outputs("label"), labels);
 }
 
-// Sanitizers hold freed memory back unless told not to.
-TEST_P(RunHazards, MemoryDoesNotGrowWithTheRun) {
-  put_file("net", idx_layer(4, "scale: 0.01", "shuffle: true") + kClassifier);
-  ASSERT_EQ(shell(fmt::format(R"sh(: >out
-      ASAN_OPTIONS=quarantine_size_mb=0 '{}' {} -set max_iter=1000000 -set display=10 -set snapshot=500 \
-        -set test_interval=50 -set test_iter=0 -metrics lines 2>out & pid=$!
-      at() {{ for i in $(seq 9000); do grep -q "Iteration $1 (" out && break; sleep 0.01; done
-              echo "$2 $(grep RssAnon /proc/$pid/status)"; }}
-      at 1500 early; at 9500 late; kill $pid; wait $pid && grep -q "Iteration 9500 (" out)sh",
-                              CORTADO_COMMAND, train)),
-            0);
-  EXPECT_LT(number_after("late RssAnon:") - number_after("early RssAnon:"), 512) << "KiB: " << log;
-}
-
 class FileHazards : public HazardTest {
  protected:
   FileHazards() {
@@ -187,6 +173,20 @@ TEST_F(FileHazards, WithNoUsableDeviceTheMessageSaysWhatIsNeeded) {
   EXPECT_EQ(shell(hidden + "-gpu 0"), 1);
   EXPECT_TRUE(std::regex_search(log, std::regex("580 or later|nvidia-smi|CUDA Toolkit 13"))) << log;
   EXPECT_EQ(shell(hidden), 0) << log;
+}
+
+// Sanitizers hold freed memory back unless told not to.
+TEST_F(FileHazards, MemoryDoesNotGrowWithTheRun) {
+  put_file("net", idx_layer(4, "scale: 0.01", "shuffle: true") + kClassifier);
+  ASSERT_EQ(shell(fmt::format(R"sh(: >out
+      ASAN_OPTIONS=quarantine_size_mb=0 '{}' {} -set max_iter=1000000 -set display=10 -set snapshot=500 \
+        -set test_interval=50 -set test_iter=0 -metrics lines 2>out & pid=$!
+      at() {{ for i in $(seq 9000); do grep -q "Iteration $1 (" out && break; sleep 0.01; done
+              echo "$2 $(grep RssAnon /proc/$pid/status)"; }}
+      at 1500 early; at 9500 late; kill $pid; wait $pid && grep -q "Iteration 9500 (" out)sh",
+                              CORTADO_COMMAND, train)),
+            0);
+  EXPECT_LT(number_after("late RssAnon:") - number_after("early RssAnon:"), 512) << "KiB: " << log;
 }
 
 TEST_F(FileHazards, EachLimitIsRefusedByName) {
