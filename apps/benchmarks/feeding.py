@@ -27,7 +27,7 @@ def make_photo(path: Path) -> None:
     random = np.random.default_rng(int(path.stem))
     size = (500, 375) if random.random() < 0.75 else (375, 500)
     pixels = np.full((size[1], size[0], 3), 128.0, np.float32)
-    for scale, strength, channels in ((64, 50, 3), (16, 25, 3), (4, 25, 1), (1, 11, 1)):
+    for scale, strength, channels in ((64, 50, 3), (16, 25, 3), (4, 25, 1), (1, 14, 1)):
         noise = random.integers(0, 256, (size[1] // scale, size[0] // scale, channels), np.uint8)
         layer = Image.fromarray(noise.squeeze()).resize(size, Image.Resampling.BILINEAR)
         pixels += (np.atleast_3d(np.asarray(layer, np.float32)) - 128) * (strength / 74)
