@@ -4,6 +4,7 @@ project(Cortado VERSION 0.1.0 LANGUAGES C CXX
 
 option(CORTADO_CUDA "Build the CUDA engines, if a toolkit is found" ON)
 option(CORTADO_FRAMEWORK "Build the framework and the cortado command" ON)
+option(CORTADO_PYTHON_MODULE "Build the Python package's module; pip sets this" OFF)
 option(CORTADO_TESTS "Build the tests" ON)
 option(CORTADO_WERROR "Treat compiler warnings as errors" OFF)
 set(CORTADO_CUDA_ARCHITECTURES "75-real;80;90a-real" CACHE STRING

@@ -27,6 +27,9 @@ class Solver {
 
   Runtime& runtime() { return *runtime_; }
   Net& net() { return *net_; }
+  Net& test_net(int index) { return *test_nets_.at(index); }
+  // The training net's recording, whose results are the last step's.
+  const Pass& pass() { return trainer_->pass(); }
   int64_t iteration() const { return iteration_; }
 
   // Asked after each iteration and each test batch. What any rank asks for, all do.

@@ -31,11 +31,18 @@ def resnet20() -> Any:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10))
 
 
-def make_step(model: str, batch: int, precision: str, mode: str, device: str) -> Callable[[], None]:
+def make_step(
+    model: str,
+    batch: int,
+    precision: str,
+    mode: str,
+    device: str,
+    prepare: Callable[[Any], Any] = lambda net: net,
+) -> Callable[[], None]:
     small = model == "resnet20"
     size, classes = (32, 10) if small else (224, 1000)
     net = resnet20() if small else torchvision.models.get_model(model)
-    net = net.to(device, memory_format=torch.channels_last)
+    net = prepare(net.to(device, memory_format=torch.channels_last))
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
     images = torch.randn(batch, 3, size, size, device=device, dtype=half)
     images = images.contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,17 @@
+#include "apps/python/module.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include "cortado/device.hpp"
+#include "cortado/error.hpp"
+
+NB_MODULE(_native, module) {
+  using namespace cortado;
+  // Programs may end with nets still alive.
+  nanobind::set_leak_warnings(false);
+  const nanobind::exception<Error> error(module, "Error", PyExc_RuntimeError);
+  module.attr("__version__") = version();
+  module.def("gpu_count", [] { return why_no_cuda().empty() ? cuda_device_count() : 0; });
+  python::define_operations(module);
+  python::define_nets(module);
+}

@@ -1,0 +1,178 @@
+// Runs any operation on DLPack tensors, where they lie. The interpreter's lock guards the caches.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+#include <vector>
+
+#include "apps/python/module.hpp"
+#include "capi/named.hpp"
+#include "core/require.hpp"
+
+namespace cortado::python {
+namespace {
+
+using Array = nb::ndarray<nb::ro>;
+
+constexpr int kCpu = -1;
+
+// One of the caller's tensors.
+struct Given {
+  std::string name;
+  Array array;
+  bool writable = false;
+
+  Given(std::string its_name, nb::handle object) : name(std::move(its_name)) {
+    nb::ndarray<> for_writing;
+    writable = nb::try_cast(object, for_writing, /*convert=*/false);
+    if (writable) array = Array(for_writing);
+    require(writable || nb::try_cast(object, array, /*convert=*/false),
+            "{} cannot be read through DLPack; give an array or a tensor", name);
+  }
+
+  int device() const {
+    const int kind = array.device_type();
+    if (kind == nb::device::cpu::value || kind == nb::device::cuda_host::value) return kCpu;
+    require(kind == nb::device::cuda::value || kind == nb::device::cuda_managed::value,
+            "{} is on DLPack device type {}; move it to the CPU or a CUDA GPU", name, kind);
+    return array.device_id();
+  }
+
+  DataType type() const {
+    using enum nb::dlpack::dtype_code;
+    const auto is = [&](nb::dlpack::dtype_code code, uint8_t bits) {
+      return array.dtype() == nb::dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
+    };
+    if (is(Float, 32)) return DataType::f32;
+    if (is(Float, 16)) return DataType::f16;
+    if (is(Bfloat, 16)) return DataType::bf16;
+    if (is(Int, 32)) return DataType::i32;
+    require(is(UInt, 8), "{} must be float32, float16, bfloat16, int32 or uint8; convert it", name);
+    return DataType::u8;
+  }
+
+  Tensor describe() const {
+    Tensor tensor{.type = type(),
+                  .sizes = {array.shape_ptr(), array.shape_ptr() + array.ndim()},
+                  .strides = {array.stride_ptr(), array.stride_ptr() + array.ndim()},
+                  .buffer = Tensor::packed(DataType::f32, {}).buffer};
+    const uintptr_t address = reinterpret_cast<uintptr_t>(array.data()) | 16;
+    tensor.buffer_alignment = static_cast<int>(address & -address);
+    return tensor;
+  }
+};
+
+struct CachedPlan {
+  Plan plan;
+  std::vector<Tensor> tensors;  // in the order that they were given
+  std::vector<Access> accesses;
+};
+
+CachedPlan make_plan(const std::string& line, const std::string& options,
+                     const std::vector<Given>& given, const std::vector<Tensor>& tensors,
+                     int device) {
+  const nb::gil_scoped_release unlocked;
+  capi::Draft draft(line);
+  for (size_t i = 0; i < given.size(); ++i) draft.set(given[i].name, tensors[i]);
+  const Problem problem = draft.finish();
+  std::vector<Access> accesses(tensors.size(), Access::read);
+  for (const Operand& operand : problem.operands()) {
+    const auto place = std::ranges::find(tensors, operand.tensor);
+    require(place != tensors.end(), "{} must be an array or a tensor", operand.name);
+    accesses[place - tensors.begin()] = operand.access;
+  }
+  return {Plan(problem, device == kCpu ? Device::cpu() : Device::cuda(device),
+               capi::parse_plan_options(options.c_str())),
+          tensors, accesses};
+}
+
+// Neither cache is ever emptied or destroyed: a captured CUDA graph may still use what is in it.
+const CachedPlan& find_plan(const std::string& line, const std::string& options,
+                            const std::vector<Given>& given, int device) {
+  static auto& plans = *new std::unordered_map<std::string, CachedPlan>;
+  std::string key = fmt::format("{} # {} on {}", line, options, device);
+  std::vector<Tensor> tensors;
+  for (const Given& each : given) {
+    const Tensor& tensor = tensors.emplace_back(each.describe());
+    key += fmt::format(" {}={}", each.name, to_string(tensor));
+  }
+  if (const auto found = plans.find(key); found != plans.end()) return found->second;
+  return plans.try_emplace(key, make_plan(line, options, given, tensors, device)).first->second;
+}
+
+struct BorrowedStream {
+  Stream stream;
+  std::vector<Buffer> workspaces;  // each at least twice the one before
+
+  void* workspace(size_t bytes) {
+    const size_t held = workspaces.empty() ? 0 : workspaces.back().size();
+    if (held < bytes) workspaces.emplace_back(stream.device(), std::max(bytes, 2 * held));
+    return bytes == 0 ? nullptr : workspaces.back().data();
+  }
+};
+
+BorrowedStream& borrow(int device, uintptr_t handle) {
+  static auto& streams = *new std::map<std::pair<int, uintptr_t>, BorrowedStream>;
+  if (const auto found = streams.find({device, handle}); found != streams.end()) {
+    return found->second;
+  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python libraries give streams as integers
+  Stream stream(Device::cuda(device), reinterpret_cast<void*>(handle));
+  return streams.try_emplace({device, handle}, std::move(stream)).first->second;
+}
+
+void run_on_cpu(const Plan& plan, const Bindings& bindings) {
+  const nb::gil_scoped_release unlocked;
+  Stream stream(Device::cpu());
+  const Buffer workspace(stream.device(), plan.workspace_bytes());
+  plan.run(bindings, workspace.data(), stream);
+}
+
+void run_on_gpu(const Plan& plan, const Bindings& bindings, int device, uintptr_t handle,
+                nb::handle allocate) {
+  BorrowedStream& borrowed = borrow(device, handle);
+  const size_t bytes = plan.workspace_bytes();
+  if (bytes == 0 || allocate.is_none()) {
+    return plan.run(bindings, borrowed.workspace(bytes), borrowed.stream);
+  }
+  const Given workspace("the workspace", allocate(bytes));
+  require(workspace.writable && workspace.device() == device && workspace.describe().is_dense() &&
+              workspace.array.nbytes() >= bytes,
+          "allocate({}) must return that many consecutive bytes on GPU {}", bytes, device);
+  plan.run(bindings, const_cast<void*>(workspace.array.data()), borrowed.stream);
+}
+
+std::string run(const std::string& line, const std::string& options, const nb::dict& tensors,
+                uintptr_t stream, nb::handle allocate) {
+  std::vector<Given> given;
+  for (const auto [name, object] : tensors) given.emplace_back(nb::cast<std::string>(name), object);
+  const int device = given.empty() ? kCpu : given[0].device();
+  for (const Given& each : given) {
+    require(each.device() == device, "{} and {} are on different devices; move one of them",
+            given[0].name, each.name);
+  }
+  const CachedPlan& cached = find_plan(line, options, given, device);
+  Bindings bindings;
+  for (size_t i = 0; i < given.size(); ++i) {
+    require(given[i].writable || cached.accesses[i] == Access::read,
+            "{} is an output, but is read-only; give a writable array", given[i].name);
+    bindings.bind(cached.tensors[i], given[i].array.data());
+  }
+  if (device == kCpu) {
+    run_on_cpu(cached.plan, bindings);
+  } else {
+    run_on_gpu(cached.plan, bindings, device, stream, allocate);
+  }
+  return cached.plan.choice().name();
+}
+
+}  // namespace
+
+void define_operations(nb::module_& module) {
+  module.def("run", run, nb::arg("line"), nb::arg("options"), nb::arg("tensors"), nb::arg("stream"),
+             nb::arg("allocate").none());
+}
+
+}  // namespace cortado::python

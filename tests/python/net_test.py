@@ -1,0 +1,151 @@
+"""Net and Solver, against NumPy."""
+
+import os
+import signal
+import tempfile
+import threading
+import unittest
+from pathlib import Path
+
+import cortado
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+
+LINEAR = """
+force_backward: true
+layer { name: "in" type: "Input" top: "x" input_param { shape { dim: [2, 3, 2, 2] } } }
+layer { name: "conv" type: "Convolution" bottom: "x" top: "hidden"
+        convolution_param { num_output: 4 kernel_size: 2 weight_filler { type: "xavier" } } }
+layer { name: "relu" type: "ReLU" bottom: "hidden" top: "y" }
+"""
+NOISY = """
+force_backward: true
+layer { name: "in" type: "Input" top: "x" input_param { shape { dim: [50, 2] } } }
+layer { name: "norm" type: "BatchNorm" bottom: "x" top: "normal" }
+layer { name: "drop" type: "Dropout" bottom: "x" top: "y" loss_weight: 1 }
+"""
+LENET = cortado.MODELS / "lenet"
+RANDOM = np.random.default_rng(1)
+
+
+class InScratchFolder(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.addCleanup(os.chdir, os.getcwd())
+        os.chdir(folder.name)
+
+    def net(self, text, *arguments, **options):
+        Path("net.prototxt").write_text(text)
+        return cortado.Net("net.prototxt", *arguments, precision="fp32", **options)
+
+
+class Net(InScratchFolder):
+    def test_both_passes_match_numpy_as_the_batch_changes(self):
+        net = self.net(LINEAR)
+        self.assertEqual((net.inputs, net.outputs), (["x"], ["y"]))
+        self.assertEqual(list(net.blobs), ["x", "hidden", "y"])
+        w = RANDOM.normal(size=(4, 3, 2, 2))
+        net.params["conv"][0].data[...] = w
+        for batch in (2, 5, 2):
+            x, dy = RANDOM.normal(size=(batch, 3, 2, 2)), RANDOM.normal(size=(batch, 4, 1, 1))
+            hidden = np.einsum("nchw,kchw->nk", x, w)[..., None, None]
+            assert_allclose(net.forward(x=x)["y"], np.maximum(hidden, 0), atol=1e-5)
+            assert_allclose(net.blobs["hidden"].data, hidden, atol=1e-5)
+            dx = net.backward(y=dy)["x"]
+            dhidden = (dy * (hidden > 0))[..., 0, 0]
+            assert_allclose(dx, np.einsum("nk,kchw->nchw", dhidden, w), atol=1e-5)
+            assert_allclose(net.blobs["hidden"].diff[..., 0, 0], dhidden, atol=1e-5)
+            dw = np.einsum("nk,nchw->kchw", dhidden, x)
+            assert_allclose(net.params["conv"][0].diff, dw, atol=1e-5)
+
+    def test_arrays_that_the_caller_keeps_stay_connected(self):
+        net = self.net(LINEAR)
+        net.blobs["x"].reshape(1, 3, 2, 2)
+        self.assertEqual(net.blobs["y"].shape, (1, 4, 1, 1))
+        x, first_filter = net.blobs["x"].data, net.params["conv"][0].data[0]
+        for value in (1, 2):
+            x[...] = first_filter[...] = value
+            self.assertEqual(net.forward()["y"].flat[0], 12 * value**2)
+
+    def test_backward_is_of_the_last_forward_pass(self):
+        net = self.net(NOISY, cortado.TRAIN)
+        first = net.forward(x=np.ones((50, 2)))["y"]
+        statistics = [each.data.copy() for each in net.params["norm"]]
+        assert_array_equal(net.backward()["x"], first)
+        for each, before in zip(net.params["norm"], statistics, strict=True):
+            assert_array_equal(each.data, before)
+        self.assertFalse(np.array_equal(net.forward()["y"], first))
+
+    def test_weights_come_back_from_each_format(self):
+        net = self.net(LINEAR, seed=1)
+        for name in ("net.caffemodel", "net.safetensors"):
+            net.save(name)
+            loaded = self.net(LINEAR, name, seed=2)
+            assert_array_equal(loaded.params["conv"][0].data, net.params["conv"][0].data)
+
+    def test_memory_data_cycles(self):
+        net = self.net("""layer { name: "data" type: "MemoryData" top: "x" top: "label"
+                          memory_data_param { batch_size: 2 channels: 1 height: 1 width: 1 } }""")
+        net.set_input_arrays("data", np.zeros((4, 1, 1, 1)), [0, 1, 2, 3])
+        labels = [net.forward()["label"].ravel().tolist() for _ in range(3)]
+        self.assertEqual(labels, [[0, 1], [2, 3], [0, 1]])
+
+    def test_mistakes_are_named(self):
+        net = self.net(LINEAR, keep=())
+        net.forward()
+        for words, mistake in {
+            "missing.prototxt": lambda: cortado.Net("missing.prototxt"),
+            "device is 'cuda'": lambda: self.net(LINEAR, device="cuda"),
+            'no input "z"': lambda: net.forward(z=[1]),
+            'no value for "hidden"': lambda: net.blobs["hidden"].data,
+            '"y" is not an input': lambda: net.blobs["y"].reshape(1),
+            "but its gradient is": lambda: net.backward(y=[1]),
+            "call forward": lambda: self.net(LINEAR).backward(),
+            '"conv"': lambda: net.forward(x=np.ones((2, 5, 2, 2))),
+        }.items():
+            with self.subTest(words), self.assertRaisesRegex(cortado.Error, words):
+                mistake()
+
+
+class Solver(InScratchFolder):
+    def lenet(self, **variables):
+        variables = {"test_iter": 5, "warmup_iter": 10, **variables}
+        return cortado.Solver(LENET / "solver.prototxt", variables=variables, deterministic=True)
+
+    def test_lenet_learns_and_resumes(self):
+        solver = self.lenet()
+        weights = solver.net.params["fc2"][0].data
+        first = weights.copy()
+        solver.step(60)
+        self.assertEqual(solver.iter, 60)
+        self.assertFalse(np.array_equal(weights, first))
+        self.assertLess(solver.net.blobs["loss"].data, 1.2)
+        self.assertGreater(solver.test()["accuracy"], 0.6)
+        self.assertGreater(solver.test_nets[0].forward()["accuracy"], 0.5)
+
+        resumed = self.lenet()
+        resumed.restore(solver.snapshot())
+        solver.step(2)
+        resumed.step(2)
+        assert_array_equal(resumed.net.params["fc2"][0].data, weights)
+
+    def test_a_step_on_the_callers_input_is_gradient_descent(self):
+        Path("net.prototxt").write_text(LINEAR.replace('top: "y"', 'top: "y" loss_weight: 1'))
+        Path("solver.prototxt").write_text(
+            'net: "net.prototxt" base_lr: 0.5 lr_policy: "fixed" max_iter: 1 snapshot_prefix: "it"'
+        )
+        solver = cortado.Solver("solver.prototxt", precision="fp32")
+        solver.net.blobs["x"].data[...] = 3
+        solver.net.params["conv"][0].data[...] = 1
+        solver.solve()
+        assert_array_equal(solver.net.params["conv"][0].data, 1 - 0.5 * 2 * 3)
+        self.assertTrue(Path("it_iter_1.caffemodel").exists())
+
+    def test_ctrl_c_stops_training(self):
+        solver = self.lenet()
+        solver.step(1)
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        with self.assertRaises(KeyboardInterrupt):
+            solver.step(10**6)
+        solver.step(1)

@@ -1,0 +1,66 @@
+"""cortado.run on NumPy's arrays."""
+
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+
+import cortado
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.testing import assert_allclose, assert_array_equal
+
+RANDOM = np.random.default_rng(1)
+
+
+def normal(*shape):
+    return RANDOM.normal(size=shape).astype(np.float32)
+
+
+class Run(unittest.TestCase):
+    def test_convolution_reads_and_writes_views_in_place(self):
+        x, w = normal(2, 7, 7, 4).transpose(0, 3, 1, 2)[:, 1:], normal(5, 3, 3, 3)
+        whole = np.zeros((2, 6, 3, 3), np.float32)
+        cortado.run("conv_fprop", x=x, w=w, y=whole[:, 1:], stride=(2, 2), activation="relu")
+        windows = sliding_window_view(x, (3, 3), (2, 3))[:, :, ::2, ::2]
+        expected = np.maximum(np.einsum("ncpqrs,kcrs->nkpq", windows, w), 0)
+        assert_allclose(whole[:, 1:], expected, atol=1e-5)
+        assert_array_equal(whole[:, 0], 0)
+
+    def test_attention(self):
+        q, k, v, y = (normal(2, 3, 5, 8) for _ in range(4))
+        engine = cortado.run("attention_fwd", q=q, k=k, v=v, y=y, causal="top_left", mask=None)
+        self.assertEqual(engine, "cpu")
+        weights = np.tril(np.exp(q @ k.swapaxes(2, 3) / 8**0.5))
+        assert_allclose(y, weights / weights.sum(3, keepdims=True) @ v, atol=1e-5)
+
+    def test_formulas_take_each_type(self):
+        y = np.zeros(4, np.float16)
+        small, large = np.arange(4, dtype=np.uint8), np.arange(4, dtype=np.int32) * 100
+        cortado.run("pointwise", f="add(in0, in1)", in0=small, in1=large, y=y)
+        assert_array_equal(y, [0, 101, 202, 303])
+
+    def test_threads_get_their_own_results(self):
+        def product(size):
+            a, c = np.full((size, size), 2, np.float32), np.zeros((size, size), np.float32)
+            cortado.run("matmul", a=a, b=a, c=c)
+            return set(c.flat)
+
+        sizes = [30, 40, 50] * 8
+        with ThreadPoolExecutor(4) as pool:
+            self.assertEqual(list(pool.map(product, sizes)), [{4 * size} for size in sizes])
+
+    def test_mistakes_are_named(self):
+        x = normal(2, 3)
+        frozen = np.broadcast_to(x, x.shape)
+        for words, fields in {
+            "x must be float32": {"x": x.astype(np.float64), "y": x},
+            "negative stride": {"x": x[::-1], "y": x.copy()},
+            "read-only|DLPack": {"x": x, "y": frozen},
+            "no field 'axes'": {"x": x, "y": x.copy(), "axes": 1},
+            "y must be an array": {"x": x, "y": "f32[2x3]"},
+            "2x4": {"x": x, "y": normal(2, 4)},
+            "sm90": {"x": x, "y": x.copy(), "engine": "sm90"},
+        }.items():
+            with self.subTest(words), self.assertRaisesRegex(cortado.Error, words):
+                cortado.run("softmax_fwd", **fields)
+        with self.assertRaisesRegex(cortado.Error, "softmax_fwd"):
+            cortado.run("soft_max")

@@ -1,0 +1,175 @@
+"""cortado.torch and the primitives against PyTorch, on the CPU and on a GPU if there is one."""
+
+import copy
+import os
+import pickle
+import unittest
+from unittest import mock
+
+import cortado
+
+try:
+    import cortado.torch
+    import torch
+    from torch import nn
+except ImportError:
+    raise unittest.SkipTest("PyTorch is not installed") from None
+
+
+def error_of(got, want):
+    return ((got.double() - want).norm() / want.norm()).item()
+
+
+def results(model, x):
+    """The output, and the gradients of the input and the parameters."""
+    x = x.clone().requires_grad_()
+    y = model(x)
+    dy = torch.linspace(-1, 2, y.numel(), device=x.device).bfloat16().view(y.shape).to(y.dtype)
+    return [y, *torch.autograd.grad(y, [x, *model.parameters()], dy)]
+
+
+def small_net():
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.Tanh(), nn.Conv2d(16, 8, 3, 2)
+    )
+
+
+class OnCpu(unittest.TestCase):
+    device = "cpu"
+    attention_sizes = [(2, 4, 2, 70, 90, 32)]
+
+    def setUp(self):
+        torch.manual_seed(1)
+        torch.backends.cudnn.allow_tf32 = False
+
+    def randn(self, *shape, dtype=torch.float32):
+        return torch.randn(*shape, device=self.device, dtype=dtype)
+
+    def test_each_kind_of_convolution_matches_double_precision(self):
+        for module, shape in [
+            (nn.Conv1d(4, 6, 4, padding="same", dilation=3), (2, 4, 11)),
+            (nn.Conv2d(8, 16, 3, 2, 1, bias=False), (2, 8, 9, 10)),
+            (nn.Conv2d(8, 8, (3, 1), padding=(2, 0), groups=8), (2, 8, 6, 5)),
+            (nn.Conv2d(3, 4, 3, padding=1, padding_mode="reflect"), (3, 6, 5)),
+            (nn.Conv2d(1, 1, 1), (1, 1, 1, 1)),
+            (nn.Conv3d(2, 4, 2, (1, 2, 1), (0, 1, 1), groups=2), (2, 2, 4, 5, 3)),
+            (nn.ConvTranspose1d(4, 2, 3, 2, dilation=2), (2, 4, 5)),
+            (nn.ConvTranspose2d(4, 6, 3, 2, 1, output_padding=1, groups=2), (2, 4, 3, 4)),
+        ]:
+            with self.subTest(str(module)):
+                module, x = module.to(self.device), self.randn(*shape)
+                exact = results(copy.deepcopy(module).double(), x.double())
+                with mock.patch("cortado.torch.run", wraps=cortado.run) as calls:
+                    ours = results(cortado.torch.convert(module), x)
+                self.assertEqual(calls.call_count, 3)
+                self.assertTrue(ours[0].is_contiguous())
+                for got, want in zip(ours, exact, strict=True):
+                    self.assertEqual(got.shape, want.shape)
+                    self.assertLess(error_of(got, want), 1e-5)
+
+    def test_autocast_and_channels_last(self):
+        module = nn.Conv2d(16, 32, 3).to(self.device, memory_format=torch.channels_last)
+        x = self.randn(4, 16, 9, 9)
+        exact = results(copy.deepcopy(module).double(), x.double())
+        with torch.autocast(self.device, torch.bfloat16):
+            ours = results(cortado.torch.convert(module), x)
+        self.assertEqual([each.dtype for each in ours], [torch.bfloat16] + 3 * [torch.float32])
+        self.assertTrue(ours[0].is_contiguous(memory_format=torch.channels_last))
+        for got, want in zip(ours, exact, strict=True):
+            self.assertLess(error_of(got, want), 5e-3)
+
+    def test_the_state_dict_is_unchanged_and_copies_stand_alone(self):
+        net, x = small_net().to(self.device).eval(), self.randn(2, 3, 8, 8)
+        before = copy.deepcopy(net.state_dict())
+        y = cortado.torch.convert(net)(x)
+        torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0, check_stride=True)
+        twins = [copy.deepcopy(net), pickle.loads(pickle.dumps(net))]
+        nn.init.zeros_(net[0].weight)
+        for twin in twins:
+            torch.testing.assert_close(twin(x), y)
+
+    def test_bad_inputs_raise(self):
+        module = cortado.torch.convert(nn.Conv2d(3, 4, 3).to(self.device))
+        for x in self.randn(1, 4, 5, 5), self.randn(1, 3, 2, 2), self.randn(5, 5):
+            self.assertRaises(RuntimeError, module, x)
+        self.assertRaisesRegex(RuntimeError, "weight", module, self.randn(1, 3, 5, 5).half())
+
+    def test_attention_matches_pytorch(self):
+        for sizes in self.attention_sizes:
+            for dtype in torch.float32, torch.bfloat16, torch.float16:
+                for masks in "", "causal", "causal lengths", "lengths additive":
+                    with self.subTest(sizes=sizes, dtype=dtype, masks=masks):
+                        self.check_attention(*sizes, dtype, masks)
+
+    def check_attention(self, batch, heads, key_heads, queries, keys, size, dtype, masks):
+        q, dy = self.randn(2, batch, queries, heads, size, dtype=dtype).transpose(2, 3)
+        k, v = self.randn(2, batch, key_heads, keys, size, dtype=dtype)
+        whole = torch.zeros(batch, 1, queries, keys, device=self.device, dtype=torch.float64)
+        settings = {}
+        if "additive" in masks:
+            mask = self.randn(batch, 1, queries, keys, dtype=dtype)
+            mask[:, :, 3] = -torch.inf
+            settings["mask"] = mask
+            whole += mask
+        if "causal" in masks:
+            settings["causal"] = "top_left"
+            whole += torch.full_like(whole, -torch.inf).triu(1)
+        if "lengths" in masks:
+            for axis, name in (2, "query_lengths"), (3, "key_lengths"):
+                most = whole.shape[axis]
+                settings[name] = torch.randint(most // 3, most, (batch,)).int().to(self.device)
+                for sample, length in zip(whole, settings[name].tolist(), strict=True):
+                    sample.narrow(axis - 1, length, most - length).fill_(-torch.inf)
+
+        doubles = [each.double().requires_grad_() for each in (q, k, v)]
+        exact = nn.functional.scaled_dot_product_attention(*doubles, whole, enable_gqa=True)
+        exact = [exact, *torch.autograd.grad(exact, doubles, dy.double())]
+
+        ours = [torch.full_like(each, torch.nan) for each in (q, q, k, v)]
+        log_sums = self.randn(batch, heads, queries)
+        shared = {"q": q, "k": k, "v": v, "y": ours[0], "log_sums": log_sums, **settings}
+        cortado.run("attention_fwd", **shared)
+        cortado.run("attention_bwd", dy=dy, dq=ours[1], dk=ours[2], dv=ours[3], **shared)
+        for name, got, want in zip(("y", "dq", "dk", "dv"), ours, exact, strict=True):
+            self.assertLess(error_of(got, want), max(torch.finfo(dtype).eps, 1e-5), name)
+
+
+class OnGpu(OnCpu):
+    device = "cuda"
+    attention_sizes = [(2, 4, 2, 70, 90, 32), (24, 6, 6, 197, 197, 64), (3, 8, 4, 1500, 1100, 128)]
+
+    def setUp(self):
+        if not (torch.cuda.is_available() and cortado.gpu_count() > 0):
+            if os.environ.get("CORTADO_REQUIRE_GPU") == "1":
+                self.fail("there is no GPU")
+            self.skipTest("there is no GPU")
+        super().setUp()
+
+    def test_work_follows_the_current_stream(self):
+        module = cortado.torch.convert(nn.Conv2d(8, 8, 1, bias=False).cuda())
+        x = self.randn(2, 8, 4, 4)
+        expected = 2 * module(x)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            module(x)  # so that the call below has nothing to set up
+            torch.cuda._sleep(10**8)
+            y = module(x.mul_(2))
+        torch.cuda.synchronize()
+        torch.testing.assert_close(y, expected)
+
+    def test_a_captured_step_replays_on_new_inputs(self):
+        net, x = cortado.torch.convert(small_net().cuda()), self.randn(8, 3, 16, 16)
+
+        def step():
+            with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+                return [each.detach() for each in results(net, x)]
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            replayed = step()
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close(replayed, step(), rtol=1e-2, atol=1e-2)
