@@ -25,9 +25,7 @@ const LayerType& LayerType::find(const std::string& name) {
       {"WindowData", "cut the windows out beforehand, and use ImageData"},
       {"Filter", "its output's size depends on the data; mask with Scale or ignore_label instead"},
       {"HDF5Output", "save blobs with `cortado extract_features`"},
-      {"LSTM", "there are no recurrent layers"},
-      {"LSTMUnit", "there are no recurrent layers"},
-      {"RNN", "there are no recurrent layers"}};
+      {"LSTMUnit", "it is one step of Caffe's unrolled LSTM; use the LSTM layer"}};
   if (refused.contains(name)) fail("the {} layer is not supported: {}", name, refused.at(name));
   fail("there is no layer type \"{}\". {}", name, suggest(name, keys_of(registry())));
 }

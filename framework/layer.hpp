@@ -85,8 +85,11 @@ class Forward : public LayerCalls {
                       ParameterKind kind = ParameterKind::plain);
   // The parameter's values in type().
   Tensor operand(const Parameter& parameter) const;
-  // Gives a statistic its new value once the forward pass is over. The net joins the updates of
-  // many layers into a few launches.
+  // An f32 tensor of this net's own, which starts as zeros and lasts from one pass to the next. No
+  // file holds it. Each recording finds the same one again by its number and sizes.
+  Tensor state(int number, const Dims& sizes);
+  // Gives a statistic or a state its new value once the forward pass is over. The net joins the
+  // updates of many layers into a few launches.
   void update(const Tensor& statistic, const Expression& value);
   // An f32 tensor that holds these values.
   Tensor constant(Array values);

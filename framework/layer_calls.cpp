@@ -102,6 +102,16 @@ Tensor Forward::operand(const Parameter& parameter) const {
   return ParameterStore::view_in(*recorder_.net.runtime().parameters().rounded, parameter.value);
 }
 
+Tensor Forward::state(int number, const Dims& sizes) {
+  std::shared_ptr<Storage>& storage = recorder_.net.layers_[index_].states[{number, sizes}];
+  if (!storage) {
+    storage = std::make_shared<Storage>();
+    storage->add(Tensor::packed(DataType::f32, sizes));
+  }
+  recorder_.pass.program->use(storage);
+  return storage->front();
+}
+
 void Forward::update(const Tensor& statistic, const Expression& value) {
   recorder_.updates.push_back({statistic, value});
 }

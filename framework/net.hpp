@@ -50,6 +50,7 @@ class Net {
   struct LayerState {
     std::string key;  // its name, made unique within the net
     std::vector<Parameter> parameters;
+    std::map<std::pair<int, Dims>, std::shared_ptr<Storage>> states;  // see Forward::state()
     std::shared_ptr<data::Feed> feed;
     std::shared_ptr<Storage> batch;  // the feed's fields
     std::vector<Tensor> fields;

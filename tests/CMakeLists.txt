@@ -66,3 +66,8 @@ if(CORTADO_FRAMEWORK)
   cortado_study_test(H100Plans expected.py plans)
   cortado_study_test(Guide expected.py guide)
 endif()
+
+# Skipped unless this Python has PyTorch.
+add_test(NAME Parity.TorchPrimitives COMMAND ${CORTADO_PYTHON} -B
+  ${CMAKE_CURRENT_SOURCE_DIR}/parity/torch_primitives.py $<TARGET_FILE:cortado_c>)
+set_tests_properties(Parity.TorchPrimitives PROPERTIES SKIP_RETURN_CODE 77)

@@ -1,5 +1,6 @@
 // Layers that apply a formula to each value. Each is its formula and its derivative.
 #include <cmath>
+#include <numbers>
 
 #include "framework/layer.hpp"
 
@@ -71,11 +72,39 @@ const LayerType kELU("ELU", [](Forward& f) {
               [=](auto /*y*/, auto dy) { return select(x > 0, dy, dy * alpha * exp(x)); });
 });
 
+// y = x sigmoid(inner), where `slope` is the derivative of `inner`.
+void gated(Forward& f, const Expression& inner, const Expression& slope) {
+  const Expression x = f.bottom(0), gate = sigmoid(inner);
+  elementwise(f, x * gate,
+              [=](auto /*y*/, auto dy) { return dy * gate * (1 + slope * x * (1 - gate)); });
+}
+
 const LayerType kSwish("Swish", [](Forward& f) {
   const float beta = f.config().swish_param().beta();
-  const Expression x = f.bottom(0), gate = sigmoid(beta * x);
-  elementwise(f, x * gate,
-              [=](auto /*y*/, auto dy) { return dy * gate * (1 + beta * x * (1 - gate)); });
+  gated(f, beta * f.bottom(0), beta);
+});
+
+const LayerType kSiLU("SiLU", [](Forward& f) { gated(f, f.bottom(0), 1); });
+
+const LayerType kGELU("GELU", [](Forward& f) {
+  constexpr double kDensityAt0 = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+  const Expression x = f.bottom(0);
+  if (f.config().gelu_param().approximate()) {
+    // (1 + tanh(v)) / 2 is sigmoid(2 v).
+    constexpr double kLinear = 4 * kDensityAt0, kCubic = 0.044715 * kLinear;
+    return gated(f, x * (kLinear + kCubic * x * x), kLinear + 3 * kCubic * x * x);
+  }
+  const Expression below = 0.5 + 0.5 * erf(x * (1 / std::numbers::sqrt2));
+  elementwise(f, x * below, [=](auto /*y*/, auto dy) {
+    return dy * (below + kDensityAt0 * x * exp(-0.5 * x * x));
+  });
+});
+
+const LayerType kHardSwish("HardSwish", [](Forward& f) {
+  const Expression x = f.bottom(0);
+  elementwise(f, x * min(max(x * (1.0 / 6) + 0.5, 0), 1), [=](auto /*y*/, auto dy) {
+    return select(x <= -3, 0, select(x >= 3, dy, dy * (x * (1.0 / 3) + 0.5)));
+  });
 });
 
 const LayerType kBNLL("BNLL", [](Forward& f) {

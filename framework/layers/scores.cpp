@@ -13,11 +13,12 @@ using formula::select;
 void softmax(Forward& f) {
   const Tensor x = f.bottom(0), y = Tensor::like(x, DataType::f32);
   const int axis = axis_of(x, f.config().softmax_param().axis());
-  f.add(SoftmaxForward{.x = x, .y = y, .axis = axis});
+  const bool log = f.config().softmax_param().log();
+  f.add(SoftmaxForward{.x = x, .y = y, .axis = axis, .log = log});
   f.set_top(0, y);
   f.on_backward([=](Backward& b) {
     const Tensor dx = Tensor::like(x);
-    b.add(SoftmaxBackward{.y = y, .dy = b.top(0), .dx = dx, .axis = axis});
+    b.add(SoftmaxBackward{.y = y, .dy = b.top(0), .dx = dx, .axis = axis, .log = log});
     b.set_bottom(0, dx);
   });
 }

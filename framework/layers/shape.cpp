@@ -49,6 +49,24 @@ void flatten(Forward& f) {
   reshape_to(f, sizes);
 }
 
+void permute(Forward& f) {
+  const Tensor& x = f.bottom(0);
+  std::vector<int> order, back(x.rank(), -1);
+  const auto take = [&](int axis) {
+    back[axis] = static_cast<int>(order.size());
+    order.push_back(axis);
+  };
+  for (const uint32_t given : f.config().permute_param().order()) {
+    require(back[axis_of(x, given)] < 0, "order names axis {} twice", given);
+    take(axis_of(x, given));
+  }
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (back[axis] < 0) take(axis);
+  }
+  f.set_top(0, x.permute(order));
+  f.on_backward([=](Backward& b) { b.set_bottom(0, b.top(0).permute(back)); });
+}
+
 // Views of consecutive parts of these lengths along an axis.
 std::vector<Tensor> parts_of(const Tensor& whole, int axis, const Dims& lengths) {
   std::vector<Tensor> parts;
@@ -222,6 +240,7 @@ void batch_reindex(Forward& f) {
 constexpr Count kAny = {1, Count::kMany};
 const LayerType kReshape("Reshape", reshape);
 const LayerType kFlatten("Flatten", flatten);
+const LayerType kPermute("Permute", permute);
 const LayerType kConcat("Concat", concat, {.bottoms = kAny});
 const LayerType kSlice("Slice", slice, {.tops = kAny});
 const LayerType kSplit("Split", split, {.tops = kAny});

@@ -2,6 +2,7 @@
 #include "core/operation.hpp"
 #include "cortado/attention.hpp"
 #include "cortado/conv.hpp"
+#include "cortado/group_norm.hpp"
 #include "cortado/image.hpp"
 #include "cortado/index.hpp"
 #include "cortado/matmul.hpp"
@@ -9,6 +10,7 @@
 #include "cortado/optimizer.hpp"
 #include "cortado/pointwise.hpp"
 #include "cortado/pool.hpp"
+#include "cortado/rnn.hpp"
 #include "cortado/softmax.hpp"
 #include "pool/normalized_pool.hpp"
 
@@ -31,6 +33,8 @@ const std::vector<const Operation*>& all_operations() {
       &BatchNormForward::operation(),
       &BatchNormSums::operation(),
       &BatchNormBackward::operation(),
+      &GroupNormForward::operation(),
+      &GroupNormBackward::operation(),
       &LrnForward::operation(),
       &LrnBackward::operation(),
       &SoftmaxForward::operation(),
@@ -39,6 +43,8 @@ const std::vector<const Operation*>& all_operations() {
       &CrossEntropyBackward::operation(),
       &AttentionForward::operation(), &AttentionBackward::operation(),
       &Matmul::operation(),
+      &RnnForward::operation(),
+      &RnnBackward::operation(),
       &Gather::operation(),
       &GatherBackward::operation(),
       &TopK::operation(),

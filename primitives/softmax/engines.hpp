@@ -1,4 +1,4 @@
-// The engines of softmax and cross-entropy. Each takes every valid problem.
+// The engines of softmax and cross-entropy. All but `rows` take every valid problem.
 #pragma once
 
 #include "core/engine.hpp"
@@ -11,6 +11,9 @@ Offer cpu_forward(const SoftmaxForward& p, const Device& device);
 Offer cpu_backward(const SoftmaxBackward& p, const Device& device);
 Offer cpu_loss_forward(const CrossEntropyForward& p, const Device& device);
 Offer cpu_loss_backward(const CrossEntropyBackward& p, const Device& device);
+
+Offer rows_forward(const SoftmaxForward& p, const Device& device);
+Offer rows_backward(const SoftmaxBackward& p, const Device& device);
 
 Offer general_forward(const SoftmaxForward& p, const Device& device);
 Offer general_backward(const SoftmaxBackward& p, const Device& device);

@@ -173,6 +173,7 @@ const Operation& SoftmaxForward::operation() {
                               .engines = {
                                   {"cpu", DeviceKind::cpu, softmax::cpu_forward},
 #if CORTADO_WITH_CUDA
+                                  {"rows", DeviceKind::cuda, softmax::rows_forward},
                                   {"general", DeviceKind::cuda, softmax::general_forward},
 #endif
                               }});
@@ -188,6 +189,7 @@ const Operation& SoftmaxBackward::operation() {
                                .engines = {
                                    {"cpu", DeviceKind::cpu, softmax::cpu_backward},
 #if CORTADO_WITH_CUDA
+                                   {"rows", DeviceKind::cuda, softmax::rows_backward},
                                    {"general", DeviceKind::cuda, softmax::general_backward},
 #endif
                                }});

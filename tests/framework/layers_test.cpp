@@ -29,6 +29,10 @@ const LayerCase kCases[] = {
     {"TanH"},
     {"ELU", "elu_param { alpha: 0.5 }"},
     {"Swish", "swish_param { beta: 1.5 }"},
+    {"SiLU"},
+    {"GELU"},
+    {"GELU", "gelu_param { approximate: true }"},
+    {"HardSwish", "", {{2, 110}}},
     {"BNLL"},
     {"AbsVal"},
     {"Power", "power_param { power: 3 scale: 0.5 shift: 0.2 }"},
@@ -67,6 +71,22 @@ const LayerCase kCases[] = {
     {"LRN", "lrn_param { local_size: 3 norm_region: WITHIN_CHANNEL }"},
     {"MVN"},
     {"MVN", "mvn_param { across_channels: true normalize_variance: false }"},
+    {"LayerNorm", "norm_param { axis: 1 num_axes: 1 }"},
+    {"LayerNorm", "norm_param { axis: 2 }"},
+    {"RMSNorm", "", {{2, 3, 8}}},
+    {"GroupNorm", "norm_param { group: 2 }"},
+    {"InstanceNorm", "norm_param { scale_term: false }"},
+    {"MatMul", "matmul_param { transpose_a: true scale: 0.5 }", {{2, 3, 4}, {2, 3, 2}}},
+    {"MatMul", "matmul_param { transpose_b: true bias_term: true }", {{2, 1, 2, 3}, {2, 4, 3}}},
+    {"LSTM",
+     "recurrent_param { num_output: 3 num_layers: 2 bidirectional: true" + kFillers,
+     {{3, 3, 2}, {3}},
+     1},
+    {"LSTM",
+     "top: 'h' top: 'c' recurrent_param { num_output: 2 expose_hidden: true" + kFillers,
+     {{3, 2, 2, 2}, {1, 2, 2}, {1, 2, 2}}},
+    {"GRU", "recurrent_param { num_output: 3 num_layers: 2" + kFillers, {{3, 2, 4}}},
+    {"RNN", "recurrent_param { num_output: 3 bidirectional: true" + kFillers, {{3, 2, 4}}},
     {"Scale", "scale_param { bias_term: true" + kFiller},
     {"Scale", "scale_param { num_axes: 0" + kFiller},
     {"Scale", "scale_param { axis: 0 bias_term: true }", {kImage, {2, 4}}},
@@ -82,6 +102,7 @@ const LayerCase kCases[] = {
     {"Reduction", "reduction_param { operation: SUMSQ axis: 3 }"},
     {"Reshape", "reshape_param { shape { dim: [0, -1, 6] } }"},
     {"Flatten", "flatten_param { end_axis: 2 }"},
+    {"Permute", "permute_param { order: [2, 0] }"},
     {"Concat", "", {kImage, {2, 1, 3, 3}}},
     {"Concat", "concat_param { axis: -1 }", {kImage, kImage}},
     {"Slice", "top: 'rest' slice_param { slice_point: 1 }"},
@@ -102,6 +123,7 @@ const LayerCase kCases[] = {
      {{2, 4, 6}, {4, 4}},
      1},
     {"Softmax"},
+    {"Softmax", "softmax_param { log: true }"},
     {"SoftmaxWithLoss", "loss_param { label_smoothing: 0.1 }", {{4, 3}, {4}}, 1},
     {"SoftmaxWithLoss", "", {{4, 3}, {4}, {4, 2}}, 1},
     {"SoftmaxWithLoss", "loss_param { ignore_label: 1 }", {kImage, {2, 3, 3}}, 1},
@@ -298,6 +320,53 @@ TEST_P(Layers, GiveWorkedValues) {
   expect_top("type: 'SoftmaxWithLoss'", {pair, {{1}, {0}}, {{1, 2}, {1, 0.1}}}, {0.506715});
   expect_top("type: 'MultinomialLogisticLoss'", {{{2, 2}, {0.5, 0.5, 0.75, 0.25}}, {{2}, {0, 1}}},
              {1.039721});
+}
+
+// The values are PyTorch's.
+TEST_P(Layers, GiveWorkedValuesOfTransformerLayers) {
+  const Array row = {{1, 4}, {-4, -1, 0.5, 2}}, square = {{2, 2}, {1, 2, 3, 5}};
+  expect_top("type: 'GELU'", {row}, {-0.000127, -0.158655, 0.345731, 1.954500});
+  expect_top("type: 'GELU' gelu_param { approximate: true }", {row},
+             {-0.000070, -0.158808, 0.345714, 1.954598});
+  expect_top("type: 'SiLU'", {row}, {-0.071945, -0.268941, 0.311230, 1.761594});
+  expect_top("type: 'HardSwish'", {row}, {0, -0.333333, 0.291667, 1.666667});
+  expect_top("type: 'Softmax' softmax_param { log: true }", {row},
+             {-6.243257, -3.243257, -1.743257, -0.243257});
+  expect_top("type: 'LayerNorm'", {row}, {-1.521276, -0.169031, 0.507092, 1.183215});
+  expect_top("type: 'RMSNorm'", {row}, {-1.735442, -0.433861, 0.216930, 0.867721});
+  expect_top("type: 'GroupNorm' norm_param { group: 2 }", {row},
+             {-0.999998, 0.999998, -0.999991, 0.999991});
+  expect_top("type: 'Permute' permute_param { order: 1 }", {square}, {1, 3, 2, 5});
+  expect_top("type: 'MatMul' matmul_param { transpose_b: true }", {square, square},
+             {5, 13, 13, 34});
+}
+
+TEST_P(Layers, RecurrentStateCarriesIntoTheNextBatchUntilContIs0) {
+  const auto net = make_net(input("x", {2, 1, 1}) + input("cont", {2, 1}) + R"(
+      layer { type: 'RNN' bottom: 'x' bottom: 'cont' top: 'y' recurrent_param {
+        num_output: 1 nonlinearity: RELU project_output: false weight_filler { value: 1 } } })",
+                            {.device = device()});
+  net->set_input("x", {{2, 1, 1}, {1, 2}});
+  for (const auto& [cont, sums] :
+       {std::pair<Values, Values>{{1, 1}, {1, 3}}, {{1, 1}, {4, 6}}, {{1, 0}, {7, 2}}}) {
+    net->set_input("cont", {{2, 1}, cont});
+    net->forward();
+    EXPECT_EQ(net->blob("y").values, sums);
+  }
+}
+
+// Each LayerNorm has a shift of its own, so the two gradients of the second are blended unalike.
+TEST_P(Layers, AddGradientsOfAParameterThatAloneIsShared) {
+  const std::string norm =
+      "layer { type: 'LayerNorm' bottom: 'x' loss_weight: 1 param { name: 'scale' } ";
+  const auto net =
+      make_net(input("x", {1, 2}) + norm + "name: 'a' top: 'a' }" + norm + "name: 'b' top: 'b' }",
+               {.device = device()});
+  net->set_input("x", {{1, 2}, {-9, 9}});
+  for (int pass = 0; pass < 2; ++pass) net->forward_backward();
+  const std::vector<Parameter> parameters = net->distinct_parameters();
+  expect_near(net->gradient(parameters[0]).values, {-2, 2}, 1e-5);
+  for (const int i : {1, 2}) EXPECT_EQ(net->gradient(parameters[i]).values, (Values{1, 1}));
 }
 
 TEST_P(Layers, TiesNanAndIgnoredLabelsScoreNothing) {

@@ -43,6 +43,18 @@ TEST_P(Softmax, MatchesReference) {
   }
 }
 
+TEST_P(Softmax, MatchesReferenceOnLongRows) {
+  Sampler s(2);
+  for (const int64_t length : {128, 131, 1000, 8801, 50257, 130001}) {
+    const Dims sizes = {length > 10000 ? 2 : 11, length};
+    const auto like = [&] { return Tensor::packed(s.floating(), sizes); };
+    for (const bool log : {false, true}) {
+      expect_matches_reference({SoftmaxForward{like(), like(), 1, log}, {{"x", uniform(92, 108)}}});
+      expect_matches_reference({SoftmaxBackward{like(), like(), like(), 1, log}});
+    }
+  }
+}
+
 TEST_P(Softmax, MaskedScoresGiveExactZeros) {
   const Tensor x = Tensor::packed(f32, {3, 4096});
   std::vector<double> scores(x.count(), -HUGE_VAL);
