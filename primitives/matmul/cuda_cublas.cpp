@@ -145,12 +145,13 @@ std::shared_ptr<Descriptors> prepare(cublasLtHandle_t handle, const Matmul& p, c
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(handle, &d->operation, &d->left, &d->right, &d->result,
                                      &d->result, &preference, 1, &d->choice, &found);
-  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "choosing a kernel");
   return status == CUBLAS_STATUS_SUCCESS && found > 0 ? d : nullptr;
 }
 
+// A 16-bit c is blended here too, since some of cuBLASLt's kernels round the product first.
 bool has_epilogue(const Matmul& p) {
-  return p.bias || p.addend || p.activation != Activation::none;
+  return p.bias || p.addend || p.activation != Activation::none ||
+         (p.beta != 0 && p.c.type != DataType::f32);
 }
 
 // The workspace holds `sums_bytes` of f32 sums, if c cannot hold them, and then cuBLASLt's own.
