@@ -5,9 +5,11 @@
 namespace cortado::sm90 {
 namespace {
 
-// bf16 and f16 are moved alike.
-constexpr CUtensorMapDataType kElement = CU_TENSOR_MAP_DATA_TYPE_UINT16;
 constexpr int kMaxAxes = 5;
+
+CUtensorMapDataType element(DataType type) {
+  return type == DataType::f32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+}
 
 template <class T>
 struct Axes {
@@ -28,12 +30,13 @@ void check_map(CUresult status, const Dims& sizes) {
 
 }  // namespace
 
-CUtensorMap tiled_map(const void* data, const Dims& sizes, const Dims& strides, const Dims& box) {
+CUtensorMap tiled_map(const void* data, const Dims& sizes, const Dims& strides, const Dims& box,
+                      DataType type) {
   static const auto kEncode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
       driver_function("cuTensorMapEncodeTiled"));
   CUtensorMap map;
-  check_map(kEncode(&map, kElement, sizes.size(), const_cast<void*>(data),
-                    Axes<cuuint64_t>(sizes).values, Axes<cuuint64_t>(strides, 2).values,
+  check_map(kEncode(&map, element(type), sizes.size(), const_cast<void*>(data),
+                    Axes<cuuint64_t>(sizes).values, Axes<cuuint64_t>(strides, size_of(type)).values,
                     Axes<cuuint32_t>(box).values, Axes<cuuint32_t>(Dims{}).values,
                     CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
@@ -42,20 +45,20 @@ CUtensorMap tiled_map(const void* data, const Dims& sizes, const Dims& strides, 
 }
 
 CUtensorMap im2col_map(const void* data, const Dims& sizes, const Dims& strides, const Dims& first,
-                       const Dims& last, const Dims& step, int pixels) {
+                       const Dims& last, const Dims& step, int pixels, DataType type) {
   static const auto kEncode = reinterpret_cast<decltype(&cuTensorMapEncodeIm2col)>(
       driver_function("cuTensorMapEncodeIm2col"));
   // The driver counts the upper corner from the tensor's last pixel.
   Dims upper = last;
   for (size_t i = 0; i < upper.size(); ++i) upper[i] -= sizes[i + 1] - 1;
   CUtensorMap map;
-  check_map(
-      kEncode(&map, kElement, sizes.size(), const_cast<void*>(data), Axes<cuuint64_t>(sizes).values,
-              Axes<cuuint64_t>(strides, 2).values, Axes<int>(first).values, Axes<int>(upper).values,
-              kRowElements, pixels, Axes<cuuint32_t>(step, 1, 1).values,
-              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      sizes);
+  check_map(kEncode(&map, element(type), sizes.size(), const_cast<void*>(data),
+                    Axes<cuuint64_t>(sizes).values, Axes<cuuint64_t>(strides, size_of(type)).values,
+                    Axes<int>(first).values, Axes<int>(upper).values, kRowBytes / size_of(type),
+                    pixels, Axes<cuuint32_t>(step, 1, 1).values, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            sizes);
   return map;
 }
 

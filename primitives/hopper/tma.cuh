@@ -1,5 +1,5 @@
 // The Tensor Memory Accelerator copies a box of a tensor into shared memory and counts the bytes on
-// a barrier. Here every box is rows of 64 16-bit elements under the 128-byte swizzle; what lies
+// a barrier. Here every box is rows of 128 bytes under the 128-byte swizzle; what lies
 // outside the tensor reads as zero and is counted all the same. Coordinates are innermost first.
 #pragma once
 
@@ -11,17 +11,19 @@
 
 namespace cortado::sm90 {
 
-constexpr int kRowElements = 64;
 constexpr int kRowBytes = 128;
+constexpr int kRowElements = 64;  // of 16 bits
 
 // `strides` are those of the axes after the first, in elements. Making a map takes about 0.1 us.
-CUtensorMap tiled_map(const void* data, const Dims& sizes, const Dims& strides, const Dims& box);
+// bf16 and f16 are moved alike; f32 is rounded to TF32 on the way.
+CUtensorMap tiled_map(const void* data, const Dims& sizes, const Dims& strides, const Dims& box,
+                      DataType type = DataType::bf16);
 
 // For loading `pixels` filter windows at a time from a (C, W, H, [D,] N) tensor. Along each spatial
 // axis, window origins go from `first` to `last` in steps of `step`; then they wrap to the next
 // axis.
 CUtensorMap im2col_map(const void* data, const Dims& sizes, const Dims& strides, const Dims& first,
-                       const Dims& last, const Dims& step, int pixels);
+                       const Dims& last, const Dims& step, int pixels, DataType type);
 
 CORTADO_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

@@ -49,7 +49,7 @@ CORTADO_DEVICE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Starts the products of a row's first `slices` slices of 16 elements: as one batch if all four
+// Starts the products of a row's first `slices` slices of 32 bytes: as one batch if all four
 // count, and otherwise in a loop, since a branch inside a batch would serialise it.
 template <class F>
 CORTADO_DEVICE void multiply_slices(int slices, F multiply_slice) {
@@ -84,6 +84,7 @@ struct Accumulators {
 
 // multiply<T, a's major, b's major>(d, a, b, keep) starts d = a b + (keep ? d : 0), where a is
 // 64 x 16 and b is 16 x kColumns, both in shared memory. PTX wants every register spelled out.
+// With T = float the operands are TF32, the reduction is 8 long, and both must be K-major.
 // clang-format off
 #define CORTADO_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define CORTADO_REGS_8 "%0,%1,%2,%3,%4,%5,%6,%7"
@@ -103,11 +104,20 @@ struct Accumulators {
                "%" #A ", %" #B ", p, 1, 1, %" #MAJOR_A ", %" #MAJOR_B ";}"                       \
                : __VA_ARGS__                                                                     \
                : "l"(a.bits()), "l"(b.bits()), "r"(int{keep}), "n"(int{kMajorA}), "n"(int{kMajorB}))
+#define CORTADO_WGMMA_TF32(N, REGS, A, B, KEEP, MAJOR_A, MAJOR_B, ...)                           \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %" #KEEP ", 0;\n"                                  \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k8.f32.tf32.tf32 {" REGS "}, "            \
+               "%" #A ", %" #B ", p, 1, 1;}"                                                     \
+               : __VA_ARGS__                                                                     \
+               : "l"(a.bits()), "l"(b.bits()), "r"(int{keep}))
 #define CORTADO_DEFINE_MULTIPLY(N, ...)                                                          \
   template <class T, Major kMajorA, Major kMajorB>                                               \
   CORTADO_DEVICE void multiply(Accumulators<N>& d, Descriptor a, Descriptor b, bool keep) {      \
     if constexpr (std::is_same_v<T, bf16>) {                                                     \
       CORTADO_WGMMA(N, "bf16", __VA_ARGS__);                                                     \
+    } else if constexpr (std::is_same_v<T, float>) {                                             \
+      static_assert(kMajorA == kKMajor && kMajorB == kKMajor);                                   \
+      CORTADO_WGMMA_TF32(N, __VA_ARGS__);                                                        \
     } else {                                                                                     \
       CORTADO_WGMMA(N, "f16", __VA_ARGS__);                                                      \
     }                                                                                            \

@@ -12,9 +12,13 @@
 //
 // Rows name their pixels one by one, so tiles may be ragged, two-dimensional or scattered. The
 // addend and batch norm's x are fetched with cp.async several slabs ahead, across tile boundaries.
+//
+// A scheduler has only two of these warps, so speed comes from long runs of independent
+// instructions. Hence no branch depends on a row: its accesses are predicated instead.
 #pragma once
 
 #include "conv/sm90/output.cuh"
+#include "conv/sm90/pairs.cuh"
 #include "hopper/barrier.cuh"
 #include "hopper/wgmma.cuh"
 
@@ -28,41 +32,6 @@ struct TilePlace {
   int channel_end;
 };
 
-// Arithmetic on two 16-bit values at once.
-template <class T>
-struct Pairs {
-  using Pair = std::conditional_t<std::is_same_v<T, bf16>, __nv_bfloat162, __half2>;
-
-  CORTADO_DEVICE static Pair from(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
-  CORTADO_DEVICE static uint32_t bits(Pair pair) { return reinterpret_cast<const uint32_t&>(pair); }
-  CORTADO_DEVICE static Pair both(float value) { return from(pack_pair<T>(value, value)); }
-
-  CORTADO_DEVICE static uint32_t clamp(uint32_t pair, float ceiling) {
-    return bits(__hmin2_nan(__hmax2_nan(from(pair), both(0)), both(ceiling)));
-  }
-  // Two bits, set where the value is neither <= 0 nor >= the ceiling. A NaN ceiling is none.
-  CORTADO_DEVICE static uint32_t passing(uint32_t pair, float ceiling) {
-    const uint32_t open =
-        ~(__hle2_mask(from(pair), both(0)) | __hge2_mask(from(pair), both(ceiling)));
-    return (open & 1) | (open >> 15 & 2);
-  }
-};
-
-// Zeroes those of 8 values whose bit is clear.
-CORTADO_DEVICE void apply_mask(uint4& octet, uint32_t mask) {
-  const auto gate_four = [](uint32_t nibble, uint32_t& first, uint32_t& second) {
-    // The product puts each bit at the top of a byte, and prmt spreads that bit over two bytes.
-    const uint32_t signs = nibble * 0x10204080U;
-    uint32_t keep;
-    asm("prmt.b32 %0, %1, 0, 0x9988;" : "=r"(keep) : "r"(signs));
-    first &= keep;
-    asm("prmt.b32 %0, %1, 0, 0xbbaa;" : "=r"(keep) : "r"(signs));
-    second &= keep;
-  };
-  gate_four(mask & 15, octet.x, octet.y);
-  gate_four(mask >> 4, octet.z, octet.w);
-}
-
 template <class T, int kBlocks, int kColumns, bool kBackward, Extras kExtras,
           bool kTransposed = false>
 class Epilogue {
@@ -73,7 +42,8 @@ class Epilogue {
   static constexpr int kOctets = kWidth / 8;         // lanes that share a row
   static constexpr int kPasses = kOctets / 2;        // a warp covers 32 / kOctets rows in each
   static constexpr bool kFetches = kExtras == Extras::operands;
-  static constexpr bool kSums = kExtras == Extras::moments || (kBackward && kFetches);
+  static constexpr bool kGates = kBackward && kFetches;
+  static constexpr bool kSums = kExtras == Extras::moments || kGates;
 
  public:
   using Place = TilePlace<kBlocks>;
@@ -89,18 +59,29 @@ class Epilogue {
     for (int slab = 0; slab < kDepth; ++slab) fetch_operands(first, slab, slab);
   }
 
-  // Call before a tile's main loop, which then hides the latency.
+  // Call before a tile's main loop, which then hides the latency of these two loads.
+  CORTADO_DEVICE void fetch_bias(int channel, int channel_end) {
+    if (p_.bias == nullptr) return;
+#pragma unroll
+    for (int across = 0; across < kAcross; ++across) {
+      const int first = channel + (kTransposed ? warp_ % 4 * 16 + lane_index() / 4
+                                               : across * kWidth + lane_index() * 2);
+      const int second = first + (kTransposed ? 8 : 1);
+      bias_[across] = {__ldg(p_.bias + min(first, channel_end - 1)),
+                       __ldg(p_.bias + min(second, channel_end - 1))};
+    }
+  }
   CORTADO_DEVICE void fetch_mask(const Place& place) {
-    if (!gates()) return;
+    if constexpr (kGates) {
 #pragma unroll
-    for (int slab = 0; slab < kBlocks * kAcross; ++slab) {
+      for (int slab = 0; slab < kBlocks * kAcross; ++slab) {
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const Spot at = spot(place, slab, pass);
-        mask_[slab][pass] =
-            at.inside
-                ? __ldg(reinterpret_cast<const uint8_t*>(p_.mask.at(at.pixel, at.channel / 8)))
-                : 0;
+        for (int pass = 0; pass < kPasses; ++pass) {
+          const Spot at = spot(place, slab, pass);
+          mask_[slab][pass] =
+              load_byte_if(at.inside && p_.mask.data != nullptr,
+                           p_.mask.at(at.pixel, at.channel / 8), at.inside ? 0xff : 0);
+        }
       }
     }
   }
@@ -114,9 +95,9 @@ class Epilogue {
       if constexpr (kFetches) wait_for_copies<kDepth - 1>();
       sync_stagers();
       if constexpr (kTransposed) {
-        stage(&sums.values[slab * kWidth / 2], place, slab);
+        stage(&sums.values[slab * kWidth / 2], slab);
       } else {
-        stage(&sums[slab / kAcross].values[slab % kAcross * kWidth / 2], place, slab);
+        stage(&sums[slab / kAcross].values[slab % kAcross * kWidth / 2], slab);
       }
       sync_stagers();
       store_rows(place, slab);
@@ -134,7 +115,9 @@ class Epilogue {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kAcross * 8; ++i) {
-        const double shift = kBackward ? 0 : shift_[i / 8][i % 8];
+        float shifts[8];
+        shift_[i / 8].unpack(shifts);
+        const double shift = shifts[i % 8];
         const double first = first_[i / 8][i % 8];
         double2 sum{first + count_ * shift,
                     second_[i / 8][i % 8] + shift * (2 * first + count_ * shift)};
@@ -183,9 +166,8 @@ class Epilogue {
   }
 
   CORTADO_DEVICE bool adds() const { return kFetches && p_.addend.data != nullptr; }
-  CORTADO_DEVICE bool gates() const { return kBackward && kFetches && p_.mask.data != nullptr; }
   CORTADO_DEVICE bool writes_mask() const { return !kBackward && p_.mask.data != nullptr; }
-  CORTADO_DEVICE bool reads_x() const { return kBackward && kFetches && p_.norm_x.data != nullptr; }
+  CORTADO_DEVICE bool reads_x() const { return kGates && p_.norm_x.data != nullptr; }
   CORTADO_DEVICE uint32_t staging(int slot) const {
     return slabs_ + (adds() ? slot * kSlabBytes : 0);
   }
@@ -193,16 +175,19 @@ class Epilogue {
     return slabs_ + p_.warp_bytes - (slot + 1) * kSlabBytes;
   }
 
+  // Rows outside the result get zeros.
   CORTADO_DEVICE void fetch_operands(const Place& place, int slab, int slot) {
     if constexpr (kFetches) {
+      Spot spots[kPasses];
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const Spot at = spot(place, slab, pass);
-        if (at.inside && adds())
-          copy_async(staging(slot) + at.offset, p_.addend.at(at.pixel, at.channel * 2), true);
-        if (at.inside && reads_x())
-          copy_async(x_slab(slot) + at.offset, p_.norm_x.at(at.pixel, at.channel * 2), true);
-      }
+      for (int pass = 0; pass < kPasses; ++pass) spots[pass] = spot(place, slab, pass);
+      const auto fetch = [&](const PixelRows& from, uint32_t to) {
+#pragma unroll
+        for (const Spot& at : spots)
+          copy_async(to + at.offset, from.at(at.pixel, at.channel * 2), at.inside);
+      };
+      if (adds()) fetch(p_.addend, staging(slot));
+      if (reads_x()) fetch(p_.norm_x, x_slab(slot));
       commit_copies();
     }
   }
@@ -216,19 +201,12 @@ class Epilogue {
   }
 
   // The biases of a lane's accumulators i to i + 3.
-  CORTADO_DEVICE float4 biases(const Place& place, int slab, int i) const {
-    if (p_.bias == nullptr) return {};
-    if constexpr (kTransposed) {
-      const int channel = place.channel + warp_ % 4 * 16 + lane_index() / 4;
-      const float upper = channel < place.channel_end ? __ldg(p_.bias + channel) : 0;
-      const float lower = channel + 8 < place.channel_end ? __ldg(p_.bias + channel + 8) : 0;
-      return {upper, upper, lower, lower};
-    } else {
-      const int channel = place.channel + slab % kAcross * kWidth + i * 2 + lane_index() % 4 * 2;
-      if (channel >= place.channel_end) return {};
-      const float2 pair = __ldg(reinterpret_cast<const float2*>(p_.bias + channel));
-      return {pair.x, pair.y, pair.x, pair.y};
-    }
+  CORTADO_DEVICE float4 biases(int slab, int i) const {
+    const float2 held = bias_[slab % kAcross];
+    if constexpr (kTransposed) return {held.x, held.x, held.y, held.y};
+    const float even = __shfl_sync(kAllLanes, held.x, i + lane_index() % 4);
+    const float odd = __shfl_sync(kAllLanes, held.y, i + lane_index() % 4);
+    return {even, odd, even, odd};
   }
 
   // Where a lane points the matrix instruction that moves pairs i to i + 3.
@@ -242,12 +220,12 @@ class Epilogue {
     }
   }
 
-  CORTADO_DEVICE void stage(float* values, const Place& place, int slab) {
+  CORTADO_DEVICE void stage(float* values, int slab) {
     constexpr int kPairs = kWidth / 4;
     if (p_.bias != nullptr || p_.alpha != 1) {
 #pragma unroll
       for (int i = 0; i < kWidth / 2; i += 4) {
-        const float4 bias = biases(place, slab, i);
+        const float4 bias = biases(slab, i);
         const float each[] = {bias.x, bias.y, bias.z, bias.w};
 #pragma unroll
         for (int j = 0; j < 4; ++j) values[i + j] = fmaf(values[i + j], p_.alpha, each[j]);
@@ -271,9 +249,12 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
     if (!kBackward && p_.activation != Activation::none) {
-      const float ceiling = p_.activation == Activation::relu6 ? 6 : INFINITY;
 #pragma unroll
-      for (uint32_t& pair : pairs) pair = Pairs<T>::clamp(pair, ceiling);
+      for (uint32_t& pair : pairs) pair = Pairs<T>::at_least(pair, 0);
+      if (p_.activation == Activation::relu6) {
+#pragma unroll
+        for (uint32_t& pair : pairs) pair = Pairs<T>::at_most(pair, 6);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kPairs; i += 4)
@@ -292,47 +273,62 @@ class Epilogue {
     for (int pass = 0; pass < kPasses; ++pass) {
       const Spot& at = spots[pass];
       uint4& words = octets[pass].words[0];
-      if (gates()) apply_mask(words, mask_[slab][pass]);
-      if (at.inside) *reinterpret_cast<uint4*>(p_.result.at(at.pixel, at.channel * 2)) = words;
-      if constexpr (kSums) add_to_sums(octets[pass], at, slab % kAcross, pass);
+      if constexpr (kGates) apply_mask(words, mask_[slab][pass]);
+      store_if(at.inside, p_.result.at(at.pixel, at.channel * 2), words);
     }
+    if constexpr (kGates) add_gradient_sums(octets, spots, slab % kAcross);
+    if constexpr (kExtras == Extras::moments) add_moments(octets, spots, slab % kAcross);
     if (!writes_mask()) return;
+    const float floor = p_.activation == Activation::none ? NAN : 0;
     const float ceiling = p_.activation == Activation::relu6 ? 6 : NAN;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const uint4& words = octets[pass].words[0];
-      const uint32_t mask =
-          Pairs<T>::passing(words.x, ceiling) | Pairs<T>::passing(words.y, ceiling) << 2 |
-          Pairs<T>::passing(words.z, ceiling) << 4 | Pairs<T>::passing(words.w, ceiling) << 6;
-      if (!spots[pass].inside) continue;
-      *p_.mask.at(spots[pass].pixel, spots[pass].channel / 8) =
-          p_.activation == Activation::none ? 0xff : mask;
+      const Spot& at = spots[pass];
+      store_byte_if(at.inside, p_.mask.at(at.pixel, at.channel / 8),
+                    Pairs<T>::mask_between(octets[pass].words[0], floor, ceiling));
     }
   }
 
-  // Forward: the sums of y - shift and its square, where the shift is the lane's first value, so
-  // that a large mean costs no precision. Backward: the sums of g and g * x.
-  CORTADO_DEVICE void add_to_sums(const Octet<T>& octet, const Spot& at, int across, int pass) {
-    if (at.pixel < 0) return;
-    float values[8];
-    octet.unpack(values);
-    if constexpr (kBackward) {
+  // The sums of g and g * x. Outside the result both are zero already.
+  CORTADO_DEVICE void add_gradient_sums(const Octet<T> (&octets)[kPasses],
+                                        const Spot (&spots)[kPasses], int across) {
+    float g[kPasses][8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) first_[across][i] += values[i];
-      if (!reads_x()) return;
+    for (int pass = 0; pass < kPasses; ++pass) {
+      octets[pass].unpack(g[pass]);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) first_[across][i] += g[pass][i];
+    }
+    if (!reads_x()) return;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
       float x[8];
-      Octet<T>{{shared_at<uint4>(x_slab(slot_) + at.offset)}}.unpack(x);
+      Octet<T>{{shared_at<uint4>(x_slab(slot_) + spots[pass].offset)}}.unpack(x);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) second_[across][i] = fmaf(values[i], x[i], second_[across][i]);
-    } else {
+      for (int i = 0; i < 8; ++i) second_[across][i] = fmaf(g[pass][i], x[i], second_[across][i]);
+    }
+  }
+
+  // The sums of y - shift and its square. The shift is the lane's first value, so a large mean
+  // costs no precision. A row outside the result counts as the shift itself, and so adds nothing.
+  CORTADO_DEVICE void add_moments(const Octet<T> (&octets)[kPasses], const Spot (&spots)[kPasses],
+                                  int across) {
+    Octet<T>& shift = shift_[across];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const bool inside = spots[pass].pixel >= 0;
       // A transposed tile's slab is two rows of pixels, and the upper may lie between two images.
-      const bool is_first = (pass == 0 || (kTransposed && pass == 2)) && !shifted_[across];
-      shifted_[across] = true;
-      count_ += across == 0 ? 1 : 0;
+      if (pass == 0 || (kTransposed && pass == 2))
+        shift = select(inside && !shifted_[across], octets[pass], shift);
+      shifted_[across] |= inside;
+      count_ += across == 0 && inside ? 1 : 0;
+      float values[8];
+      float shifts[8];
+      select(inside, octets[pass], shift).unpack(values);
+      shift.unpack(shifts);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        if (is_first) shift_[across][i] = values[i];
-        const float centred = values[i] - shift_[across][i];
+        const float centred = values[i] - shifts[i];
         first_[across][i] += centred;
         second_[across][i] = fmaf(centred, centred, second_[across][i]);
       }
@@ -344,10 +340,11 @@ class Epilogue {
   int warp_;
   uint32_t slabs_;  // this warp's
   int slot_ = 0;    // which of the kDepth fetched slabs is due
+  float2 bias_[kAcross] = {};
   uint32_t mask_[kBlocks * kAcross][kPasses];
   float first_[kAcross][8] = {};
   float second_[kAcross][8] = {};
-  float shift_[kAcross][8] = {};
+  Octet<T> shift_[kAcross] = {};
   bool shifted_[kAcross] = {};
   int count_ = 0;
 };

@@ -25,8 +25,9 @@ struct AxisTaps {
 };
 
 struct GemmParams {
-  CUtensorMap image;   // x or dy
-  CUtensorMap filter;  // as (C / groups, taps, K / groups, groups)
+  CUtensorMap image;       // x or dy
+  CUtensorMap filter;      // as (C / groups, taps, K / groups, groups)
+  CUtensorMap filter_end;  // in fprop, with a box that fits a ragged last tile
   OutputParams output;
   Windows windows;
   AxisTaps axes[kConvAxes];
@@ -36,8 +37,8 @@ struct GemmParams {
   Divisor column_tiles_in_group;
   int source_channels;  // of one group, as is the next
   int result_channels;
-  int chunks;       // of 64 source channels
-  int last_slices;  // of 16 channels, in the last chunk
+  int chunks;       // of 128 bytes of source channels
+  int last_slices;  // of 32 bytes, in the last chunk
   uint32_t stages;
   unsigned* tile_counter;  // null for the fixed schedule
 };

@@ -2,7 +2,7 @@
 //
 //   rows: pixels of the result    columns: its channels    reduction: taps x source channels
 //
-// Tile: kBlocks x 64 rows by kColumns, reduced 64 channels of one tap at a step.
+// Tile: kBlocks x 64 rows by kColumns, reduced 128 bytes of one tap's channels at a step.
 // Warps: 0-3 and 4-7 are two consumer warpgroups that take whole tiles in turn, so one stores its
 //   tile while the other multiplies. One lane of warp 8 is the producer: at each step it has TMA
 //   gather the windows' pixels (im2col mode) and the filter's slice into the next stage.
@@ -14,7 +14,7 @@
 
 #include <utility>
 
-#include "conv/sm90/epilogue.cuh"
+#include "conv/sm90/float_epilogue.cuh"
 #include "conv/sm90/gemm.cuh"
 
 namespace cortado::sm90 {
@@ -58,11 +58,23 @@ struct GemmJob {
   }
 };
 
-template <int kBlocks, int kColumns, bool kBackward>
+// In dgrad the reduction runs over K, the filter's rows, which makes it an MN-major operand. wgmma
+// takes none in TF32, so there the host transposes the filter first.
+template <class T, bool kBackward>
+constexpr Major kFilterMajor = kBackward && sizeof(T) == 2 ? kMnMajor : kKMajor;
+
+template <class T, int kBlocks, int kColumns, bool kBackward>
 CORTADO_DEVICE void load_job(const GemmParams& p, GemmShared shared, const GemmJob& job,
                              Ring& ring) {
   constexpr GemmTile kTile{kBlocks, kColumns};
+  constexpr bool kInBoxes = kFilterMajor<T, kBackward> == kMnMajor;  // of 64 x 64
   const Pixel origin = p.windows.origin(job.first_window);
+  // TMA is slow to fill in zeros, so the filter's columns past the last are not asked for. What the
+  // stage holds in their place is multiplied, but never stored.
+  const int columns = min(kColumns, p.result_channels - job.column);
+  const CUtensorMap& filter_map = kInBoxes || columns == kColumns ? p.filter : p.filter_end;
+  const int bytes =
+      (kTile.rows() + (kInBoxes ? round_up(columns, kRowElements) : columns)) * kRowBytes;
   const auto offset = [&](int axis, int i) {
     return job.taps(p, axis).first_offset + i * p.axes[axis].offset_step;
   };
@@ -78,23 +90,23 @@ CORTADO_DEVICE void load_job(const GemmParams& p, GemmShared shared, const GemmJ
         const int tap = index(0, d) + index(1, h) + index(2, w);
 #pragma unroll 1
         for (int channel = 0; channel < p.source_channels;
-             channel += kRowElements, ring.advance()) {
+             channel += kRowBytes / sizeof(T), ring.advance()) {
           const uint32_t pixels = shared.stage(kTile, ring.stage);
           const uint32_t filter = pixels + kTile.rows() * kRowBytes;
           ring.wait_empty();
-          ring.full().arrive_expecting(kTile.stage_bytes());
+          ring.full().arrive_expecting(bytes);
           load_windows(pixels, p.image, ring.full(), p.windows.volume,
                        job.group * p.source_channels + channel, origin, offset(0, d), offset(1, h),
                        offset(2, w));
-          if constexpr (kBackward) {
-            // The reduction runs over K, the filter's rows: an MN-major operand, in 64 x 64 boxes.
+          if constexpr (kInBoxes) {
 #pragma unroll
             for (int column = 0; column < kColumns; column += kRowElements) {
-              load_box(filter + column * kRowBytes, p.filter, ring.full(), job.column + column, tap,
-                       channel, job.group);
+              if (column >= columns) break;
+              load_box(filter + column * kRowBytes, filter_map, ring.full(), job.column + column,
+                       tap, channel, job.group);
             }
           } else {
-            load_box(filter, p.filter, ring.full(), channel, tap, job.column, job.group);
+            load_box(filter, filter_map, ring.full(), channel, tap, job.column, job.group);
           }
         }
       }
@@ -104,7 +116,7 @@ CORTADO_DEVICE void load_job(const GemmParams& p, GemmShared shared, const GemmJ
 
 // After its first tile, a block takes every gridDim-th one. Given a counter it takes the next free
 // one instead, which pays when multiprocessors drain their stores at different rates.
-template <int kBlocks, int kColumns, bool kBackward>
+template <class T, int kBlocks, int kColumns, bool kBackward>
 CORTADO_DEVICE void produce(const GemmParams& p, GemmShared shared) {
   Ring ring = shared.stages(p);
   Ring queue = shared.queue();
@@ -113,7 +125,7 @@ CORTADO_DEVICE void produce(const GemmParams& p, GemmShared shared) {
     next = gridDim.x + (p.tile_counter != nullptr ? atomicInc(p.tile_counter, p.tiles - 1) : tile);
 #pragma unroll 1
     for (uint32_t which_class = 0; which_class < (kBackward ? p.classes : 1); ++which_class) {
-      load_job<kBlocks, kColumns, kBackward>(
+      load_job<T, kBlocks, kColumns, kBackward>(
           p, shared, GemmJob(p, {kBlocks, kColumns}, tile, which_class), ring);
     }
     if (p.tile_counter == nullptr) continue;
@@ -154,7 +166,7 @@ template <class T, int kBlocks, int kColumns, bool kBackward>
 CORTADO_DEVICE void multiply_job(const GemmParams& p, GemmShared shared, int steps, uint32_t turn,
                                  Ring& ring, Accumulators<kColumns> (&sums)[kBlocks]) {
   constexpr GemmTile kTile{kBlocks, kColumns};
-  constexpr Major kFilterMajor = kBackward ? kMnMajor : kKMajor;
+  constexpr Major kMajor = kFilterMajor<T, kBackward>;
   constexpr int kBlockBytes = 64 * kRowBytes;
   shared.turns().wait(turn);
   Barrier previous{};
@@ -164,13 +176,13 @@ CORTADO_DEVICE void multiply_job(const GemmParams& p, GemmShared shared, int ste
     const uint32_t filter_rows = stage + kTile.rows() * kRowBytes;
     const Descriptor pixels = k_major_rows(stage);
     const Descriptor filter =
-        kBackward ? mn_major_rows(filter_rows, kBlockBytes) : k_major_rows(filter_rows);
+        kMajor == kMnMajor ? mn_major_rows(filter_rows, kBlockBytes) : k_major_rows(filter_rows);
     const auto multiply_slice = [&](int slice) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        multiply<T, kKMajor, kFilterMajor>(sums[block], pixels + (block * kBlockBytes + slice * 32),
-                                           filter + slice * (kBackward ? 16 * kRowBytes : 32),
-                                           step + slice > 0);
+        multiply<T, kKMajor, kMajor>(sums[block], pixels + (block * kBlockBytes + slice * 32),
+                                     filter + slice * (kMajor == kMnMajor ? 16 * kRowBytes : 32),
+                                     step + slice > 0);
       }
     };
     const int slices = --chunks_left > 0 ? 4 : p.last_slices;
@@ -196,7 +208,8 @@ CORTADO_DEVICE void multiply_job(const GemmParams& p, GemmShared shared, int ste
 template <class T, int kBlocks, int kColumns, bool kBackward, Extras kExtras>
 CORTADO_DEVICE void consume(const GemmParams& p, GemmShared shared, int warp) {
   constexpr GemmTile kTile{kBlocks, kColumns};
-  using Output = Epilogue<T, kBlocks, kColumns, kBackward, kExtras>;
+  using Output = std::conditional_t<sizeof(T) == 4, FloatEpilogue<kBlocks, kColumns>,
+                                    Epilogue<T, kBlocks, kColumns, kBackward, kExtras>>;
   const uint32_t warpgroup = warp / 4;
   const uint32_t classes = kBackward ? p.classes : 1;
   // Where the block's turn-th job goes under the fixed schedule; nowhere, past its last.
@@ -219,6 +232,8 @@ CORTADO_DEVICE void consume(const GemmParams& p, GemmShared shared, int warp) {
         continue;
       }
       Accumulators<kColumns> sums[kBlocks];
+      output.fetch_bias(job.group * p.result_channels + job.column,
+                        (job.group + 1) * p.result_channels);
       output.fetch_mask(next);
       multiply_job<T, kBlocks, kColumns, kBackward>(p, shared, job.steps(p), turn, ring, sums);
       const auto place =
@@ -256,7 +271,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
 
   if (warp >= kConsumerWarps) {
     shrink_registers<40>();
-    if (warp == kConsumerWarps && elect_one()) produce<kBlocks, kColumns, kBackward>(p, shared);
+    if (warp == kConsumerWarps && elect_one()) produce<T, kBlocks, kColumns, kBackward>(p, shared);
   } else {
     grow_registers<232>();
     consume<T, kBlocks, kColumns, kBackward, kExtras>(p, shared, warp);
@@ -270,7 +285,7 @@ GemmKernel find_gemm_kernel(int tile, Extras extras) {
     if (tile != kTile) return find_gemm_kernel<T, kBackward, kTile + 1>(tile, extras);
     if (extras == Extras::none)
       return sm90_implicit_gemm<T, kSize.blocks, kSize.columns, kBackward, Extras::none>;
-    if constexpr (kSize.takes(Extras::operands)) {
+    if constexpr (sizeof(T) == 2 && kSize.takes(Extras::operands)) {
       constexpr Extras kMoments = kBackward ? Extras::operands : Extras::moments;
       if (extras == kMoments)
         return sm90_implicit_gemm<T, kSize.blocks, kSize.columns, kBackward, kMoments>;

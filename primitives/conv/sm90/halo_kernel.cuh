@@ -163,6 +163,7 @@ CORTADO_DEVICE void consume_halo(const HaloParams& p, HaloShared shared, int war
       continue;
     }
     Accumulators<256> sums;
+    output.fetch_bias(next.channel, next.channel_end);
     output.fetch_mask(next);
     multiply_halo_tile<T, kBackward>(p, shared, turn, patches, taps, sums);
     const TilePlace<kBlocks> place = next;

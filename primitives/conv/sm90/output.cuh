@@ -22,7 +22,11 @@ struct PixelRows {
   uint32_t pitch = 0;  // in bytes
 
   CORTADO_DEVICE char* at(int pixel, int byte) const {
-    return data + byte + uint64_t{static_cast<uint32_t>(pixel)} * pitch;
+    char* address;  // spelt out, or the compiler takes four instructions
+    asm("mad.wide.u32 %0, %1, %2, %3;"
+        : "=l"(address)
+        : "r"(pixel), "r"(pitch), "l"(data + static_cast<uint32_t>(byte)));
+    return address;
   }
 };
 

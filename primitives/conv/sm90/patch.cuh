@@ -26,7 +26,7 @@ constexpr int kJobBlocks = 2;  // a stage holds the patches of this many consecu
 constexpr int kUnitBytes = 16;
 constexpr int kMaxUnits = 288;
 constexpr int kPatchThreads = 512;  // at most: the consumers, then a producer warp for each stage
-constexpr int kPatchBarrierBytes = 256;
+constexpr int kPatchBarrierBytes = 1024;
 
 // The 8x8 blocks that cover the output pixels.
 struct BlockGrid {
@@ -103,9 +103,12 @@ struct PatchParams : PatchCommon {
   uint32_t slice_offsets[kMaxUnits / 2];
 };
 
+// A block of dy in shared memory: a row of 128 bytes for each pixel, swizzled as TMA would.
+constexpr int kDyBlockBytes = kBlockSide * kBlockSide * 128;
+
 // The product's rows are units, 8 to a bundle; a bundle's units are evenly spaced in the patch.
 struct PatchWgradParams : PatchCommon {
-  PatchLayout dy;
+  PixelRows dy;
   FilterGradient dw;
   float4* partial;  // [blockIdx.y][blockIdx.x][bundle][accumulator / 4][thread]
   int warpgroups;

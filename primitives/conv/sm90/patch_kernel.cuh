@@ -96,6 +96,7 @@ __global__ void __launch_bounds__(kPatchThreads, 1)
   uint32_t job = blockIdx.x + ring.stage * gridDim.x;
   TilePlace<kJobBlocks> next = place_of(job);
   output.start(next);
+  output.fetch_bias(next.channel, next.channel_end);
 #pragma unroll 1
   for (; job < p.grid.jobs; job += 2 * gridDim.x, ring.advance(), ring.advance()) {
     const Descriptor patch =

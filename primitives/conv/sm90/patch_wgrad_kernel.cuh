@@ -2,11 +2,11 @@
 //
 //   rows: 8 units of the filter (a bundle)    columns: filters (K)    reduction: pixels of a block
 //
-// Both operands are MN-major. dy is laid out as the patch of a 1x1 filter.
+// Both operands are MN-major.
 // Tile: kBundles bundles by kColumns for each of up to three consumer warpgroups, which share every
 //   stage. blockIdx.y picks the bundles and the columns; blockIdx.x strides over the jobs.
 // Warps: the consumers, then a producer for each stage.
-// Shared memory: the barriers, then the stages, each the patches of x followed by those of dy. A
+// Shared memory: the barriers, then the stages, each two blocks of dy and their patches. A
 //   bundle of under 8 units reads on past its last; those rows are never stored.
 // Barriers: one Ring.
 #pragma once
@@ -15,12 +15,35 @@
 
 namespace cortado::sm90 {
 
+// One warp starts the copies of a job's dy, from channel `first` on; those from `end` on are zero.
+template <int kColumns>
+CORTADO_DEVICE void load_dy(const PatchWgradParams& p, uint32_t job, int first, int end,
+                            uint32_t to) {
+  constexpr int kOctets = kColumns / 8;
+  const int octet = lane_index() % kOctets;
+  const int channel = first + octet * 8;
+#pragma unroll 1
+  for (uint32_t block = job * kJobBlocks; block < (job + 1) * kJobBlocks;
+       ++block, to += kDyBlockBytes) {
+    const int3 corner = p.grid.corner(block);
+    const int height = block < p.grid.blocks && channel < end ? p.grid.height : 0;
+#pragma unroll 4
+    for (int pixel = lane_index() / kOctets; pixel < 64; pixel += kWarpSize / kOctets) {
+      const int h = corner.y + pixel / kBlockSide;
+      const int w = corner.z + pixel % kBlockSide;
+      copy_async(to + pixel * 128 + (octet ^ pixel % 8) * kUnitBytes,
+                 p.dy.at((corner.x * p.grid.height + h) * p.grid.width + w, channel * 2),
+                 h < height && w < p.grid.width);
+    }
+  }
+}
+
 template <class T, int kColumns, int kBundles>
 __global__ void __launch_bounds__(kPatchThreads, 1)
     sm90_patch_wgrad(const __grid_constant__ PatchWgradParams p) {
   Ring ring{shared_base(), p.stages};
   const uint32_t stages = shared_base() + kPatchBarrierBytes;
-  const uint32_t dy_offset = kJobBlocks * p.source.bytes();
+  const uint32_t patches = stages + kJobBlocks * kDyBlockBytes;
   const int warp = warp_index();
   uint32_t group = blockIdx.y;
   const int bundle_set = p.bundle_sets.split(group);
@@ -31,11 +54,10 @@ __global__ void __launch_bounds__(kPatchThreads, 1)
 
   if (warp >= 4 * p.warpgroups) {
     produce_patches(p, ring, warp - 4 * p.warpgroups, [&](uint32_t job, const Ring& at) {
-      const uint32_t stage = stages + at.stage * p.stage_bytes;
       at.wait_empty();
-      load_wide_patches(p.dy, p.grid, job, group * p.result_channels + first_column,
-                        (group + 1) * p.result_channels, stage + dy_offset);
-      load_source_patches(p, job, group, stage, at);
+      load_dy<kColumns>(p, job, group * p.result_channels + first_column,
+                        (group + 1) * p.result_channels, stages + at.stage * p.stage_bytes);
+      load_source_patches(p, job, group, patches + at.stage * p.stage_bytes, at);
     });
     return;
   }
@@ -46,9 +68,9 @@ __global__ void __launch_bounds__(kPatchThreads, 1)
 #pragma unroll
   for (int i = 0; i < kBundles; ++i) {
     const int bundle = bundle_set * p.block_bundles + own + i;
-    bundles[i] = core_grid(stages + p.bundle_offsets[bundle], next_row, p.bundle_strides[bundle]);
+    bundles[i] = core_grid(patches + p.bundle_offsets[bundle], next_row, p.bundle_strides[bundle]);
   }
-  const Descriptor dy = core_grid(stages + dy_offset, p.dy.row_bytes(), p.dy.plane_bytes);
+  const Descriptor dy = mn_major_rows(stages, 0);
   Accumulators<kColumns> sums[kBundles];
 #pragma unroll 1
   for (uint32_t job = blockIdx.x; job < p.grid.jobs; job += gridDim.x, ring.advance()) {
@@ -56,14 +78,14 @@ __global__ void __launch_bounds__(kPatchThreads, 1)
 #pragma unroll 1
     for (int block = 0; block < kJobBlocks; ++block) {
       const uint32_t x_at = ring.stage * p.stage_bytes + block * p.source.bytes();
-      const uint32_t dy_at = ring.stage * p.stage_bytes + block * p.dy.bytes();
+      const uint32_t dy_at = ring.stage * p.stage_bytes + block * kDyBlockBytes;
       begin_products();
 #pragma unroll
       for (int row = 0; row < kBlockSide; row += 2) {
 #pragma unroll
         for (int i = 0; i < kBundles; ++i) {
           multiply<T, kMnMajor, kMnMajor>(sums[i], bundles[i] + (x_at + row * next_row),
-                                          dy + (dy_at + row * p.dy.row_bytes()),
+                                          dy + (dy_at + row * kBlockSide * 128),
                                           job != blockIdx.x || block + row > 0);
         }
       }

@@ -66,6 +66,10 @@ bool describe_taps(const Task& task, GemmParams& p) {
   return tma_can_address(p.windows, backward ? shape.output : shape.input, reach);
 }
 
+bool transposes_filter(const Task& task) {
+  return task.pass == ConvPass::dgrad && task.w.type == DataType::f32;
+}
+
 double estimate_seconds(const Task& task, const Device& device, const GemmParams& p, GemmTile tile,
                         int blocks, bool counted) {
   // A step is bound by the tensor cores, or by filling its stage at 64 bytes a cycle.
@@ -86,19 +90,61 @@ double estimate_seconds(const Task& task, const Device& device, const GemmParams
          overlapped(busy * cycle_seconds(device), memory);
 }
 
+constexpr int kTransposedSide = 32;
+
+// From (group, K, tap, C) to (group, C, tap, K). blockIdx.x counts the groups' taps.
+__global__ void transpose_filter(const float* from, float* to, int filters, int taps,
+                                 int channels) {
+  __shared__ float square[kTransposedSide][kTransposedSide + 1];
+  wait_for_previous_kernel();
+  const int start = blockIdx.x / taps * filters * taps * channels;
+  const int tap = blockIdx.x % taps;
+  const int k = blockIdx.y * kTransposedSide;
+  const int c = blockIdx.z * kTransposedSide;
+  const int lane = threadIdx.x;
+  for (int i = threadIdx.y; i < kTransposedSide; i += blockDim.y) {
+    if (k + i < filters && c + lane < channels)
+      square[i][lane] = from[start + ((k + i) * taps + tap) * channels + c + lane];
+  }
+  __syncthreads();
+  for (int i = threadIdx.y; i < kTransposedSide; i += blockDim.y) {
+    if (c + i < channels && k + lane < filters)
+      to[start + ((c + i) * taps + tap) * filters + k + lane] = square[lane][i];
+  }
+}
+
+void map_filter(const Task& task, GemmTile tile, const Arguments& arguments, GemmParams& p) {
+  ConvShape shape = task.shape;
+  const void* filter = arguments.data(task.w);
+  if (transposes_filter(task)) {
+    const dim3 grid(shape.groups * shape.taps(), ceil_div(shape.group_k(), kTransposedSide),
+                    ceil_div(shape.group_c(), kTransposedSide));
+    launch(transpose_filter, {.grid = grid, .block = {kTransposedSide, 8}, .early = true},
+           arguments.stream, static_cast<const float*>(filter),
+           static_cast<float*>(arguments.workspace), shape.group_k(), shape.taps(),
+           shape.group_c());
+    filter = arguments.workspace;
+    std::swap(shape.c, shape.k);
+  } else if (task.pass == ConvPass::dgrad) {
+    p.filter = filter_map(shape, task.w.type, filter, kRowElements);
+    return;
+  }
+  p.filter = filter_map(shape, task.w.type, filter, tile.columns);
+  if (const int ragged = p.result_channels % tile.columns; ragged > 0)
+    p.filter_end = filter_map(shape, task.w.type, filter, ragged);
+}
+
 Kernel make_kernel(const Task& task, const GemmParams& planned, int tile_index, int blocks,
                    bool counted) {
   const GemmTile tile = kGemmTiles[tile_index];
-  const bool backward = task.pass == ConvPass::dgrad;
-  const auto find = task.x.type == DataType::bf16
-                        ? (backward ? gemm_kernel<bf16, true> : gemm_kernel<bf16, false>)
-                        : (backward ? gemm_kernel<f16, true> : gemm_kernel<f16, false>);
-  const GemmKernel kernel = find(tile_index, extras_of(task));
+  const GemmKernel kernel = dispatch_floating(task.x.type, [&]<class T>(T) {
+    const auto find = task.pass == ConvPass::dgrad ? gemm_kernel<T, true> : gemm_kernel<T, false>;
+    return find(tile_index, extras_of(task));
+  });
   return [=](const Arguments& arguments) {
     GemmParams p = planned;
     p.image = windows_map(p.windows, task.source(), arguments.data(task.source()), tile.rows());
-    p.filter =
-        filter_map(task.shape, arguments.data(task.w), backward ? kRowElements : tile.columns);
+    map_filter(task, tile, arguments, p);
     p.output = output_params(task, {tile.blocks, tile.columns}, arguments);
     p.tile_counter = counted ? stream_counters(arguments.stream) : nullptr;
     const size_t shared_bytes =
@@ -111,7 +157,7 @@ Kernel make_kernel(const Task& task, const GemmParams& planned, int tile_index, 
 }  // namespace
 
 Offer implicit_gemm(const Task& task, const Device& device) {
-  if (std::string why = obstacle(task, device, false); !why.empty()) return decline(why);
+  if (std::string why = obstacle(task, device, Also::tf32); !why.empty()) return decline(why);
   const ConvShape& shape = task.shape;
   const bool backward = task.pass == ConvPass::dgrad;
   GemmParams p{};
@@ -122,8 +168,11 @@ Offer implicit_gemm(const Task& task, const Device& device) {
     return decline("a group's source channels must be a multiple of 16");
   if (!describe_taps(task, p))
     return decline("TMA cannot address windows with this stride, padding or reach");
-  p.chunks = ceil_div(p.source_channels, kRowElements);
-  p.last_slices = ceil_div(p.source_channels - (p.chunks - 1) * kRowElements, 16);
+  if (transposes_filter(task) && std::max(p.source_channels, p.result_channels) > (1 << 20))
+    return decline("its TF32 data gradient takes up to 2^20 channels");
+  const int64_t source_bytes = p.source_channels * size_of(task.x.type);
+  p.chunks = ceil_div(source_bytes, kRowBytes);
+  p.last_slices = ceil_div(source_bytes - (p.chunks - 1) * kRowBytes, 32);
 
   const Extras extras = extras_of(task);
   Offer offer{.declined = "its fused work needs a multiprocessor for each tile of channels"};
@@ -146,7 +195,9 @@ Offer implicit_gemm(const Task& task, const Device& device) {
           {.config = std::to_string(tile.rows()) + "x" + std::to_string(tile.columns) +
                      (counted ? "_counted" : ""),
            .seconds = estimate_seconds(task, device, p, tile, blocks, counted),
-           .workspace_bytes = partial_sums_bytes(task, blocks / p.column_tiles.value),
+           .workspace_bytes = transposes_filter(task)
+                                  ? task.w.bytes()
+                                  : partial_sums_bytes(task, blocks / p.column_tiles.value),
            .build = [=] { return make_kernel(task, p, index, blocks, counted); }});
     }
   }

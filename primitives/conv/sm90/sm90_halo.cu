@@ -71,7 +71,7 @@ Kernel make_kernel(const Task& task, const HaloParams& planned, int blocks) {
     HaloParams p = planned;
     p.image =
         boxes_map(task.source(), arguments.data(task.source()), p.patch_row_bytes / kRowBytes, 1);
-    p.filter = filter_map(task.shape, arguments.data(task.w), kRowElements);
+    p.filter = filter_map(task.shape, task.w.type, arguments.data(task.w), kRowElements);
     p.output = output_params(task, HaloParams::kSlabs, arguments);
     launch(kernel, {blocks, HaloParams::kThreads, shared_bytes(task, p), true}, arguments.stream,
            p);
@@ -82,7 +82,7 @@ Kernel make_kernel(const Task& task, const HaloParams& planned, int blocks) {
 }  // namespace
 
 Offer halo(const Task& task, const Device& device) {
-  if (std::string why = obstacle(task, device, false); !why.empty()) return decline(why);
+  if (std::string why = obstacle(task, device); !why.empty()) return decline(why);
   const ConvShape& shape = task.shape;
   if (shape.axes == 3) return decline("it takes one or two spatial axes");
   if (shape.taps() == 1) return decline("a 1x1 filter has no halo");

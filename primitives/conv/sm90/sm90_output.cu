@@ -64,10 +64,12 @@ PixelRows pixel_rows(const Tensor& image, const Arguments& arguments) {
 Extras extras_of(const Task& task) {
   if (task.pass == ConvPass::fprop && task.mean) return Extras::moments;
   const bool gated_or_summed = task.pass == ConvPass::dgrad && (task.mask || task.dshift);
+  if (task.x.type == DataType::f32) return Extras::none;
   return adds(task) || gated_or_summed ? Extras::operands : Extras::none;
 }
 
 uint32_t epilogue_warp_bytes(const Task& task, Slabs slabs) {
+  if (task.x.type == DataType::f32) return slabs.bytes();
   // The result is staged in the slab that held its addend.
   return slabs.bytes() * ((adds(task) ? slabs.depth() : 1) + (task.norm_x ? slabs.depth() : 0));
 }

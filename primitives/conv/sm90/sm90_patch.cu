@@ -52,7 +52,7 @@ Kernel make_kernel(const Task& task, const PatchParams& planned, int columns, di
 Offer patch(const Task& task, const Device& device) {
   PatchParams p{};
   std::vector<PlacedUnit> units;
-  std::string why = obstacle(task, device, true);
+  std::string why = obstacle(task, device, Also::narrow_x);
   if (why.empty()) why = describe_patch(task, p, units);
   if (!why.empty()) return decline(why);
 

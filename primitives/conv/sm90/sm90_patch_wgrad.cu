@@ -64,7 +64,7 @@ size_t partial_bytes(const PatchWgradParams& p, int columns, dim3 grid) {
 double estimate_seconds(const Task& task, const Device& device, const PatchWgradParams& p,
                         int columns, dim3 grid) {
   const double multiplying = kJobBlocks * 4 * p.block_bundles * (18 + columns / 4.0);
-  const double loading = patch_load_cycles(p.source) + patch_load_cycles(p.dy) + 1200;
+  const double loading = patch_load_cycles(p.source) + 15 * columns + 1200;
   const double job =
       std::max(multiplying + p.stage_bytes / 128.0, (loading + multiplying) / p.stages);
   const double ends = loading + p.block_bundles * 64 * columns / 12.0;
@@ -81,7 +81,7 @@ Kernel make_kernel(const Task& task, const PatchWgradParams& planned, int column
   return [=](const Arguments& arguments) {
     PatchWgradParams p = planned;
     p.source.image = pixel_rows(task.x, arguments);
-    p.dy.image = pixel_rows(task.y, arguments);
+    p.dy = pixel_rows(task.y, arguments);
     p.dw = FilterGradient::of(task, arguments);
     p.partial = static_cast<float4*>(arguments.workspace);
     const size_t shared_bytes = kPatchBarrierBytes + p.stages * p.stage_bytes + overrun_bytes(p);
@@ -100,7 +100,7 @@ Kernel make_kernel(const Task& task, const PatchWgradParams& planned, int column
 Offer patch_wgrad(const Task& task, const Device& device) {
   PatchWgradParams p{};
   std::vector<PlacedUnit> units;
-  std::string why = obstacle(task, device, true);
+  std::string why = obstacle(task, device, Also::narrow_x);
   if (why.empty()) why = describe_patch(task, p, units);
   if (!why.empty()) return decline(why);
   const int bundles = bundle_units(units, p);
@@ -112,17 +112,10 @@ Offer patch_wgrad(const Task& task, const Device& device) {
   p.warpgroups = ceil_div(wanted, 3);
   p.block_bundles = p.warpgroups * std::max(ceil_div(wanted, p.warpgroups), 2);
 
+  p.stage_bytes = round_up(kJobBlocks * (p.source.bytes() + kDyBlockBytes), 1024);
+
   Offer offer{.declined = "its stages or partial sums would be too large"};
   for (const int columns : patch_widths(p.result_channels)) {
-    p.dy = {.height = p.grid.height,
-            .width = p.grid.width,
-            .stride_h = 1,
-            .stride_w = 1,
-            .rows = kBlockSide,
-            .octets = Divisor(columns / 8),
-            .columns = Divisor(kBlockSide),
-            .plane_bytes = (kBlockSide + 1) * kUnitBytes};
-    p.stage_bytes = kJobBlocks * (p.source.bytes() + p.dy.bytes());
     p.column_tiles = Divisor(ceil_div(p.result_channels, columns));
     const size_t fixed = kPatchBarrierBytes + overrun_bytes(p);
     const int64_t tiles = task.shape.groups * p.column_tiles.value * p.bundle_sets.value;

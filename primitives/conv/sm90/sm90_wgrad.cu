@@ -36,7 +36,7 @@ size_t partial_bytes(const WgradParams& p, WgradTile tile) {
 double estimate_seconds(const Task& task, const Device& device, const WgradParams& p,
                         WgradTile tile) {
   const double step_cycles =
-      std::max(tile.rows() * tile.columns() * tile.pixels / 2048.0, tile.stage_bytes() / 56.0);
+      std::max(tile.rows() * tile.columns() * tile.pixels / 2048.0, tile.stage_bytes() / 74.0);
   const double pieces = ceil_div(p.tiles, p.blocks) + (p.sharing == Sharing::streamed ? 1 : 0);
   const double steps =
       p.sharing == Sharing::whole ? pieces * p.steps : ceil_div(p.tiles * p.steps, p.blocks);
@@ -50,7 +50,9 @@ double estimate_seconds(const Task& task, const Device& device, const WgradParam
   }
   return 1.5 * kLaunchSeconds + storing * cycle_seconds(device) +
          merge_seconds(partial_bytes(p, tile), device) +
-         overlapped(steps * step_cycles * cycle_seconds(device), bytes / device.bytes_per_second);
+         overlapped(steps * step_cycles * (p.sharing == Sharing::streamed ? 1.25 : 1) *
+                        cycle_seconds(device),
+                    bytes / device.bytes_per_second);
 }
 
 Kernel make_kernel(const Task& task, const WgradParams& planned, int tile_index) {
@@ -70,8 +72,7 @@ Kernel make_kernel(const Task& task, const WgradParams& planned, int tile_index)
     p.dw = FilterGradient::of(task, arguments);
     p.partial = static_cast<float4*>(arguments.workspace);
     const size_t shared_bytes = kWgradBarrierBytes + p.stages * tile.stage_bytes();
-    launch(kernel, {p.blocks, tile.consumers() + kWarpSize, shared_bytes, true}, arguments.stream,
-           p);
+    launch(kernel, {p.blocks, tile.threads(), shared_bytes, true}, arguments.stream, p);
     if (p.sharing == Sharing::whole) return;
     const dim3 block = merge_block(ceil_div(p.blocks, p.tiles));
     const dim3 grid(tile.rows() * tile.columns() / 4 / block.x, p.tiles);
@@ -135,7 +136,7 @@ Offer offer_tiles(const Task& task, const Device& device, const Windows& windows
 }  // namespace
 
 Offer implicit_gemm_wgrad(const Task& task, const Device& device) {
-  if (std::string why = obstacle(task, device, false); !why.empty()) return decline(why);
+  if (std::string why = obstacle(task, device); !why.empty()) return decline(why);
   const ConvShape& shape = task.shape;
   const Windows windows = forward_windows(shape);
   int64_t reach[kConvAxes];
@@ -147,7 +148,7 @@ Offer implicit_gemm_wgrad(const Task& task, const Device& device) {
 }
 
 Offer halo_wgrad(const Task& task, const Device& device) {
-  if (std::string why = obstacle(task, device, false); !why.empty()) return decline(why);
+  if (std::string why = obstacle(task, device); !why.empty()) return decline(why);
   const ConvShape& shape = task.shape;
   Windows squares = forward_windows(shape);
   squares.total = shape.n;

@@ -50,7 +50,7 @@ CUtensorMap windows_map(const Windows& windows, const Tensor& image, const void*
     step.push_back(windows.step[axis]);
   }
   sizes.push_back(image.sizes[0]);
-  return im2col_map(data, sizes, strides, first, last, step, pixels);
+  return im2col_map(data, sizes, strides, first, last, step, pixels, image.type);
 }
 
 CUtensorMap boxes_map(const Tensor& image, const void* data, int columns, int rows) {
@@ -62,11 +62,11 @@ CUtensorMap boxes_map(const Tensor& image, const void* data, int columns, int ro
                    {kRowElements, columns, rows, 1});
 }
 
-CUtensorMap filter_map(const ConvShape& shape, const void* data, int filters) {
+CUtensorMap filter_map(const ConvShape& shape, DataType type, const void* data, int filters) {
   const int64_t filter_row = shape.taps() * shape.group_c();
   return tiled_map(data, {shape.group_c(), shape.taps(), shape.group_k(), shape.groups},
                    {shape.group_c(), filter_row, shape.group_k() * filter_row},
-                   {kRowElements, 1, filters, 1});
+                   {kRowBytes / static_cast<int>(size_of(type)), 1, filters, 1}, type);
 }
 
 }  // namespace cortado::sm90

@@ -18,13 +18,17 @@ int64_t pixel_pitch(const Tensor& image) {
   return pitch >= image.sizes[1] && pitch < (1 << 24) ? pitch : 0;
 }
 
-std::string obstacle(const Task& task, const Device& device, bool narrow_x) {
+std::string obstacle(const Task& task, const Device& device, Also also) {
   const ConvShape& shape = task.shape;
   if (device.architecture != 90) return "it needs a Hopper GPU";
-  if (task.x.type == DataType::f32) return "it takes bf16 and f16";
+  if (task.x.type == DataType::f32) {
+    if (also != Also::tf32 || task.mask || task.takes_sums()) return "it takes bf16 and f16";
+    if (task.math != Math::tf32) return "f32 needs math=tf32";
+  }
   if (shape.unshared) return "it takes shared filters";
   if (task.x.count() == 0 || task.y.count() == 0) return "a tensor is empty";
-  const bool narrow = narrow_x && shape.c < 8 && shape.groups == 1 && task.pass != ConvPass::dgrad;
+  const bool narrow =
+      also == Also::narrow_x && shape.c < 8 && shape.groups == 1 && task.pass != ConvPass::dgrad;
   if ((shape.group_c() % 8 != 0 && !narrow) || shape.group_k() % 8 != 0) {
     return "a group's channels must be a multiple of 8";
   }
@@ -49,7 +53,6 @@ std::string obstacle(const Task& task, const Device& device, bool narrow_x) {
        {&task.bias, &task.mean, &task.variance, &task.dscale, &task.dshift}) {
     if (*vector && !vector->is_packed()) return "per-channel vectors must be packed";
   }
-  if (task.bias && task.bias.alignment() < 8) return "the bias must be aligned to 8 bytes";
   if (task.pass == ConvPass::wgrad) return "";
   if (task.addend && task.beta != 0) return "it takes an addend or a beta, not both";
   if (task.pass == ConvPass::fprop && task.mean && (task.addend || task.beta != 0)) {

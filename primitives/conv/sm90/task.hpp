@@ -24,8 +24,6 @@ struct Task : ConvTask {
         dshift(p.dshift),
         epsilon(p.epsilon) {}
 
-  // The image that fprop or dgrad reads.
-  const Tensor& source() const { return pass == ConvPass::dgrad ? y : x; }
   bool takes_sums() const { return mean || dshift; }
   double bytes() const {
     return ConvTask::bytes() +
@@ -45,8 +43,10 @@ struct Task : ConvTask {
 // are evenly spaced: a channels-last tensor, or some channels of one. Otherwise 0.
 int64_t pixel_pitch(const Tensor& image);
 
-// Why no Hopper engine can run the task, or "". `narrow_x` allows an x of under 8 channels.
-std::string obstacle(const Task& task, const Device& device, bool narrow_x);
+// What an engine takes besides 16-bit tensors whose channels come in eights.
+enum class Also { nothing, narrow_x, tf32 };
+// Why such an engine cannot run the task, or "".
+std::string obstacle(const Task& task, const Device& device, Also also = Also::nothing);
 
 // The cost models count multiprocessor cycles, at the clock that the card holds under load.
 inline double cycle_seconds(const Device& device) {

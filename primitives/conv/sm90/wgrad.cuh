@@ -23,6 +23,11 @@ struct WgradTile {
   constexpr int consumers() const { return down * across * kWarpgroupThreads; }
   constexpr int rows() const { return down * blocks * 64; }
   constexpr int columns() const { return across * width; }
+  // One thread cannot issue a step's boxes in the time that the tensor cores take for them.
+  constexpr int producers() const {
+    return halo ? 1 : (rows() > columns() ? rows() : columns()) / kRowElements;
+  }
+  constexpr int threads() const { return consumers() + producers() * kWarpSize; }
   constexpr int box_bytes() const { return pixels * kRowBytes; }
   constexpr int x_bytes() const {
     return halo ? kPatchSide * kPatchSide * kRowBytes : columns() / kRowElements * box_bytes();
@@ -33,8 +38,8 @@ struct WgradTile {
 };
 
 constexpr WgradTile kWgradTiles[] = {
-    {2, 1, 1, 256, 64}, {2, 1, 1, 192, 64}, {2, 1, 1, 128, 64},      {1, 2, 1, 128, 64},
-    {2, 1, 2, 64, 64},  {1, 1, 1, 64, 128}, {1, 3, 1, 192, 64, true}};
+    {2, 1, 2, 128, 64}, {2, 1, 1, 256, 64}, {2, 1, 1, 192, 64}, {2, 1, 1, 128, 64},
+    {1, 2, 1, 128, 64}, {2, 1, 2, 64, 64},  {1, 1, 1, 64, 128}, {1, 3, 1, 192, 64, true}};
 constexpr int kWgradBarrierBytes = 1024;
 
 // How the tiles x steps units of work are dealt to the blocks.

@@ -4,10 +4,11 @@
 //
 // Pixels are the rows of both operands in memory, so both are MN-major.
 // Tile: see WgradTile. Its consumer warpgroups, up to three, share every stage.
-// Warps: the consumers come first. One lane of the next warp is the producer. At each step it has
+// Warps: the consumers come first. One lane of each later warp is a producer. At each step they
+// have
 //   TMA load a run of dy's pixels and, for each box of columns, one tap of the same windows of x.
-//   With a halo it loads a square of dy and the patch of x under it. Each warpgroup then takes one
-//   row of the filter, whose three boxes overlap in the patch, a pixel apart.
+//   With a halo, one producer loads a square of dy and the patch of x under it. Each warpgroup then
+//   takes one row of the filter, whose three boxes overlap in the patch, a pixel apart.
 // Shared memory: the barriers (1 KiB), then as many stages as fit.
 // Barriers: one Ring over the stages.
 #pragma once
@@ -37,46 +38,34 @@ CORTADO_DEVICE void for_each_piece(const WgradParams& p, F f) {
   }
 }
 
+// Producer `index` loads that box of dy and that box of x. Boxes past the edge are not loaded: what
+// they multiply to is never stored.
 template <WgradTile kTile>
-CORTADO_DEVICE void produce_wgrad(const WgradParams& p, uint32_t stages, Ring ring) {
+CORTADO_DEVICE void produce_wgrad(const WgradParams& p, uint32_t stages, Ring ring, int index) {
   constexpr int kRowBoxes = kTile.rows() / kRowElements;
-  constexpr int kColumnBoxes = kTile.columns() / kRowElements;
   for_each_piece(p, [&](uint32_t tile, uint32_t /*slot*/, uint32_t first, uint32_t end) {
     const WgradCorner corner(p, kTile, tile);
-    // Boxes past the edge are not loaded. What they multiply to is never stored.
-    const int row_boxes = min(kRowBoxes, ceil_div(p.filters - corner.row, kRowElements));
-    const int column_boxes = min(kColumnBoxes, p.boxes - corner.box);
-    int channel[kColumnBoxes];
-    uint32_t offsets[kColumnBoxes];  // a byte an axis
+    const int filter = corner.row + index * kRowElements;
+    const bool loads_dy = index < kRowBoxes && filter < p.filters;
+    const bool loads_x = index < kTile.columns() / kRowElements && corner.box + index < p.boxes;
+    uint32_t chunk = corner.box + index;
+    uint32_t tap = p.taps.split(chunk);
+    uint16_t offsets[kConvAxes];
 #pragma unroll
-    for (int i = 0; i < kColumnBoxes; ++i) {
-      uint32_t chunk = corner.box + i;
-      uint32_t tap = p.taps.split(chunk);
-      channel[i] = corner.group * p.channels + chunk * kRowElements;
-      offsets[i] = 0;
-#pragma unroll
-      for (int axis = kConvAxes - 1; axis >= 0; --axis) {
-        offsets[i] |= p.filter_size[axis].split(tap) * p.dilation[axis] << 8 * axis;
-      }
-    }
+    for (int axis = kConvAxes - 1; axis >= 0; --axis)
+      offsets[axis] = p.filter_size[axis].split(tap) * p.dilation[axis];
 #pragma unroll 1
     for (uint32_t step = first; step < end; ++step, ring.advance()) {
-      const uint32_t stage = stages + ring.stage * kTile.stage_bytes();
+      const uint32_t box = stages + ring.stage * kTile.stage_bytes() + index * kTile.box_bytes();
       const Pixel origin = p.windows.origin(step * kTile.pixels);
       ring.wait_empty();
-      ring.full().arrive_expecting((row_boxes + column_boxes) * kTile.box_bytes());
-#pragma unroll
-      for (int i = 0; i < kRowBoxes; ++i) {
-        if (i >= row_boxes) break;
-        load_box(stage + i * kTile.box_bytes(), p.dy, ring.full(),
-                 corner.group * p.filters + corner.row + i * kRowElements, step * kTile.pixels);
-      }
-#pragma unroll
-      for (int i = 0; i < kColumnBoxes; ++i) {
-        if (i >= column_boxes) break;
-        load_windows(stage + (kRowBoxes + i) * kTile.box_bytes(), p.x, ring.full(),
-                     p.windows.volume, channel[i], origin, offsets[i] & 255, offsets[i] >> 8 & 255,
-                     offsets[i] >> 16);
+      ring.full().arrive_expecting((int{loads_dy} + int{loads_x}) * kTile.box_bytes());
+      if (loads_dy)
+        load_box(box, p.dy, ring.full(), corner.group * p.filters + filter, step * kTile.pixels);
+      if (loads_x) {
+        load_windows(box + kRowBoxes * kTile.box_bytes(), p.x, ring.full(), p.windows.volume,
+                     corner.group * p.channels + chunk * kRowElements, origin, offsets[0],
+                     offsets[1], offsets[2]);
       }
     }
   });
@@ -156,28 +145,32 @@ CORTADO_DEVICE void consume_wgrad(const WgradParams& p, uint32_t stages, Ring ri
   });
 }
 
-template <class T, int kDown, int kAcross, int kBlocks, int kWidth, int kPixels, bool kHalo>
-__global__ void __launch_bounds__(kDown* kAcross* kWarpgroupThreads + kWarpSize, 1)
+template <int kIndex>
+constexpr WgradTile kWgradTile = kWgradTiles[kIndex];
+
+template <class T, int kIndex>
+__global__ void __launch_bounds__(kWgradTile<kIndex>.threads(), 1)
     sm90_implicit_gemm_wgrad(const __grid_constant__ WgradParams p) {
-  constexpr WgradTile kTile{kDown, kAcross, kBlocks, kWidth, kPixels, kHalo};
+  constexpr WgradTile kTile = kWgradTile<kIndex>;
   const Ring ring{shared_base(), p.stages};
   const uint32_t stages = shared_base() + kWgradBarrierBytes;
-  const int warpgroup = warp_index() / 4;
+  const int warp = warp_index();
+  const int warpgroup = warp / 4;
   if (threadIdx.x == 0) {
     prefetch_map(p.dy);
     prefetch_map(p.x);
-    ring.init(1, kTile.consumers() / kWarpSize);
+    ring.init(kTile.producers(), kTile.consumers() / kWarpSize);
     publish_barriers();
   }
   __syncthreads();
   wait_for_previous_kernel();
-  if (warpgroup < kDown * kAcross) {
+  if (warpgroup < kTile.down * kTile.across) {
     consume_wgrad<T, kTile>(p, stages, ring, warpgroup);
   } else if (elect_one()) {
-    if constexpr (kHalo) {
+    if constexpr (kTile.halo) {
       produce_halo_wgrad<kTile>(p, stages, ring);
     } else {
-      produce_wgrad<kTile>(p, stages, ring);
+      produce_wgrad<kTile>(p, stages, ring, warp % 4);
     }
   }
 }
@@ -185,10 +178,8 @@ __global__ void __launch_bounds__(kDown* kAcross* kWarpgroupThreads + kWarpSize,
 template <class T, int kIndex = 0>
 WgradKernel find_wgrad_kernel(int tile) {
   if constexpr (kIndex < std::size(kWgradTiles)) {
-    constexpr WgradTile kTile = kWgradTiles[kIndex];
     if (tile != kIndex) return find_wgrad_kernel<T, kIndex + 1>(tile);
-    return sm90_implicit_gemm_wgrad<T, kTile.down, kTile.across, kTile.blocks, kTile.width,
-                                    kTile.pixels, kTile.halo>;
+    return sm90_implicit_gemm_wgrad<T, kIndex>;
   } else {
     return nullptr;
   }

@@ -42,7 +42,7 @@ CUtensorMap windows_map(const Windows& windows, const Tensor& image, const void*
 // at coordinates (c, w, h, n).
 CUtensorMap boxes_map(const Tensor& image, const void* data, int columns, int rows);
 
-// The filter as (C / groups, taps, K / groups, groups), in boxes of 64 channels x `filters`.
-CUtensorMap filter_map(const ConvShape& shape, const void* data, int filters);
+// The filter as (C / groups, taps, K / groups, groups), in boxes of a row of channels x `filters`.
+CUtensorMap filter_map(const ConvShape& shape, DataType type, const void* data, int filters);
 
 }  // namespace cortado::sm90
