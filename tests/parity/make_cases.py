@@ -75,14 +75,20 @@ def trainable(path):
     return DATA_LAYER % (source.top[0], 2) + str(body) + loss % body.layer[-1].top[0], shape
 
 
-def write_database(shape, rng):
+def count_classes(net_text):
+    """Caffe reads out of bounds for a label past the net's outputs, so none may be drawn."""
+    layers = text_format.Merge(net_text, pb.NetParameter()).layer
+    return min(layers[-2].inner_product_param.num_output or CLASSES, CLASSES)
+
+
+def write_database(shape, classes, rng):
     os.mkdir("images")
     with open("images/list", "w") as listing:
         for i in range(7):
             cv2.imwrite(
                 "images/%d.png" % i, rng.randint(256, size=shape[1:] + shape[:1]).astype(np.uint8)
             )
-            print("%d.png" % i, rng.randint(CLASSES), file=listing)
+            print("%d.png" % i, rng.randint(classes), file=listing)
     tool("convert_imageset", "--gray=%s" % (shape[0] == 1), "images/", "images/list", "lmdb")
     shutil.rmtree("images")
 
@@ -104,12 +110,12 @@ def train(weights):
     return read_blobs("expected.caffemodel"), np.array([float(v) for v in LOSS.findall(log)])
 
 
-def make_case(net_text, shape, solver_text, seed, reruns):
+def make_case(net_text, shape, solver_text, seed, reruns, classes=CLASSES):
     """Fill the current folder. Returns the tolerance on the whole update, relative to its size."""
     rng = np.random.RandomState(seed)
     Path("net.prototxt").write_text(net_text)
     Path("solver.prototxt").write_text(SOLVER_FRAME + solver_text)
-    write_database(shape, rng)
+    write_database(shape, classes, rng)
     caffe.set_random_seed(seed + 1)
     net = caffe.Net("net.prototxt", caffe.TRAIN)
     net.save("start.caffemodel")
@@ -143,6 +149,12 @@ def make_case(net_text, shape, solver_text, seed, reruns):
     }
     learnt = [key for key in end if key.rpartition("/")[0] not in statistics]
     return norm([allowed[key] for key in learnt]) / norm([moved[key] for key in learnt])
+
+
+def make_published_case(path):
+    net_text, shape = trainable(path)
+    solver_text = 'max_iter: 1\nbase_lr: 0.01\nlr_policy: "fixed"\n'
+    return make_case(net_text, shape, solver_text, 0, reruns=2, classes=count_classes(net_text))
 
 
 def keep_if_steady(folder, limit, make):
@@ -195,13 +207,7 @@ def main():
             ),
         )
     for path in args.net:
-        keep_if_steady(
-            args.out / path.stem,
-            0.3,
-            lambda: make_case(
-                *trainable(path), 'max_iter: 1\nbase_lr: 0.01\nlr_policy: "fixed"\n', 0, reruns=2
-            ),
-        )
+        keep_if_steady(args.out / path.stem, 0.3, lambda: make_published_case(path))
 
 
 if __name__ == "__main__":
