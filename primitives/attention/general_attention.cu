@@ -246,7 +246,7 @@ __global__ void __launch_bounds__(kThreads)
     Column dk[kChunks] = {}, dv[kChunks] = {};
     for (int member = 0; member < p.group; ++member) {
       const Head head{p, job.sample, job.head * p.group + member};
-      const int end = job.row < head.extent.keys ? head.extent.queries : 0;
+      const int end = head.extent.queries;
       for (int first = head.extent.first_query(job.row); first < end; first += kTile) {
         const Rows q = head.queries(p.q, first, p.head_size);
         const Rows dy = head.queries(p.dy, first, p.value_size);

@@ -91,7 +91,7 @@ template <class T, int kDepth, Pass kPass>
 CORTADO_DEVICE void run_job(const Operands& p, const RowTerms& terms,
                             const Job<kPass, kTile, kTile>& job) {
   using Shared = Tile<T, kDepth>;
-  constexpr bool kByKey = kPass == Pass::key_gradients;
+  constexpr bool kByKey = by_key(kPass);
   constexpr int kKept = kept_tiles(kPass);
   const int rows = kByKey ? job.extent.keys : job.extent.queries;
   const int columns = kByKey ? job.extent.queries : job.extent.keys;
@@ -155,8 +155,7 @@ __global__ void __launch_bounds__(kThreads)
     mma_attention(const __grid_constant__ Operands p, RowTerms terms, int heads, int tiles) {
 #if __CUDA_ARCH__ >= 800
   // Under a causal mask the longest jobs start first.
-  const int tile =
-      kPass == Pass::key_gradients ? blockIdx.x % tiles : tiles - 1 - blockIdx.x % tiles;
+  const int tile = by_key(kPass) ? blockIdx.x % tiles : tiles - 1 - blockIdx.x % tiles;
   const int head = blockIdx.x / tiles;
   run_job<T, kDepth, kPass>(p, terms, {p, head / heads, head % heads, tile});
 #endif
@@ -169,7 +168,7 @@ void start(const Task& task, const Operands& p, const RowTerms& terms, const Str
       task.q.type == DataType::bf16
           ? (depth == 64 ? mma_attention<bf16, 64, kPass> : mma_attention<bf16, 128, kPass>)
           : (depth == 64 ? mma_attention<f16, 64, kPass> : mma_attention<f16, 128, kPass>);
-  const Dims& sizes = (kPass == Pass::key_gradients ? task.k : task.q).sizes;
+  const Dims& sizes = (by_key(kPass) ? task.k : task.q).sizes;
   const int64_t tiles = ceil_div(sizes[2], kTile);
   launch(kernel,
          {.grid = static_cast<unsigned>(sizes[0] * sizes[1] * tiles),

@@ -86,13 +86,12 @@ std::string tensor_core_obstacle(const Task& task) {
 
 double pass_seconds(const Task& task, const Device& device, Pass pass, int rows, int columns,
                     double efficiency) {
-  const bool by_key = pass == Pass::key_gradients;
-  const Tensor& kept = by_key ? task.k : task.q;
-  const int64_t group = by_key ? task.q.sizes[1] / task.k.sizes[1] : 1;
+  const Tensor& kept = by_key(pass) ? task.k : task.q;
+  const int64_t group = by_key(pass) ? task.q.sizes[1] / task.k.sizes[1] : 1;
   const double jobs = kept.sizes[0] * kept.sizes[1] * ceil_div(kept.sizes[2], rows);
-  double steps = ceil_div((by_key ? task.q : task.k).sizes[2], columns) * group;
+  double steps = ceil_div((by_key(pass) ? task.q : task.k).sizes[2], columns) * group;
   if (task.settings.causal != Causal::none) steps = (steps + 1) / 2;
-  const int products = pass == Pass::forward ? 2 : by_key ? 4 : 3;
+  const int products = 2 + static_cast<int>(pass);
   // A score's exponential and its other arithmetic take about as long as this many more flops.
   const int score_flops = task.has_extras() ? 1024 : 128;
   const double step_flops = 1.0 * rows * columns * (2 * products * tile_depth(task) + score_flops);

@@ -1,4 +1,4 @@
-// The three passes that both tensor-core engines make. In each, a block keeps a tile of rows from
+// The passes that the tensor-core engines make. In each, a block keeps a tile of rows from
 // one side of the scores and streams the other side past it, a tile of columns at a step:
 //
 //   pass             rows     keeps    streams   products at a step
@@ -7,7 +7,9 @@
 //   key_gradients    keys     k, v     q, dy     s = k q^T   dp = v dy^T    dv += p dy   dk += ds q
 //
 // Every sum stays in one thread's registers from its first term to its last, so there are no
-// atomics and the results repeat bit for bit. The price is that s and dp are found twice.
+// atomics and the results repeat bit for bit. The price is that s and dp are found twice. So for
+// long sequences Hopper also has all_gradients: key_gradients, which adds ds^T k to dq with
+// atomics.
 #pragma once
 
 #include <string>
@@ -17,10 +19,11 @@
 
 namespace cortado::attention {
 
-enum class Pass { forward, query_gradient, key_gradients };
+enum class Pass { forward, query_gradient, key_gradients, all_gradients };
 
 constexpr float kLog2e = 1.44269504089F;
 
+constexpr bool by_key(Pass pass) { return pass >= Pass::key_gradients; }
 constexpr int kept_tiles(Pass pass) { return pass == Pass::forward ? 1 : 2; }
 
 // Why tensor cores cannot take the task, or "".
@@ -61,7 +64,7 @@ struct Step {
 // A tile of rows, and the steps that it takes. There is always one, even if it is all masked.
 template <Pass kPass, int kRows, int kColumns>
 struct Job {
-  static constexpr bool kByKey = kPass == Pass::key_gradients;
+  static constexpr bool kByKey = by_key(kPass);
   int sample, head, row;
   Extent extent;
   int first_column, column_end, steps;
@@ -73,7 +76,7 @@ struct Job {
               __shfl_sync(kAllLanes, extent.diagonal, 0)};
     if constexpr (kByKey) {
       first_column = min(extent.first_query(row), p.queries - 1) / kColumns * kColumns;
-      column_end = row < extent.keys ? extent.queries : 0;
+      column_end = extent.queries;
     } else {
       first_column = 0;
       column_end = row < extent.queries ? extent.key_end(min(row + kRows, extent.queries) - 1) : 0;

@@ -50,7 +50,9 @@ struct Extent {
     return query >= queries || end < 0 ? 0 : end < keys ? end : keys;
   }
   // No earlier query sees this key.
-  CORTADO_HOST_DEVICE int first_query(int key) const { return key > diagonal ? key - diagonal : 0; }
+  CORTADO_HOST_DEVICE int first_query(int key) const {
+    return key >= keys ? INT32_MAX : key > diagonal ? key - diagonal : 0;
+  }
 };
 
 // Which probabilities of one head survive dropout.

@@ -3,8 +3,10 @@
 // Tile: 128 rows by 128 or 64 columns a step.
 // Warps: 0-3 and 4-7 are two consumer warpgroups with 64 rows each. One takes exponentials while
 //   the other has the tensor cores. Warp 8 has TMA load the kept tiles, and warp 9 the streamed.
-// Shared memory: the barriers (1 KiB), one or two stages of kept tiles, then as many streamed tiles
-//   as fit, one to a stage, and their row terms. Results go from registers to global memory.
+// Shared memory: the barriers (1 KiB), for all_gradients two stages of ds, one or two stages of
+// kept
+//   tiles, then as many streamed tiles as fit, one to a stage, and their row terms. Results go from
+//   registers to global memory.
 // Barriers: a Ring for each kind of stage, and Turns, which alternates the warpgroups' products.
 // The grid is persistent, so a job's tiles arrive while the job before it ends.
 #pragma once
@@ -22,6 +24,7 @@ class Consumer {
   using Work = typename Pipe::Work;
   static constexpr int kColumns = Pipe::kColumns;
   static constexpr bool kByKey = Work::kByKey;
+  static constexpr bool kAddsDq = kPass == Pass::all_gradients;
 
  public:
   CORTADO_DEVICE Consumer(const Parameters& given, int warp)
@@ -60,7 +63,7 @@ class Consumer {
   // Calls `start`, which starts products, once the other warpgroup has started its own.
   template <class F>
   CORTADO_DEVICE void in_turn(const F& start) {
-    if (pipe_.given.take_turns) pipe_.turns.wait(turn_);
+    if (kAddsDq || pipe_.given.take_turns) pipe_.turns.wait(turn_);
     start();
     pipe_.turns.pass(turn_);
     turn_ += 2;
@@ -137,6 +140,27 @@ class Consumer {
     softmax.finish<T>(p_, result_of(job), y.values);
   }
 
+  // A warpgroup's block of ds^T k needs the ds of both, so it is found a step late. Step i's ds is
+  // written after its second turn has begun, when the other warpgroup has finished with step i -
+  // 2's, and is read two turns later.
+  CORTADO_DEVICE void start_dq(Accumulators<64>& dq, int step) const {
+    const int panel = warp_ / 4 * kRows * kRowBytes;
+    start_transposed<T>(dq, pipe_.exchange(step & 1) + (kDepth == 64 ? panel : 0),
+                        pipe_.kept_tile(0) + (kDepth == 64 ? 0 : panel));
+  }
+  CORTADO_DEVICE void add_dq(const Accumulators<64>& dq, const Work& job, Step step) const {
+    float* const block = pipe_.given.dq_sums + warp_ / 4 * kBlockValues +
+                         pipe_.given.terms.at(p_, job.sample, step.head, step.column) * kDepth;
+#pragma unroll
+    for (int i = 0; i < 32; i += 4) {
+      asm volatile(
+          "red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(
+              block + i * sm90::kWarpgroupThreads + threadIdx.x % sm90::kWarpgroupThreads * 4),
+          "f"(dq.values[i]), "f"(dq.values[i + 1]), "f"(dq.values[i + 2]), "f"(dq.values[i + 3])
+          : "memory");
+    }
+  }
+
   // A step's exponentials run while its probabilities' gradients are still being summed.
   CORTADO_DEVICE void backward(const Work& job) {
     Accumulators<kDepth> by_first = {};   // sums of the first streamed tile: dq or dk
@@ -157,10 +181,10 @@ class Consumer {
       return i % 2 == 0 ? pair.x : pair.y;
     };
 
-    Step step = job.first_step(p_);
+    Step step = job.first_step(p_), previous = step;
     pipe_.kept.wait_full();
 #pragma unroll 1
-    for (int i = 0; i < job.steps; ++i, step = job.after(step)) {
+    for (int i = 0; i < job.steps; ++i, previous = step, step = job.after(step)) {
       Accumulators<kColumns> scores, gradients;
       const Landed first = next_tile(), second = next_tile();
       in_turn([&] {
@@ -173,7 +197,7 @@ class Consumer {
       tile.find_probabilities(scores.values, [&](int j) { return term(first, log_sums, j); });
       wait_for_products_after(scores);
       gradients.settle();
-      if (i + 1 == job.steps) release_kept();
+      if (!kAddsDq && i + 1 == job.steps) release_kept();
       if constexpr (!kByKey) second.release();
       tile.find_gradients(scores.values, gradients.values,
                           [&](int j) { return term(second, means, j); });
@@ -187,10 +211,18 @@ class Consumer {
         sm90::settle(second_weights);
         by_second.settle();
       }
+      Accumulators<64> dq;
       in_turn([&] {
+        if constexpr (kAddsDq) start_dq(dq, i - 1);  // at the first step it is of no use
         start_weighted<T>(by_first, first_weights, first.tile);
         if constexpr (kByKey) start_weighted<T>(by_second, second_weights, second.tile);
       });
+      if constexpr (kAddsDq) {
+        store_weights(pipe_.exchange(i & 1), warp_, first_weights);
+        wait_for_products<2>();
+        dq.settle();
+        if (i > 0) add_dq(dq, job, previous);
+      }
       wait_for_products<0>();
       by_first.settle();
       first.release();
@@ -198,6 +230,15 @@ class Consumer {
         by_second.settle();
         second.release();
       }
+    }
+    if constexpr (kAddsDq) {
+      Accumulators<64> dq;
+      in_turn([] {});
+      in_turn([&] { start_dq(dq, job.steps - 1); });
+      wait_for_products<0>();
+      dq.settle();
+      release_kept();
+      add_dq(dq, job, previous);
     }
     const ResultRows result = result_of(job);
     result.store<T>(kByKey ? p_.dk : p_.dq, p_.head_size, by_first.values, {p_.scale, p_.scale});
@@ -247,6 +288,10 @@ KernelFunction find_kernel_of_pass(Shape shape) {
 template <class T>
 KernelFunction find_kernel(Shape shape) {
   if (shape.pass == Pass::forward) return find_kernel_of_pass<T, Pass::forward>(shape);
+  if (shape.pass == Pass::all_gradients) {
+    return shape.depth == 64 ? sm90_attention<T, Pass::all_gradients, 64, false>
+                             : sm90_attention<T, Pass::all_gradients, 128, false>;
+  }
   if (shape.by_key()) return find_kernel_of_pass<T, Pass::key_gradients>(shape);
   return find_kernel_of_pass<T, Pass::query_gradient>(shape);
 }

@@ -17,7 +17,7 @@ struct Shape {
   int depth;
   bool extras;  // see ScoreTile
 
-  constexpr bool by_key() const { return pass == Pass::key_gradients; }
+  constexpr bool by_key() const { return attention::by_key(pass); }
   // As many as the registers allow.
   constexpr int columns() const { return extras || (by_key() && depth == 128) ? 64 : 128; }
   constexpr int kept_tile_bytes() const { return kRows * depth * 2; }
@@ -25,13 +25,22 @@ struct Shape {
   constexpr int streamed_bytes() const { return columns() * depth * 2; }
   // A tile of q comes with its queries' log sums, and a tile of dy with their means.
   constexpr int terms_bytes() const { return by_key() ? columns() * 4 : 0; }
+  // all_gradients passes ds from warp to warp, in two stages.
+  constexpr int exchange_bytes() const {
+    return pass == Pass::all_gradients ? 2 * kRows * columns() * 2 : 0;
+  }
 };
+
+// all_gradients sums dq in FP32. A step's share is two blocks of 64 x 64, one from each warpgroup,
+// and each lies in memory as it does in registers: four values of every thread, then the next four.
+constexpr int kBlockValues = 64 * 64;
 
 struct Parameters {
   CUtensorMap kept[2];
   CUtensorMap streamed[2];
   Operands p;
   RowTerms terms;
+  float* dq_sums;
   // Blocks share out units of work: a tile of rows, or if `paired` a tile and its mirror image,
   // which under a causal mask makes all units equally long.
   Divisor units_in_head;

@@ -25,13 +25,14 @@ struct Pipeline {
   Ring streamed{base + Ring::kBytes, given.streamed_stages};
   sm90::Turns turns{base + 2 * Ring::kBytes};
 
+  CORTADO_DEVICE uint32_t exchange(int stage) const {
+    return base + kBarrierBytes + stage * (shape().exchange_bytes() / 2);
+  }
   CORTADO_DEVICE uint32_t kept_tile(int which) const {
-    return base + kBarrierBytes + kept.stage * shape().kept_bytes() +
-           which * shape().kept_tile_bytes();
+    return exchange(2) + kept.stage * shape().kept_bytes() + which * shape().kept_tile_bytes();
   }
   CORTADO_DEVICE uint32_t streamed_tile(uint32_t stage) const {
-    return base + kBarrierBytes + kept.stages * shape().kept_bytes() +
-           stage * shape().streamed_bytes();
+    return exchange(2) + kept.stages * shape().kept_bytes() + stage * shape().streamed_bytes();
   }
   CORTADO_DEVICE uint32_t streamed_terms(uint32_t stage) const {
     return streamed_tile(streamed.stages) + stage * shape().terms_bytes();
@@ -132,6 +133,33 @@ CORTADO_DEVICE void start_weighted(Accumulators<kDepth>& sums, uint32_t (&weight
 #pragma unroll
   for (int slice = 0; slice < kColumns / 16; ++slice) {
     sm90::multiply<T, sm90::kMnMajor>(sums, weights + 4 * slice, b + slice * 16 * kRowBytes);
+  }
+  sm90::commit_products();
+}
+
+// Writes a warp's 16 rows of weights into a tile of 128 rows, swizzled as TMA would have.
+template <int kPairs>
+CORTADO_DEVICE void store_weights(uint32_t tile, int warp, const uint32_t (&weights)[kPairs]) {
+  const int lane = sm90::lane_index();
+  const uint32_t row = tile + (16 * warp + lane % 16) * kRowBytes;
+#pragma unroll
+  for (int slice = 0; slice < kPairs / 4; ++slice) {
+    const int chunk = (slice % 4 * 2 + lane / 16) ^ lane % 8;
+    sm90::store_matrix(row + slice / 4 * kRows * kRowBytes + 16 * chunk, weights + 4 * slice);
+  }
+  sm90::publish_to_async_units();
+  __syncwarp();
+}
+
+// Starts sums = a^T b, where both are panels of 128 rows, as one batch of products.
+template <class T>
+CORTADO_DEVICE void start_transposed(Accumulators<64>& sums, uint32_t a, uint32_t b) {
+  const sm90::Descriptor left = sm90::mn_major_rows(a, 0), right = sm90::mn_major_rows(b, 0);
+  sm90::begin_products();
+#pragma unroll
+  for (int row = 0; row < kRows; row += 16) {
+    sm90::multiply<T, sm90::kMnMajor, sm90::kMnMajor>(sums, left + row * kRowBytes,
+                                                      right + row * kRowBytes, row > 0);
   }
   sm90::commit_products();
 }

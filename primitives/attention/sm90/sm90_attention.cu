@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "attention/engines.hpp"
+#include "attention/scores.cuh"
 #include "attention/sm90/parameters.cuh"
 
 namespace cortado::attention {
@@ -11,7 +12,32 @@ namespace {
 struct Variant {
   int kept_stages;
   bool take_turns;
+  bool one_pass = false;  // all_gradients
 };
+
+// Rounds all_gradients' sums into dq. A block of threads takes a block of sums.
+template <class T>
+__global__ void __launch_bounds__(sm90::kWarpgroupThreads, 1)
+    finish_dq(const __grid_constant__ Operands p, const float* sums, int pitch, int panels) {
+  const int column = blockIdx.x % panels * 64;
+  const int64_t query = int64_t{blockIdx.x / panels} * 64;
+  const int sample = query / pitch / p.heads, head = query / pitch % p.heads;
+  const auto* from = reinterpret_cast<const float4*>(sums + int64_t{blockIdx.x} * kBlockValues);
+  wait_for_previous_kernel();
+  float values[32];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float4 four = __ldcs(from + i * sm90::kWarpgroupThreads + threadIdx.x);
+    memcpy(values + 4 * i, &four, sizeof(four));
+  }
+  View panel = p.dq;
+  panel.data = static_cast<T*>(panel.data) + column;
+  const int row = query % pitch + threadIdx.x / kWarpSize * 16;
+  ResultRows{sample, head, row, p.extent(sample).queries, p.queries}.store<T>(
+      panel, p.head_size - column, values, {p.scale, p.scale});
+}
+
+size_t dq_sums_bytes(const Task& task) { return RowTerms::bytes(task) / 2 * tile_depth(task); }
 
 Shape shape_of(const Task& task, Pass pass) { return {pass, tile_depth(task), task.has_extras()}; }
 
@@ -54,7 +80,8 @@ void start(const Task& task, Pass pass, Variant variant, Parameters given, const
 
   // A second stage of kept tiles must leave room for two steps.
   const size_t stage_bytes = shape.streamed_bytes() + shape.terms_bytes();
-  const size_t room = device.shared_bytes - kBarrierBytes;
+  const size_t fixed_bytes = kBarrierBytes + shape.exchange_bytes();
+  const size_t room = device.shared_bytes - fixed_bytes;
   given.kept_stages = 2 * shape.kept_bytes() + 4 * stage_bytes <= room ? variant.kept_stages : 1;
   const size_t kept_bytes = given.kept_stages * shape.kept_bytes();
   given.streamed_stages = std::min<size_t>((room - kept_bytes) / stage_bytes, 8);
@@ -62,7 +89,7 @@ void start(const Task& task, Pass pass, Variant variant, Parameters given, const
   launch(task.q.type == DataType::bf16 ? find_kernel<bf16>(shape) : find_kernel<f16>(shape),
          {.grid = std::min<unsigned>(given.units, device.processors),
           .block = kThreads,
-          .shared_bytes = kBarrierBytes + kept_bytes + given.streamed_stages * stage_bytes,
+          .shared_bytes = fixed_bytes + kept_bytes + given.streamed_stages * stage_bytes,
           .early = true},
          args.stream, given);
 }
@@ -70,9 +97,20 @@ void start(const Task& task, Pass pass, Variant variant, Parameters given, const
 void run(const Task& task, Variant variant, const Arguments& args) {
   Parameters given{.p = Operands(task, args)};
   if (!task.backward()) return start(task, Pass::forward, variant, given, args);
+  if (!variant.one_pass) {
+    given.terms = RowTerms::find(given.p, args);
+    start(task, Pass::query_gradient, variant, given, args);
+    return start(task, Pass::key_gradients, variant, given, args);
+  }
+  given.dq_sums = static_cast<float*>(args.workspace) + RowTerms::bytes(task) / sizeof(float);
+  args.stream.fill(given.dq_sums, 0, dq_sums_bytes(task));
   given.terms = RowTerms::find(given.p, args);
-  start(task, Pass::query_gradient, variant, given, args);
-  start(task, Pass::key_gradients, variant, given, args);
+  start(task, Pass::all_gradients, variant, given, args);
+  launch(task.q.type == DataType::bf16 ? finish_dq<bf16> : finish_dq<f16>,
+         {.grid = static_cast<unsigned>(dq_sums_bytes(task) / sizeof(float) / kBlockValues),
+          .block = sm90::kWarpgroupThreads,
+          .early = true},
+         args.stream, given.p, given.dq_sums, given.terms.pitch, tile_depth(task) / 64);
 }
 
 }  // namespace
@@ -97,6 +135,14 @@ Offer sm90_engine(const Task& task, const Device& device) {
          .seconds = estimate *= 1.01,
          .workspace_bytes = RowTerms::bytes(task),
          .build = ready([=](const Arguments& args) { run(task, variant, args); })});
+  }
+  if (task.backward() && !task.has_extras()) {
+    result.candidates.push_back(
+        {.config = "atomic",
+         .seconds = estimate * 1.01,
+         .workspace_bytes = RowTerms::bytes(task) + dq_sums_bytes(task),
+         .deterministic = false,
+         .build = ready([=](const Arguments& args) { run(task, {2, true, true}, args); })});
   }
   return result;
 }
