@@ -2,12 +2,13 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-add_executable(cortado-opbench isolate.cpp main.cpp measure.cpp report.cpp sets.cpp timing.cpp)
+add_executable(cortado-opbench isolate.cpp main.cpp measure.cpp report.cpp sequence_sets.cpp sets.cpp
+  timing.cpp)
 target_include_directories(cortado-opbench PRIVATE ..)
 target_link_libraries(cortado-opbench PRIVATE cortado_verify CLI11::CLI11
   nlohmann_json::nlohmann_json)
 # These are slow to optimise, and nothing in them is timed.
-set_property(SOURCE isolate.cpp main.cpp measure.cpp report.cpp sets.cpp
+set_property(SOURCE isolate.cpp main.cpp measure.cpp report.cpp sequence_sets.cpp sets.cpp
   APPEND PROPERTY COMPILE_OPTIONS -O0)
 
 option(CORTADO_CUDNN "Let cortado-opbench time cuDNN 9, if it is found" ON)
@@ -16,7 +17,8 @@ if(CORTADO_WITH_CUDA AND CORTADO_CUDNN)
   find_library(CORTADO_CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_LIBRARY_DIR})
 endif()
 if(CORTADO_WITH_CUDA AND CORTADO_CUDNN AND CORTADO_CUDNN_INCLUDE_DIR AND CORTADO_CUDNN_LIBRARY)
-  target_sources(cortado-opbench PRIVATE cudnn_attention.cpp cudnn_backend.cpp cudnn_peer.cpp)
+  target_sources(cortado-opbench PRIVATE cudnn_attention.cpp cudnn_backend.cpp cudnn_norm.cpp
+    cudnn_peer.cpp cudnn_rnn.cpp)
   target_include_directories(cortado-opbench SYSTEM PRIVATE ${CORTADO_CUDNN_INCLUDE_DIR})
   target_link_libraries(cortado-opbench PRIVATE ${CORTADO_CUDNN_LIBRARY} CUDA::cudart_static)
 else()

@@ -103,5 +103,10 @@ std::optional<PeerResult> time_graph(const PeerGraph& graph, const verify::Workl
 // Nothing if the problem is of another operation, or has settings that are not put to cuDNN.
 std::optional<PeerResult> time_attention(const Problem& problem, const verify::Workload& workload,
                                          Stream& stream, PeerOptions options);
+// These two take a problem of their own kind, in either pass.
+std::optional<PeerResult> time_rnn(const Problem& problem, const verify::Workload& workload,
+                                   Stream& stream);
+std::optional<PeerResult> time_norm(const Problem& problem, const verify::Workload& workload,
+                                    Stream& stream, PeerOptions options);
 
 }  // namespace cortado::opbench

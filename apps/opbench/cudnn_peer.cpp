@@ -79,6 +79,9 @@ std::string peer_version() {
 
 std::optional<PeerResult> time_peer(const Problem& problem, const verify::Workload& workload,
                                     Stream& stream, const PeerOptions& options) {
+  if (problem.name().starts_with("rnn_")) return time_rnn(problem, workload, stream);
+  if (problem.name().starts_with("group_norm_"))
+    return time_norm(problem, workload, stream, options);
   const std::optional<ConvTask> task = ConvTask::of(problem);
   if (!task) return time_attention(problem, workload, stream, options);
   if (task->bias || task->addend || task->activation != Activation::none || task->shape.unshared ||

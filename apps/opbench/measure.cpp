@@ -47,6 +47,9 @@ class Runner {
       for (const auto& [name, tensor, access] : problem.operands()) {
         // Values that make sense as labels, indices, variances and rates.
         if (!is_floating(tensor.type)) test_case.fillers[name] = verify::integers(0, 1);
+        if (const double spread = verify::spread_of(problem, {name, tensor}); spread != 1) {
+          test_case.fillers[name] = verify::uniform(-spread, spread);
+        }
         if (is_floating(tensor.type) && tensor.rank() <= 1) {
           test_case.fillers[name] = verify::uniform(0.25, 1);
         }

@@ -21,8 +21,8 @@ struct PeerOptions {
 // Such as "9.14.0", or "" in a build without cuDNN.
 std::string peer_version();
 
-// Times cuDNN's fastest plan. Nothing if the problem is not a plain convolution or attention, or if
-// cuDNN has no plan for it.
+// Times cuDNN's fastest plan. Nothing if the problem is not a plain convolution, attention,
+// recurrent layer or group norm, or if cuDNN has no plan for it.
 std::optional<PeerResult> time_peer(const Problem& problem, const verify::Workload& workload,
                                     Stream& stream, const PeerOptions& options);
 

@@ -245,7 +245,11 @@ struct OtherSet {
   std::vector<Entry> (*entries)(const SetOptions&);
 };
 
-constexpr OtherSet kOtherSets[] = {{"attention", attention}};
+constexpr OtherSet kOtherSets[] = {{"attention", attention},
+                                   {"rnn", rnn_set},
+                                   {"norm", norm_set},
+                                   {"softmax", softmax_set},
+                                   {"matmul", matmul_set}};
 
 }  // namespace
 

@@ -27,4 +27,10 @@ std::vector<std::string> set_names();
 // Every pass of every layer, except that a net's first layer has no data gradient.
 std::vector<Entry> list_set(const std::string& name, const SetOptions& options);
 
+// In sequence_sets.cpp.
+std::vector<Entry> rnn_set(const SetOptions& options);
+std::vector<Entry> norm_set(const SetOptions& options);
+std::vector<Entry> softmax_set(const SetOptions& options);
+std::vector<Entry> matmul_set(const SetOptions& options);
+
 }  // namespace cortado::opbench

@@ -1,6 +1,7 @@
 #include "verify/workload.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <mutex>
 #include <random>
@@ -15,22 +16,28 @@ namespace {
 // Each operand's pattern has a prime length of its own, so no shift of one lines up with another.
 constexpr int64_t kPatternLengths[] = {262147, 262151, 262153, 262187, 262193};
 
-const std::vector<float>& random_pattern(DataType type, size_t operand) {
+const std::vector<float>& random_pattern(DataType type, size_t operand, double spread) {
   static std::mutex mutex;
-  static std::map<std::pair<DataType, int64_t>, std::vector<float>> patterns;
+  static std::map<std::tuple<DataType, int64_t, double>, std::vector<float>> patterns;
   const std::lock_guard lock(mutex);
   const int64_t length = kPatternLengths[operand % std::size(kPatternLengths)];
-  std::vector<float>& pattern = patterns[{type, length}];
+  std::vector<float>& pattern = patterns[{type, length, spread}];
   if (pattern.empty()) {
     pattern.resize(length);
     if (!is_floating(type)) return pattern;
     std::mt19937 random(length);
-    for (float& value : pattern) value = round_to(type, random() * 0x1p-31 - 1);
+    for (float& value : pattern) value = round_to(type, spread * (random() * 0x1p-31 - 1));
   }
   return pattern;
 }
 
 }  // namespace
+
+double spread_of(const Problem& problem, const Operand& operand) {
+  const bool is_weight = operand.name == "u" || operand.name == "w" || operand.name == "w_inner";
+  if (!problem.name().starts_with("rnn_") || !is_weight) return 1;
+  return 0.5 / std::sqrt(std::max<double>(operand.tensor.sizes.back(), 1));
+}
 
 Workload::Workload(const Problem& problem, Stream& stream, int copies)
     : stream_(stream), bindings_(copies) {
@@ -41,9 +48,9 @@ Workload::Workload(const Problem& problem, Stream& stream, int copies)
     // No better aligned than the tensor promises, unless that is all that an engine may rely on.
     const size_t start = tensor.buffer_alignment % 16 + tensor.offset * size_of(tensor.type);
     const size_t pitch = round_up(start + tensor.bytes() + 1, 256);
-    const Memory& memory =
-        memory_.emplace_back(Memory{operand, &random_pattern(tensor.type, memory_.size()),
-                                    Buffer(stream.device(), pitch * copies)});
+    const Memory& memory = memory_.emplace_back(
+        Memory{operand, &random_pattern(tensor.type, memory_.size(), spread_of(problem, operand)),
+               Buffer(stream.device(), pitch * copies)});
     for (int copy = 0; copy < copies; ++copy) {
       void* data = static_cast<std::byte*>(memory.buffer.data()) + copy * pitch + start;
       bindings_[copy].bind(tensor, data);

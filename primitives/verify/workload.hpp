@@ -9,8 +9,12 @@
 
 namespace cortado::verify {
 
-// A problem's operands, each in a buffer of its own. Floating ones repeat a long random pattern in
-// [-1, 1), and integer ones are 0.
+// Random values for an operand lie from minus this to this. It is 1, but less for the weights of
+// recurrent layers, which would otherwise magnify every rounding from step to step.
+double spread_of(const Problem& problem, const Operand& operand);
+
+// A problem's operands, each in a buffer of its own. Floating ones repeat a long random pattern
+// within their spread, and integer ones are 0.
 class Workload {
  public:
   // Timing goes round several copies, so that it does not measure the cache.
