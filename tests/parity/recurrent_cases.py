@@ -37,11 +37,9 @@ def write_sequences(seed, steps, batch):
 def learnt_blob(name, sizes):
     """A blob that has a gradient, and values other than 0."""
     shape = "shape { dim: %s }" % list(sizes)
-    scale = 'scale_param { axis: 0 num_axes: -1 filler { type: "gaussian" } }'
-    ones = "dummy_data_param { %s data_filler { value: 1 } }" % shape
-    return layer(name + "_ones", "DummyData", [], ones) + layer(
-        name, "Scale", [name + "_ones"], scale
-    )
+    zeros = layer(name + "_zeros", "DummyData", [], "dummy_data_param { %s }" % shape)
+    bias = 'bias_param { axis: 0 num_axes: -1 filler { type: "gaussian" } }'
+    return zeros + layer(name, "Bias", [name + "_zeros"], bias)
 
 
 def recurrent_layer(rng, name, kind, bottom, batch):
@@ -84,7 +82,7 @@ def make(seed):
     text += layer("scores", "InnerProduct", [top], scores)
     text += layer("loss", "SoftmaxWithLoss", ["scores", "next"], loss)
     solver = 'max_iter: %d iter_size: %d base_lr: 0.2 lr_policy: "fixed" momentum: 0.9\n'
-    solver = solver % (ITERATIONS, rng.randint(1, 2)) + "weight_decay: 0.01 clip_gradients: 2\n"
+    solver = solver % (ITERATIONS, rng.randint(1, 2)) + "weight_decay: 0.01\n"
     return make_case(text, (1, 1, 1), solver, seed, reruns=2)
 
 
