@@ -1,4 +1,4 @@
-# Records in, batches out. LevelDB and HDF5 are used where they are found.
+# Records in, batches out. LevelDB, HDF5 and libsndfile are used where they are found.
 find_package(fmt REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(nlohmann_json REQUIRED)
@@ -8,6 +8,7 @@ find_package(ZLIB REQUIRED)
 find_library(CORTADO_LMDB lmdb REQUIRED)
 find_path(CORTADO_STB stb_image.h PATH_SUFFIXES stb REQUIRED)
 find_library(CORTADO_LEVELDB leveldb)
+find_library(CORTADO_SNDFILE sndfile)
 find_package(HDF5 QUIET COMPONENTS C)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
@@ -24,6 +25,10 @@ target_link_libraries(cortado_data
 if(CORTADO_LEVELDB)
   target_compile_definitions(cortado_data PUBLIC CORTADO_WITH_LEVELDB)
   target_link_libraries(cortado_data PRIVATE ${CORTADO_LEVELDB})
+endif()
+if(CORTADO_SNDFILE)
+  set_property(SOURCE sound.cpp APPEND PROPERTY COMPILE_DEFINITIONS CORTADO_WITH_SNDFILE)
+  target_link_libraries(cortado_data PRIVATE ${CORTADO_SNDFILE})
 endif()
 if(HDF5_FOUND)
   target_compile_definitions(cortado_data PUBLIC CORTADO_WITH_HDF5)

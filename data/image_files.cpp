@@ -1,11 +1,9 @@
 // The data sets that keep each image in a file of its own: lists and folders.
-#include <algorithm>
 #include <charconv>
 #include <filesystem>
-#include <map>
-#include <set>
 
 #include "data/files.hpp"
+#include "data/folders.hpp"
 #include "data/images.hpp"
 #include "data/require.hpp"
 
@@ -44,45 +42,11 @@ class ImageFiles : public Dataset {
 
 // Formats that cannot be decoded are listed too, so that they get a message and are not passed
 // over.
-bool has_image_extension(const fs::path& path) {
-  static const std::set<std::string> known = {".jpg", ".jpeg", ".jpe",  ".jfif", ".png",
-                                              ".bmp", ".gif",  ".pgm",  ".ppm",  ".pnm",
-                                              ".tif", ".tiff", ".webp", ".heic", ".avif"};
-  std::string extension = path.extension();
-  for (char& letter : extension) letter = letter >= 'A' && letter <= 'Z' ? letter + 32 : letter;
-  return known.contains(extension);
-}
-
-struct Listing {
-  std::vector<std::string> images, folders;  // paths, in no order
-};
-
-Listing list_folder(const std::string& folder) {
-  Listing listing;
-  std::error_code error, ignored;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    const std::string name = entry->path().filename();
-    if (name.starts_with('.') || name == "__MACOSX") continue;
-    if (entry->is_directory(ignored)) {
-      listing.folders.push_back(entry->path());
-    } else if (has_image_extension(name)) {
-      listing.images.push_back(entry->path());
-    }
-  }
-  require(!error, "cannot read the folder {}: {}", folder, error.message());
-  return listing;
-}
-
-// `visited` keeps a link to a folder above from being followed for ever.
-void gather(const std::string& folder, std::set<std::string>& visited,
-            std::vector<std::string>& images) {
-  std::error_code ignored;
-  if (!visited.insert(fs::weakly_canonical(folder, ignored)).second) return;
-  Listing listing = list_folder(folder);
-  std::move(listing.images.begin(), listing.images.end(), std::back_inserter(images));
-  std::sort(listing.folders.begin(), listing.folders.end());
-  for (const std::string& inner : listing.folders) gather(inner, visited, images);
+const FileKind& image_kind() {
+  static const FileKind kind = {"images",
+                                {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".pgm",
+                                 ".ppm", ".pnm", ".tif", ".tiff", ".webp", ".heic", ".avif"}};
+  return kind;
 }
 
 }  // namespace
@@ -127,11 +91,7 @@ std::unique_ptr<Dataset> open_images(std::vector<ListedImage> images, const Deco
 }
 
 std::vector<std::string> find_images(const std::string& folder) {
-  std::set<std::string> visited;
-  std::vector<std::string> images;
-  gather(folder, visited, images);
-  std::sort(images.begin(), images.end());
-  return images;
+  return find_files(folder, image_kind());
 }
 
 bool is_image_folder(const std::string& path) {
@@ -142,27 +102,9 @@ bool is_image_folder(const std::string& path) {
 
 std::unique_ptr<Dataset> open_image_folder(const std::string& folder, const Decoding& decoding,
                                            std::vector<std::string> class_names) {
-  std::vector<std::string> folders = list_folder(folder).folders;
-  std::sort(folders.begin(), folders.end());
-  require(!folders.empty(),
-          "{} is not a database and holds no folders; put each class's images in a folder that "
-          "has the class's name",
-          folder);
-  if (class_names.empty()) {
-    for (const std::string& path : folders) class_names.push_back(fs::path(path).filename());
-  }
-  std::map<std::string, int> labels;
-  for (int i = 0; i < std::ssize(class_names); ++i) labels.emplace(class_names[i], i);
-
   std::vector<ListedImage> images;
-  for (const std::string& path : folders) {
-    const auto label = labels.find(fs::path(path).filename());
-    require(label != labels.end(),
-            "{} is not one of the {} classes that the net is trained on; rename or remove it", path,
-            class_names.size());
-    std::vector<std::string> files = find_images(path);
-    require(!files.empty(), "{} holds no images; remove it, or it would count as a class", path);
-    for (std::string& file : files) images.push_back({std::move(file), label->second});
+  for (auto& [path, label] : find_labelled_files(folder, image_kind(), class_names)) {
+    images.push_back({std::move(path), label});
   }
   return open_images(std::move(images), decoding, std::move(class_names));
 }

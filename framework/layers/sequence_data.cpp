@@ -1,0 +1,44 @@
+// Layers that read text and sound.
+#include "data/files.hpp"
+#include "data/sequences.hpp"
+#include "framework/layer.hpp"
+
+namespace cortado::framework {
+namespace {
+
+// The tops are the feed's fields. A net that is only being timed gets zeros if its data is missing.
+void read(Forward& f, const std::string& source, const std::vector<Dims>& sizes,
+          const std::function<std::shared_ptr<data::Feed>()>& open) {
+  require(!source.empty(), "give it a source");
+  require(!f.config().has_transform_param(), "{} takes no transform_param; remove it",
+          f.config().type());
+  const bool stands_in = f.wants_stand_ins() && !data::path_exists(source);
+  if (stands_in) f.warn(source + " is missing, so zeros stand in for it");
+  const std::vector<Tensor> fields = stands_in ? std::vector<Tensor>() : f.feed(open);
+  for (int i = 0; i < f.tops(); ++i) {
+    f.set_top(i, stands_in ? f.compute(Tensor::packed(DataType::f32, sizes[i]), 0) : fields[i]);
+  }
+}
+
+void text_data(Forward& f) {
+  const proto::TextDataParameter& s = f.config().text_data_param();
+  const Dims sizes = {s.batch_size(), s.length()};
+  read(f, s.source(), {sizes, sizes}, [&] {
+    return data::text_feed(s.source(), {s.batch_size(), s.length(), s.held_out(), f.training()});
+  });
+}
+
+void audio_data(Forward& f) {
+  const proto::AudioDataParameter& s = f.config().audio_data_param();
+  read(f, s.source(), {{s.batch_size(), 1, s.samples()}, {s.batch_size()}}, [&] {
+    return data::sound_feed(
+        s.source(), {s.batch_size(), s.samples(), s.sample_rate(), s.shuffle(), f.training()},
+        f.class_names());
+  });
+}
+
+const LayerType kTextData("TextData", text_data, {.bottoms = {0}, .tops = {1, 2}});
+const LayerType kAudioData("AudioData", audio_data, {.bottoms = {0}, .tops = {1, 2}});
+
+}  // namespace
+}  // namespace cortado::framework
