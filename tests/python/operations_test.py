@@ -32,6 +32,21 @@ class Run(unittest.TestCase):
         weights = np.tril(np.exp(q @ k.swapaxes(2, 3) / 8**0.5))
         assert_allclose(y, weights / weights.sum(3, keepdims=True) @ v, atol=1e-5)
 
+    def test_layer_norm(self):
+        x, y, scale = normal(5, 12), normal(5, 12), normal(12)
+        cortado.run("group_norm_fwd", x=x, y=y, scale=scale, epsilon=1e-12)
+        centred = x - x.mean(1, keepdims=True)
+        assert_allclose(y, centred / x.std(1, keepdims=True) * scale, atol=1e-5)
+
+    def test_recurrent_layer(self):
+        x, w, u = normal(4, 2, 3), normal(1, 5, 3), normal(1, 1, 5, 5)
+        y, hn, saved = normal(4, 2, 5), normal(1, 1, 2, 5), normal(1, 4, 2, 1, 10)
+        cortado.run("rnn_fwd", cell="tanh", x=x, w=w, u=u, y=y, hn=hn, saved=saved)
+        h = np.zeros((2, 5))
+        for step, output in zip(x, y, strict=True):
+            h = np.tanh(step @ w[0].T + h @ u[0, 0].T)
+            assert_allclose(output, h, atol=1e-5)
+
     def test_formulas_take_each_type(self):
         y = np.zeros(4, np.float16)
         small, large = np.arange(4, dtype=np.uint8), np.arange(4, dtype=np.int32) * 100
