@@ -30,6 +30,10 @@ if(CORTADO_FRAMEWORK)
   cortado_test_program(framework framework cortado_framework)
   cortado_test_program(command command cortado_data)
   add_dependencies(test_command cortado_command)
+  if(CORTADO_SNDFILE)
+    set_property(SOURCE command/models_test.cpp data/sequences_test.cpp
+      APPEND PROPERTY COMPILE_DEFINITIONS CORTADO_WITH_SNDFILE)
+  endif()
   add_subdirectory(fuzz)
   target_compile_definitions(test_framework PRIVATE CORTADO_ROOT="${PROJECT_SOURCE_DIR}")
   target_compile_definitions(test_command PRIVATE CORTADO_ROOT="${PROJECT_SOURCE_DIR}"

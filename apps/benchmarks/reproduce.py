@@ -75,6 +75,8 @@ class Figures:
         yield f"{results['device']}, cuDNN {results['cudnn']}, bf16\n"
         yield heading("Set", "ms", "cuDNN ms", "Speed", "Geometric mean", "Worst", "Workspace MiB")
         for totals in results["sets"]:
+            if totals["set"] in ("softmax", "matmul"):  # these are not put to cuDNN
+                continue
             if "cudnn_us" not in totals:
                 raise Failed(f"cuDNN ran nothing of {totals['set']}; see convolution.txt")
             ratios = totals["cudnn_over_ours"]

@@ -7,13 +7,14 @@ by whichever weight scores best on the held-out part.
 import argparse
 import math
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 
 def loss(training: bytes, testing: bytes, weight: float) -> float:
-    singles, pairs = Counter(training), Counter(zip(training, training[1:]))
+    singles, pairs = Counter(training), Counter(pairwise(training))
     total = 0.0
-    for (before, byte), count in Counter(zip(testing, testing[1:])).items():
+    for (before, byte), count in Counter(pairwise(testing)).items():
         frequency = (singles[byte] + 1) / (len(training) + 256)
         chance = (pairs[before, byte] + weight * frequency) / (singles[before] + weight)
         total -= count * math.log(chance)

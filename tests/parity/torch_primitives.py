@@ -94,7 +94,9 @@ def check_rnn(dtype, cell, layers, directions, steps=9, batch=5, units=40):
     torch.autograd.backward([y, *last], [dy, *dlast])
 
     def stacked(kind, which, gradient=False):
-        parts = [getattr(net, f"{kind}_l{i}{d}") for i in which for d in ["", "_reverse"][:directions]]
+        parts = [
+            getattr(net, f"{kind}_l{i}{d}") for i in which for d in ["", "_reverse"][:directions]
+        ]
         whole = torch.stack([part.grad if gradient else part for part in parts])
         return whole.unflatten(0, (len(which), directions))
 

@@ -21,10 +21,12 @@ def write_clips(path: Path, count: int, seed: int) -> None:
     time, y, x = np.ogrid[:FRAMES, :SIDE, :SIDE]
     labels = np.arange(count) % len(MOTIONS)
     clips = dice.normal(0, 0.2, (count, 1, FRAMES, SIDE, SIDE))
-    for clip, label in zip(clips, labels):
+    for clip, label in zip(clips, labels, strict=True):
         for motion in MOTIONS[label] * dice.uniform(0.6, 1.4), np.zeros(3):
             middle = [*dice.uniform(6, SIDE - 6, 2), dice.uniform(2.5, 4.5)]
-            at_x, at_y, radius = (m + v * (time - (FRAMES - 1) / 2) for m, v in zip(middle, motion))
+            at_x, at_y, radius = (
+                middle[i] + motion[i] * (time - (FRAMES - 1) / 2) for i in range(3)
+            )
             clip += dice.uniform(0.5, 1) * np.clip(radius - np.hypot(x - at_x, y - at_y), 0, 1)
     with h5py.File(path, "w") as file:
         file["data"], file["label"] = clips.astype("f4"), labels.astype("f4")

@@ -1,0 +1,100 @@
+// Text and sound.
+#include "data/sequences.hpp"
+
+#include <set>
+
+#include "support/scratch.hpp"
+
+namespace cortado::data {
+namespace {
+
+using test::expect_error;
+using test::put_file;
+using Values = std::vector<float>;
+
+// Both fields of one sample.
+std::pair<Values, Values> sample_of(const Feed& feed, int64_t position) {
+  Values first(feed.fields()[0].count() / feed.batch_size(), -9);
+  Values second(feed.fields()[1].count() / feed.batch_size(), -9);
+  feed.fill(
+      1, position,
+      {reinterpret_cast<std::byte*>(first.data()), reinterpret_cast<std::byte*>(second.data())});
+  return {first, second};
+}
+
+TEST(Text, TrainingNeverSeesWhatIsHeldOut) {
+  const test::ScratchFolder folder;
+  put_file("text", {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, '\xff'});
+  const auto testing = text_feed("text", {.length = 2, .held_out = 0.5});
+  EXPECT_EQ(testing->epoch_size(), 2);
+  EXPECT_EQ(sample_of(*testing, 0), std::pair(Values{6, 7}, Values{7, 8}));
+  EXPECT_EQ(sample_of(*testing, 3), std::pair(Values{8, 9}, Values{9, 10}));
+  EXPECT_EQ(sample_of(*text_feed("text", {.length = 11}), 0).second.back(), 255);
+
+  const auto training = text_feed("text", {.length = 2, .held_out = 0.5, .training = true});
+  std::set<float> last_targets;
+  for (int i = 0; i < 100; ++i) last_targets.insert(sample_of(*training, i).second.back());
+  EXPECT_EQ(last_targets, (std::set<float>{2, 3, 4, 5}));
+}
+
+TEST(Text, NamesTheFault) {
+  const test::ScratchFolder folder;
+  put_file("short", "abcd");
+  expect_error([] { text_feed("short", {.length = 4}); }, "short has 4 bytes");
+  expect_error([] { text_feed("short", {.held_out = 1}); }, "held_out is 1");
+  expect_error([] { text_feed("missing", {}); }, "missing");
+}
+
+#ifdef CORTADO_WITH_SNDFILE
+
+// 16-bit samples at 16 kHz, given in sixteenths of the full scale.
+void put_wav(const std::string& path, int channels, const std::vector<int>& samples) {
+  const auto number = [](size_t value, int bytes) {
+    return std::string(reinterpret_cast<const char*>(&value), bytes);
+  };
+  std::string data;
+  for (const int sample : samples) data += number(sample * 2048L, 2);
+  std::filesystem::create_directories(std::filesystem::path(path).parent_path());
+  put_file(path, "RIFF" + number(36 + data.size(), 4) + "WAVEfmt " + number(16, 4) + number(1, 2) +
+                     number(channels, 2) + number(16000, 4) + number(32000L * channels, 4) +
+                     number(2L * channels, 2) + number(16, 2) + "data" + number(data.size(), 4) +
+                     data);
+}
+
+TEST(Sound, IsMixedCutAndPadded) {
+  const test::ScratchFolder folder;
+  put_wav("all/long/a.wav", 1, {1, 2, 4, 8, -8});
+  put_wav("all/stereo/a.WAV", 2, {4, 12, -8, 0});
+  const auto feed = sound_feed("all", {.samples = 3});
+  EXPECT_EQ(feed->class_names(), (std::vector<std::string>{"long", "stereo"}));
+  EXPECT_EQ(sample_of(*feed, 0), std::pair(Values{0.125, 0.25, 0.5}, Values{0}));
+  EXPECT_EQ(sample_of(*feed, 1), std::pair(Values{0.5, -0.25, 0}, Values{1}));
+
+  const auto cropping = sound_feed("all", {.samples = 3, .random_crop = true});
+  std::set<float> starts;
+  for (int i = 0; i < 100; i += 2) starts.insert(sample_of(*cropping, i).first[0]);
+  EXPECT_EQ(starts, (std::set<float>{0.0625, 0.125, 0.25}));
+}
+
+TEST(Sound, NamesTheFault) {
+  const test::ScratchFolder folder;
+  put_wav("all/a/1.wav", 1, {1});
+  put_wav("all/a/2.wav", 1, {});
+  put_file("all/a/3.wav", "not sound at all");
+  expect_error([] { sample_of(*sound_feed("all", {.sample_rate = 8000}), 0); },
+               "1.wav is sampled at 16000 Hz");
+  expect_error([] { sample_of(*sound_feed("all", {}), 1); }, "2.wav");
+  expect_error([] { sample_of(*sound_feed("all", {}), 2); }, "cannot read all/a/3.wav as sound");
+  expect_error([] { sound_feed("all/a", {}); }, "put each class's sound files in a folder");
+}
+
+#else
+
+TEST(Sound, NamesTheMissingLibrary) {
+  expect_error([] { sound_feed("all", {}); }, "libsndfile");
+}
+
+#endif
+
+}  // namespace
+}  // namespace cortado::data
