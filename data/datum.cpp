@@ -74,6 +74,7 @@ Record parse_datum(std::string_view bytes, const Decoding& decoding, const Frami
       record.type = DataType::f32;
       record.own(std::move(floats));
     }
+    require(record.pixels.size() % size_of(record.type) == 0, "its last float is cut short");
     const size_t count = record.pixels.size() / size_of(record.type);
     require(numbers[kChannels] > 0 && numbers[kHeight] > 0 && numbers[kWidth] > 0 &&
                 static_cast<size_t>(product(record.sizes)) == count,

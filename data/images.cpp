@@ -8,6 +8,7 @@
 #include <stb_image_write.h>
 
 #include <algorithm>
+#include <charconv>
 #include <climits>
 #include <cmath>
 #include <csetjmp>
@@ -132,9 +133,12 @@ void decode_jpeg(std::string_view file, int channels, const Framing& framing, Bi
   bitmap.channels = jpeg.output_components;
   require(bitmap.channels != 2 && bitmap.channels <= 4, "the JPEG has {} channels",
           bitmap.channels);
-  bitmap.pixels.resize(bitmap.height * bitmap.width * bitmap.channels);
+  // Row by row, so that a damaged file fails before all that it promises has been touched.
+  const int64_t row_bytes = bitmap.width * bitmap.channels;
+  bitmap.pixels.reserve(bitmap.height * row_bytes);
   for (int64_t i = 0; i < bitmap.height; ++i) {
-    JSAMPROW row = &bitmap.pixels[i * bitmap.width * bitmap.channels];
+    bitmap.pixels.resize((i + 1) * row_bytes);
+    JSAMPROW row = &bitmap.pixels[i * row_bytes];
     jpeg_read_scanlines(&jpeg, &row, 1);
   }
 }
@@ -171,13 +175,61 @@ std::string encode_jpeg(std::string& pixels, int height, int width, int channels
   return {bytes, bytes + size};
 }
 
+// stb trusts the headers of the next two formats, and makes up the pixels that a file lacks. These
+// return the bytes that the header promises.
+
+int64_t promised_by_pnm(std::string_view file) {
+  size_t at = 2;
+  const auto number = [&] {
+    while ((at = file.find_first_not_of(" \t\n\v\f\r", at)) < file.size() && file[at] == '#') {
+      at = file.find_first_of("\n\r", at);
+    }
+    require(at < file.size(), "the image is cut short");
+    int value = -1;
+    const char* end = std::from_chars(&file[at], file.data() + file.size(), value).ptr;
+    require(file[at] != '-' && value >= 0, "the image's header is damaged");
+    at = end - file.data();
+    return value;
+  };
+  const int64_t width = number(), height = number();
+  require_size(height, width);
+  // Some versions of stb keep the low byte of each sample.
+  require(number() < 256, "it is a PNM of 16 bits; convert it to PNG");
+  return static_cast<int64_t>(at) + 1 + height * width * (file[1] == '6' ? 3 : 1);
+}
+
+int64_t promised_by_bmp(std::string_view file) {
+  const auto number = [&](size_t at, size_t bytes) {
+    require(at + bytes <= file.size(), "the image is cut short");
+    uint32_t value = 0;
+    while (bytes-- > 0) value = value << 8 | static_cast<uint8_t>(file[at + bytes]);
+    return int64_t{static_cast<int32_t>(value)};
+  };
+  const size_t field = number(14, 4) == 12 ? 2 : 4;  // OS/2's header has shorter sizes
+  const int64_t width = number(18, field), height = std::abs(number(18 + field, field));
+  const int64_t start = number(10, 4), bits = number(20 + 2 * field, 2);
+  require_size(height, width);
+  require(start > 0 && bits > 0, "the image's header is damaged");
+  // The last row may lack its padding.
+  return start + (height - 1) * ((width * bits + 31) / 32 * 4) + (width * bits + 7) / 8;
+}
+
 void decode_other(std::string_view file, Bitmap& bitmap) {
+  const bool pnm = file.starts_with("P5") || file.starts_with("P6");
+  if (pnm || file.starts_with("BM")) {
+    require(std::ssize(file) >= (pnm ? promised_by_pnm : promised_by_bmp)(file),
+            "the image is cut short");
+  }
   const auto* bytes = reinterpret_cast<const uint8_t*>(file.data());
   const int size = static_cast<int>(std::min<size_t>(file.size(), INT_MAX));
   int width = 0, height = 0, stored = 0;
   require(stbi_info_from_memory(bytes, size, &width, &height, &stored) != 0,
           "it is not a JPEG, PNG, BMP, GIF or PNM image");
   require_size(std::abs(int64_t{height}), width);  // a top-down BMP has a negative height
+  // stb fills a GIF's whole canvas before it reads a pixel. LZW never packs this many in a byte.
+  constexpr int64_t kMostPixelsPerByte = 4096;
+  require(!file.starts_with("GIF") || int64_t{height} * width <= kMostPixelsPerByte * size,
+          "the image is cut short");
   bitmap.channels = stored <= 2 ? 1 : 3;
   const std::unique_ptr<uint8_t, void (*)(void*)> pixels(
       stbi_load_from_memory(bytes, size, &width, &height, &stored, bitmap.channels),
@@ -186,10 +238,6 @@ void decode_other(std::string_view file, Bitmap& bitmap) {
   bitmap.height = height;
   bitmap.width = width;
   const int64_t count = bitmap.height * bitmap.width * bitmap.channels;
-  // stb reads zeros past the end of these two formats.
-  size_t declared = file.starts_with('P') ? count : 0;
-  for (int i = 5; i >= 2 && file.starts_with("BM"); --i) declared = declared << 8 | bytes[i];
-  require(file.size() >= declared, "the image is cut short");
   bitmap.pixels.assign(pixels.get(), pixels.get() + count);
 }
 

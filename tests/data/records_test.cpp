@@ -173,5 +173,21 @@ TEST_F(Records, CutImagesAreRefused) {
   expect_error([] { decode_image("P5 20000 20000 255\n", {}); }, "limit");
 }
 
+TEST_F(Records, AHeaderMustNotPromiseMoreThanItsFileHolds) {
+  EXPECT_EQ(decode_image("P5 # a comment\r2\t1 255\nxy", {}).pixels, "xy");
+  expect_error([] { decode_image("P5 2 1 255\nx", {}); }, "cut short");
+  expect_error([] { decode_image("P5 2 1 #", {}); }, "cut short");
+  expect_error([] { decode_image("P5 1 1 65535\nxy", {}); }, "16 bits");
+  expect_error([] { decode_image("P6 44444444444444444444 1 255\nxyz", {}); }, "damaged");
+  std::string bmp = encode_image(image({3, 2, 4}, std::string(24, 'x')), "bmp");
+  bmp.replace(2, 4, 4, '\0');  // many programs leave the file's size out
+  EXPECT_EQ(decode_image(bmp, {}).pixels, std::string(24, 'x'));
+  bmp.pop_back();
+  expect_error([&] { decode_image(bmp, {}); }, "cut short");
+  expect_error([] { decode_image("GIF89a\1\x30\1\x30\0\0\0;"s, {}); }, "cut short");
+  const Record floats = {.sizes = {1, 1, 1}, .type = DataType::f32, .pixels = "five."};
+  expect_error([&] { parse_datum(raw_datum(floats)); }, "cut short");
+}
+
 }  // namespace
 }  // namespace cortado::data
