@@ -17,7 +17,8 @@ import numpy as np
 from PIL import Image
 from reproduce import ROOT, run
 
-BATCH, CLASSES, FILES, RECORDS = 256, 8, 2048, 4096
+CLASSES, FILES, RECORDS = 8, 2048, 4096
+TRAINING_BATCH, LOADER_BATCH = 256, 64
 DISPLAY = 25
 CORES = len(os.sched_getaffinity(0))
 
@@ -52,26 +53,28 @@ def log_of(cortado: Path, folder: Path, command: str, *flags: object) -> str:
     return (folder / "cortado.INFO").read_text()
 
 
-def training_rate(cortado: Path, folder: Path, net: Path, windows: int, *settings: str) -> float:
-    """Images a second over these windows of iterations, after one to warm up."""
+def training_rate(cortado: Path, folder: Path, net: Path, batch: int, *settings: str) -> float:
+    """Images a second, after one window of iterations to warm up."""
+    windows = 3 * TRAINING_BATCH // batch
     solver = folder / "solver"
     solver.write_text(
         f'net: "{net}" base_lr: 0.001 lr_policy: "fixed" momentum: 0.9 weight_decay: 0.0001 '
         f"display: {DISPLAY} max_iter: {(windows + 1) * DISPLAY + 1} snapshot_after_train: false "
         f'snapshot_prefix: "{folder}/snapshot"'
     )
-    log = log_of(cortado, folder, "train", "-solver", solver, *(f"-set={s}" for s in settings))
+    flags = [f"-set={setting}" for setting in (f"batch={batch}", *settings)]
+    log = log_of(cortado, folder, "train", "-solver", solver, *flags)
     seconds = [float(text) for text in re.findall(r"iter/s, (\S+)s/", log)[2:]]
-    return windows * DISPLAY * BATCH / sum(seconds)
+    return windows * DISPLAY * batch / sum(seconds)
 
 
 def lmdb(cortado: Path, folder: Path) -> None:
     net, data = ROOT / "models/resnet50/net.prototxt", f"train_data={folder / 'lmdb'}"
-    log = log_of(cortado, folder, "time", "-model", net, f"-set={data}")
+    log = log_of(cortado, folder, "time", "-model", net, "-batch", TRAINING_BATCH, f"-set={data}")
     resident = float(re.findall(r"Throughput: (\S+)", log)[0])
     print(f"ResNet-50 on a resident batch: {resident:.0f} images/s", flush=True)
     for name, settings in (("from the LMDB", []), ("with a snapshot as well", ["snapshot=60"])):
-        rate = training_rate(cortado, folder, net, 3, data, *settings)
+        rate = training_rate(cortado, folder, net, TRAINING_BATCH, data, *settings)
         print(f"{name}: {rate:.0f} images/s, {rate / resident:.1%} of that", flush=True)
 
 
@@ -86,16 +89,18 @@ def pytorch_rate(folder: Path, as_floats: bool) -> float:
         steps.append(transforms.PILToTensor())
     images = datasets.ImageFolder(str(folder / "jpeg"), transforms.Compose(steps))
     # Each worker makes whole batches, so they arrive in rounds. The first round is not timed.
-    rounds = 2
-    sampler = torch.utils.data.RandomSampler(images, num_samples=(rounds + 1) * CORES * BATCH)
+    rounds = 4
+    sampler = torch.utils.data.RandomSampler(
+        images, num_samples=(rounds + 1) * CORES * LOADER_BATCH
+    )
     loader = torch.utils.data.DataLoader(
-        images, BATCH, sampler=sampler, num_workers=CORES, pin_memory=True
+        images, LOADER_BATCH, sampler=sampler, num_workers=CORES, pin_memory=True
     )
     arrivals = []
     for batch, _ in loader:
         batch.cuda(non_blocking=True)
         arrivals.append(time.perf_counter())
-    return rounds * CORES * BATCH / (arrivals[-1] - arrivals[CORES - 1])
+    return rounds * CORES * LOADER_BATCH / (arrivals[-1] - arrivals[CORES - 1])
 
 
 def jpeg(cortado: Path, folder: Path) -> None:
@@ -106,7 +111,7 @@ def jpeg(cortado: Path, folder: Path) -> None:
         layer {{ name: "fc" type: "InnerProduct" bottom: "corners" top: "scores"
                  inner_product_param {{ num_output: {CLASSES} }} }}
         layer {{ name: "loss" type: "SoftmaxWithLoss" bottom: "scores" bottom: "label" }}""")
-    ours = training_rate(cortado, folder, net, 3, f"train_data={folder / 'jpeg'}")
+    ours = training_rate(cortado, folder, net, LOADER_BATCH, f"train_data={folder / 'jpeg'}")
     print(f"Cortado from JPEGs on {CORES} cores: {ours:.0f} images/s", flush=True)
     for name, as_floats in (("normalized floats", True), ("bytes", False)):
         rate = pytorch_rate(folder, as_floats)
