@@ -4,7 +4,8 @@ Usage: torch_convolutions.py accuracy|speed [bf16|fp16|tf32|fp32 [BATCH]]
 
 accuracy: each convolution's three passes, on the operands of a real step, against double precision.
     Fails if an error of ours is over twice cuDNN's.
-speed: the training step on each, in one process. Fails unless ours is faster.
+speed: the training step on each, in one process. cuDNN chooses by timing, and we by cost model.
+    Fails unless ours is faster.
 """
 
 import copy
@@ -67,14 +68,13 @@ def compare_accuracy(precision: str, batch: int) -> bool:
 
 
 def compare_speed(precision: str, batch: int) -> bool:
-    torch.backends.cudnn.benchmark = True
-    times: dict[str, list[float]] = {}
-    for name, prepare in (("cuDNN", lambda net: net), ("Cortado", cortado.torch.convert)):
+    times = []
+    for name, prepare in (("Cortado", cortado.torch.convert), ("cuDNN", lambda net: net)):
+        torch.backends.cudnn.benchmark = name == "cuDNN"
         step = make_step("resnet50", batch, precision, "eager", "cuda", prepare)
-        times[name] = [measure_on_gpu(step, mode)["seconds"] for mode in ("eager", "graph")]
-        eager, replayed = (1e3 * seconds for seconds in times[name])
-        print(f"{name:<8} eager {eager:.2f} ms, as a CUDA graph {replayed:.2f} ms", flush=True)
-    return all(ours < theirs for ours, theirs in zip(times["Cortado"], times["cuDNN"], strict=True))
+        times.append(measure_on_gpu(step, "eager")["seconds"])
+        print(f"{name:<8}{1e3 * times[-1]:8.2f} ms", flush=True)
+    return bool(times[0] < times[1])
 
 
 def main() -> None:

@@ -191,10 +191,11 @@ Offer sm80_engine(const Task& task, const Device& device) {
   if (device.architecture < 80) return decline("it needs an Ampere GPU or a later one");
   if (std::string reason = tensor_core_obstacle(task); !reason.empty()) return decline(reason);
   const auto seconds = [&](Pass pass) {
-    return pass_seconds(task, device, pass, kTile, kTile, device.architecture == 90 ? 0.45 : 0.7);
+    return pass_seconds(task, device, pass, kTile, kTile, device.architecture == 90 ? 0.42 : 0.7);
   };
   return offer(
-      task.backward() ? seconds(Pass::query_gradient) + seconds(Pass::key_gradients)
+      task.backward() ? RowTerms::seconds(task, device) + seconds(Pass::query_gradient) +
+                            seconds(Pass::key_gradients)
                       : seconds(Pass::forward),
       [task](const Arguments& args) { run(task, args); }, RowTerms::bytes(task));
 }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "attention/passes.cuh"
 
@@ -91,13 +92,22 @@ double pass_seconds(const Task& task, const Device& device, Pass pass, int rows,
   const double jobs = kept.sizes[0] * kept.sizes[1] * ceil_div(kept.sizes[2], rows);
   double steps = ceil_div((by_key(pass) ? task.q : task.k).sizes[2], columns) * group;
   if (task.settings.causal != Causal::none) steps = (steps + 1) / 2;
-  const int products = 2 + static_cast<int>(pass);
-  // A score's exponential and its other arithmetic take about as long as this many more flops.
-  const int score_flops = task.has_extras() ? 1024 : 128;
-  const double step_flops = 1.0 * rows * columns * (2 * products * tile_depth(task) + score_flops);
-  const double arithmetic = std::max<double>(jobs, device.processors) * (steps + 1) * step_flops /
-                            (efficiency * device.tensor_flops);
-  return kLaunchSeconds + std::max(arithmetic, task.bytes() / device.bytes_per_second);
+  // For each pass: its products, and how many flops take as long as the rest of a score's
+  // arithmetic. Fitted on an H100, at head sizes 64 and 128, as is the time that a job spends
+  // starting and ending.
+  constexpr std::pair<int, int> kWork[] = {{2, 160}, {3, 130}, {4, 230}, {5, 440}};
+  constexpr double kSecondsPerRow = 1.1e-6 / 128;
+  const auto [products, other_flops] = kWork[static_cast<int>(pass)];
+  const int score_flops =
+      2 * products * tile_depth(task) + other_flops + (task.has_extras() ? 1024 : 0);
+  const double rate = efficiency * device.tensor_flops / device.processors;
+  const double job_seconds = rows * (steps * columns * score_flops / rate + kSecondsPerRow);
+  return kLaunchSeconds + std::max(std::ceil(jobs / device.processors) * job_seconds,
+                                   task.bytes() / device.bytes_per_second);
+}
+
+double RowTerms::seconds(const Task& task, const Device& device) {
+  return kLaunchSeconds + 2.0 * task.y.count() * size_of(task.y.type) / device.bytes_per_second;
 }
 
 size_t RowTerms::bytes(const Task& task) {

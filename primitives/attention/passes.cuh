@@ -47,6 +47,7 @@ struct RowTerms {
   int pitch;
 
   static size_t bytes(const Task& task);
+  static double seconds(const Task& task, const Device& device);
   // Queues the kernel that fills them in.
   static RowTerms find(const Operands& p, const Arguments& args);
 

@@ -85,7 +85,8 @@ struct ScoreTile {
     for (int i = 0; i < kCount; ++i) {
       const float exponent = s[i] * factor() - log_sum(i);
       // A row that a huge finite mask covers has a log sum too coarse to cancel its scores.
-      s[i] = power_of_two(kExtras && exponent > 0 ? 0 : exponent);
+      const bool too_coarse = kExtras && log_sum(i) < -0x1p20F;
+      s[i] = power_of_two(too_coarse ? fminf(exponent, 0) : exponent);
     }
   }
 

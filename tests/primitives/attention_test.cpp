@@ -149,6 +149,19 @@ TEST_P(Attention, DropsWhatTheUniformFormulaWould) {
                 device(), "y", formula.expected("y"));
 }
 
+// The log sum of such a row is the mask alone, so its gradients are rough in any precision.
+TEST_P(Attention, AHugeFiniteMaskLeavesGradientsFinite) {
+  const AttentionBackward p =
+      packed(bf16, {1, 1, 1, 64, 8, 8}, {.mask = Tensor::packed(f32, {1, 1, 64, 1})});
+  const auto mask = [](int64_t query, std::mt19937_64&) { return -1e9 * (query + 1); };
+  verify::Trial trial({p, {{"mask", mask}, {"log_sums", mask}}}, device());
+  trial.run(Plan(p, device()));
+  for (const char* gradient : {"dq", "dk", "dv"}) {
+    EXPECT_TRUE(
+        std::ranges::all_of(trial.result(gradient), [](double x) { return std::isfinite(x); }));
+  }
+}
+
 using TensorCoreAttention = Attention;
 CORTADO_ON_GPU(TensorCoreAttention);
 
@@ -218,13 +231,18 @@ TEST(AttentionReference, HasTheForwardPassesGradients) {
 }
 
 TEST(AttentionPlans, UseTensorCoresAndLinearMemory) {
-  const auto choose = [](const char* card, DataType type, int64_t length) {
-    return list_choices(packed(type, {4, 16, 16, length, length, 128}), Device::described(card))[0];
+  const auto choose = [](const char* card, DataType type, int64_t length,
+                         const PlanOptions& options = {}) {
+    return list_choices(packed(type, {4, 16, 16, length, length, 128}), Device::described(card),
+                        options)[0];
   };
   if (list_choices(packed(f32, {1, 1, 1, 1, 1, 1}), Device::described("t4")).empty()) {
     GTEST_SKIP() << "this build has no CUDA engines";
   }
   EXPECT_EQ(choose("h100", bf16, 4096).engine, "sm90");
+  EXPECT_EQ(choose("h100", bf16, 4096).config, "one_pass");
+  EXPECT_EQ(choose("h100", bf16, 4096, {.deterministic = true}).config, "two_pass");
+  EXPECT_EQ(choose("h100", bf16, 128).config, "two_pass");
   EXPECT_EQ(choose("a100", f16, 4096).engine, "sm80");
   EXPECT_EQ(choose("h100", f32, 4096).engine, "general");
   EXPECT_EQ(choose("t4", f16, 4096).engine, "general");

@@ -48,7 +48,6 @@ struct Parameters {
   uint32_t units;
   int tiles;
   bool paired;
-  bool take_turns;
   uint32_t kept_stages;
   uint32_t streamed_stages;
 };

@@ -9,12 +9,6 @@ namespace cortado::attention {
 namespace hopper {
 namespace {
 
-struct Variant {
-  int kept_stages;
-  bool take_turns;
-  bool one_pass = false;  // all_gradients
-};
-
 // Rounds all_gradients' sums into dq. A block of threads takes a block of sums.
 template <class T>
 __global__ void __launch_bounds__(sm90::kWarpgroupThreads, 1)
@@ -57,7 +51,7 @@ CUtensorMap map_of(const Tensor& tensor, const Arguments& args, int rows) {
                          {stride(2), stride(1), stride(0)}, {sm90::kRowElements, rows, 1, 1});
 }
 
-void start(const Task& task, Pass pass, Variant variant, Parameters given, const Arguments& args) {
+void start(const Task& task, Pass pass, Parameters given, const Arguments& args) {
   const Shape shape = shape_of(task, pass);
   const Device& device = args.stream.device();
   const Tensor* const of_queries[] = {&task.q, &task.dy};
@@ -76,13 +70,12 @@ void start(const Task& task, Pass pass, Variant variant, Parameters given, const
   given.units_in_head = Divisor(given.paired ? ceil_div(given.tiles, 2) : given.tiles);
   given.heads = Divisor(sizes[1]);
   given.units = sizes[0] * sizes[1] * given.units_in_head.value;
-  given.take_turns = variant.take_turns;
 
   // A second stage of kept tiles must leave room for two steps.
   const size_t stage_bytes = shape.streamed_bytes() + shape.terms_bytes();
   const size_t fixed_bytes = kBarrierBytes + shape.exchange_bytes();
   const size_t room = device.shared_bytes - fixed_bytes;
-  given.kept_stages = 2 * shape.kept_bytes() + 4 * stage_bytes <= room ? variant.kept_stages : 1;
+  given.kept_stages = 2 * shape.kept_bytes() + 4 * stage_bytes <= room ? 2 : 1;
   const size_t kept_bytes = given.kept_stages * shape.kept_bytes();
   given.streamed_stages = std::min<size_t>((room - kept_bytes) / stage_bytes, 8);
 
@@ -94,18 +87,23 @@ void start(const Task& task, Pass pass, Variant variant, Parameters given, const
          args.stream, given);
 }
 
-void run(const Task& task, Variant variant, const Arguments& args) {
+void run_forward(const Task& task, const Arguments& args) {
+  start(task, Pass::forward, {.p = Operands(task, args)}, args);
+}
+
+void run_two_passes(const Task& task, const Arguments& args) {
   Parameters given{.p = Operands(task, args)};
-  if (!task.backward()) return start(task, Pass::forward, variant, given, args);
-  if (!variant.one_pass) {
-    given.terms = RowTerms::find(given.p, args);
-    start(task, Pass::query_gradient, variant, given, args);
-    return start(task, Pass::key_gradients, variant, given, args);
-  }
+  given.terms = RowTerms::find(given.p, args);
+  start(task, Pass::query_gradient, given, args);
+  start(task, Pass::key_gradients, given, args);
+}
+
+void run_one_pass(const Task& task, const Arguments& args) {
+  Parameters given{.p = Operands(task, args)};
   given.dq_sums = static_cast<float*>(args.workspace) + RowTerms::bytes(task) / sizeof(float);
   args.stream.fill(given.dq_sums, 0, dq_sums_bytes(task));
   given.terms = RowTerms::find(given.p, args);
-  start(task, Pass::all_gradients, variant, given, args);
+  start(task, Pass::all_gradients, given, args);
   launch(task.q.type == DataType::bf16 ? finish_dq<bf16> : finish_dq<f16>,
          {.grid = static_cast<unsigned>(dq_sums_bytes(task) / sizeof(float) / kBlockValues),
           .block = sm90::kWarpgroupThreads,
@@ -124,26 +122,29 @@ Offer sm90_engine(const Task& task, const Device& device) {
     return decline("TMA cannot follow a stride of 0, or one of 2^40 bytes");
   }
   const auto seconds = [&](Pass pass) {
-    return pass_seconds(task, device, pass, kRows, shape_of(task, pass).columns(), 0.95);
+    return pass_seconds(task, device, pass, kRows, shape_of(task, pass).columns(), 1);
   };
-  double estimate = task.backward() ? seconds(Pass::query_gradient) + seconds(Pass::key_gradients)
-                                    : seconds(Pass::forward);
-  Offer result;
-  for (const Variant variant : {Variant{2, true}, {2, false}, {1, true}, {1, false}}) {
-    result.candidates.push_back(
-        {.config = "kept" + std::to_string(variant.kept_stages) + (variant.take_turns ? "t" : ""),
-         .seconds = estimate *= 1.01,
-         .workspace_bytes = RowTerms::bytes(task),
-         .build = ready([=](const Arguments& args) { run(task, variant, args); })});
-  }
-  if (task.backward() && !task.has_extras()) {
-    result.candidates.push_back(
-        {.config = "atomic",
-         .seconds = estimate * 1.01,
-         .workspace_bytes = RowTerms::bytes(task) + dq_sums_bytes(task),
-         .deterministic = false,
-         .build = ready([=](const Arguments& args) { run(task, {2, true, true}, args); })});
-  }
+  const auto bound = [&](void (*run)(const Task&, const Arguments&)) -> Kernel {
+    return [task, run](const Arguments& args) { run(task, args); };
+  };
+  if (!task.backward()) return offer(seconds(Pass::forward), bound(run_forward));
+
+  const double terms_seconds = RowTerms::seconds(task, device);
+  Offer result = {
+      {{.config = "two_pass",
+        .seconds = terms_seconds + seconds(Pass::query_gradient) + seconds(Pass::key_gradients),
+        .workspace_bytes = RowTerms::bytes(task),
+        .build = ready(bound(run_two_passes))}}};
+  if (task.has_extras()) return result;
+  // The sums are zeroed, read, and written at half the size.
+  const double sums_seconds =
+      2 * kLaunchSeconds + 2.5 * dq_sums_bytes(task) / device.bytes_per_second;
+  result.candidates.push_back(
+      {.config = "one_pass",
+       .seconds = terms_seconds + seconds(Pass::all_gradients) + sums_seconds,
+       .workspace_bytes = RowTerms::bytes(task) + dq_sums_bytes(task),
+       .deterministic = false,
+       .build = ready(bound(run_one_pass))});
   return result;
 }
 
