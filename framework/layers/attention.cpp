@@ -41,7 +41,7 @@ AttentionSettings read_settings(Forward& f, int sources) {
     if (sources == 1) settings.query_lengths = settings.key_lengths;
   }
   if (given.mask()) {
-    const Tensor mask = f.bottom(f.bottoms() - 1);
+    const Tensor& mask = f.bottom(f.bottoms() - 1);
     require(mask.rank() <= 4, "the mask is {}, but may have 4 axes at most", to_string(mask.sizes));
     settings.mask = mask.along(4 - mask.rank(), 4);
   }

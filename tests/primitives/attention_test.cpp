@@ -242,7 +242,8 @@ TEST(AttentionPlans, UseTensorCoresAndLinearMemory) {
   EXPECT_EQ(choose("h100", bf16, 4096).engine, "sm90");
   EXPECT_EQ(choose("h100", bf16, 4096).config, "one_pass");
   EXPECT_EQ(choose("h100", bf16, 4096, {.deterministic = true}).config, "two_pass");
-  EXPECT_EQ(choose("h100", bf16, 128).config, "two_pass");
+  const Problem many_short = packed(bf16, {256, 12, 12, 197, 197, 64});
+  EXPECT_EQ(list_choices(many_short, Device::described("h100"))[0].config, "two_pass");
   EXPECT_EQ(choose("a100", f16, 4096).engine, "sm80");
   EXPECT_EQ(choose("h100", f32, 4096).engine, "general");
   EXPECT_EQ(choose("t4", f16, 4096).engine, "general");
