@@ -175,8 +175,8 @@ std::string encode_jpeg(std::string& pixels, int height, int width, int channels
   return {bytes, bytes + size};
 }
 
-// stb trusts the headers of the next two formats, and makes up the pixels that a file lacks. These
-// return the bytes that the header promises.
+// stb trusts the lengths in the next three formats: it allocates them, and may make up the pixels
+// that a file lacks. These return the bytes that a file promises.
 
 int64_t promised_by_pnm(std::string_view file) {
   size_t at = 2;
@@ -214,12 +214,25 @@ int64_t promised_by_bmp(std::string_view file) {
   return start + (height - 1) * ((width * bits + 31) / 32 * 4) + (width * bits + 7) / 8;
 }
 
-void decode_other(std::string_view file, Bitmap& bitmap) {
-  const bool pnm = file.starts_with("P5") || file.starts_with("P6");
-  if (pnm || file.starts_with("BM")) {
-    require(std::ssize(file) >= (pnm ? promised_by_pnm : promised_by_bmp)(file),
-            "the image is cut short");
+int64_t promised_by_png(std::string_view file) {
+  constexpr size_t kSignature = 8, kHead = 8, kChecksum = 4;
+  size_t at = kSignature;
+  while (at + kHead <= file.size() && file.substr(at + 4, 4) != "IEND") {
+    size_t length = 0;
+    for (const char byte : file.substr(at, 4)) length = length << 8 | static_cast<uint8_t>(byte);
+    at += kHead + length + kChecksum;
   }
+  return static_cast<int64_t>(at + kHead);
+}
+
+int64_t promised_bytes(std::string_view file) {
+  if (file.starts_with("P5") || file.starts_with("P6")) return promised_by_pnm(file);
+  if (file.starts_with("BM")) return promised_by_bmp(file);
+  return file.starts_with("\x89PNG") ? promised_by_png(file) : 0;
+}
+
+void decode_other(std::string_view file, Bitmap& bitmap) {
+  require(std::ssize(file) >= promised_bytes(file), "the image is cut short");
   const auto* bytes = reinterpret_cast<const uint8_t*>(file.data());
   const int size = static_cast<int>(std::min<size_t>(file.size(), INT_MAX));
   int width = 0, height = 0, stored = 0;

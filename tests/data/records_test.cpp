@@ -85,6 +85,11 @@ TEST_F(Records, DatumAgreesWithProtobuf) {
   const float values[] = {0.5, -1, 2, 1000.25};
   for (const float value : values) datum.add_float_data(value);
   const std::string bytes = datum.SerializeAsString();
+  std::string png = encode_image(image({1, 1, 2}, "xy"), "png");
+  png.insert(33, "\0\0\0\0IDAT\x35\xaf\x06\x1e"s);  // an empty chunk, after the header's
+  EXPECT_EQ(decode_image(png, {}).pixels, "xy");
+  png[33] = '\x7f';
+  expect_error([&] { decode_image(png, {}); }, "cut short");
   const Record floats = parse_datum(bytes);
   EXPECT_EQ(floats.type, DataType::f32);
   EXPECT_EQ(floats.label, -3);
