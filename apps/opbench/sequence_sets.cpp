@@ -83,7 +83,8 @@ std::vector<Entry> softmax_set(const SetOptions& options) {
   return entries;
 }
 
-// A transformer's: the heads' scores, and a wide layer with and without its bias and activation.
+// A transformer's: the heads' scores, eight experts, and a wide layer with and without its bias and
+// activation.
 std::vector<Entry> matmul_set(const SetOptions& options) {
   std::vector<Entry> entries;
   const auto add = [&](const char* name, const Dims& sizes, int64_t columns, bool finished) {
@@ -98,8 +99,9 @@ std::vector<Entry> matmul_set(const SetOptions& options) {
     entries.push_back({"matmul", name, Problem(p).to_string()});
   };
   add("scores", {192, 512, 64}, 512, false);
-  add("wide", {8, 2048, 768}, 3072, false);
-  add("wide_bias_relu", {8, 2048, 768}, 3072, true);
+  add("experts_bias_relu", {8, 2048, 768}, 3072, true);
+  add("wide", {1, 16384, 768}, 3072, false);
+  add("wide_bias_relu", {1, 16384, 768}, 3072, true);
   return entries;
 }
 

@@ -23,14 +23,10 @@ void launch_together(void (*kernel)(Parameters...), const Launch& how, const Str
              "launching blocks that run together");
 }
 
-// A count of arrivals in global memory, which starts at zero and only grows. All threads of a block
+// A count of arrivals in global memory, which starts at zero. All threads of a block
 // make each call. After wait(), __ldcg sees what the counted blocks wrote before they arrived.
 struct Meeting {
-  static constexpr int kBytes = 128;  // a cache line each, so that meetings do not slow each other
   unsigned* count;
-
-  CORTADO_DEVICE Meeting(void* meetings, int64_t index)
-      : count(static_cast<unsigned*>(meetings) + index * (kBytes / sizeof(unsigned))) {}
 
   CORTADO_DEVICE void arrive() const {
     __syncthreads();
@@ -49,6 +45,10 @@ struct Meeting {
       }
     }
     __syncthreads();
+  }
+  // For a meeting that is held once: the last of the blocks to leave puts the count back to zero.
+  CORTADO_DEVICE void leave(unsigned blocks) const {
+    if (threadIdx.x == 0) atomicInc(count, 2 * blocks - 1);
   }
 };
 

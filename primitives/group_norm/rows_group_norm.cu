@@ -96,7 +96,7 @@ CORTADO_DEVICE void prefetch_to_l2(const void* address) {
 template <class T, int kOctets>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     rows_norm_backward(int team_size, Settings s, OctetRows<T> xs, OctetRows<T> dys,
-                       OctetRows<T> dxs, float2* parts) {
+                       OctetRows<T> dxs, float2* parts, int ahead) {
   const RowTeam<kOctets> team{team_size, static_cast<int>(s.shape.channels / 8)};
   const int64_t rows = s.shape.samples, leap = gridDim.x * team.teams;
   float2 channel_sums[kOctets][8] = {};
@@ -113,9 +113,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       held_dy[k] = dys.load(row, column);
     });
     // Memory stays busy while the block adds and waits.
-    team.share(row + leap < rows, [&](int /*k*/, int column) {
-      prefetch_to_l2(xs.at(row + leap, column));
-      prefetch_to_l2(dys.at(row + leap, column));
+    team.share(row + ahead * leap < rows, [&](int /*k*/, int column) {
+      prefetch_to_l2(xs.at(row + ahead * leap, column));
+      prefetch_to_l2(dys.at(row + ahead * leap, column));
     });
     const auto unpack = [&](int k, int column, float(&x)[8], float(&dy)[8], float(&scale)[8]) {
       held_x[k].unpack(x);
@@ -166,15 +166,22 @@ struct Layout {
   int bytes;  // of one tensor, in a thread
   int team_size = 1, teams;
   int64_t blocks;
+  int ahead = 1;
 
-  Layout(const Shape& s, DataType type, int bytes, bool forward, const Device& device)
+  Layout(const Shape& s, DataType type, int bytes, bool forward, const Device& device, int waves)
       : bytes(bytes) {
     const int64_t threads = ceil_div(s.channels * static_cast<int64_t>(size_of(type)), bytes);
     while (team_size < kWarpSize && team_size < threads) team_size *= 2;
     team_size = static_cast<int>(std::min<int64_t>(round_up(threads, team_size), 2 * kMaxThreads));
-    teams = std::max((forward ? kMaxThreads / 4 : kMaxThreads) / team_size, 1);
+    teams = std::max((forward     ? kMaxThreads / 4
+                      : waves > 1 ? kMaxThreads / 2
+                                  : kMaxThreads) /
+                         team_size,
+                     1);
     blocks = ceil_div(s.samples, teams);
-    if (!forward) blocks = std::min<int64_t>(blocks, device.processors);
+    if (!forward)
+      blocks = std::min<int64_t>(
+          blocks, device.processors * waves * std::max(kMaxThreads / (teams * team_size), 1));
   }
 
   Launch launch() const {
@@ -194,7 +201,7 @@ template <class T, int kOctets>
 void run(const GroupNormBackward& p, const Layout& layout, const Arguments& args) {
   auto* parts = static_cast<float2*>(args.workspace);
   launch(rows_norm_backward<T, kOctets>, layout.launch(), args.stream, layout.team_size, {p, args},
-         {args, p.x}, {args, p.dy}, {args, p.dx}, parts);
+         {args, p.x}, {args, p.dy}, {args, p.dx}, parts, layout.ahead);
   merge_channel_sums({p, args}, parts, layout.blocks, args.stream);
 }
 
@@ -206,23 +213,29 @@ Offer offer_rows(const P& p, const Device& device, std::initializer_list<Tensor>
   if (s.groups != 1 || s.pixels != 1) return decline("a sample is not one row of one group");
   if (std::string reason = why_not_octets(operands); !reason.empty()) return decline(reason);
   Offer offered{.declined = "a row does not fit in a block's registers"};
-  for (const int bytes : {32, 64}) {
-    const Layout layout(s, p.x.type, bytes, kForward, device);
-    if (layout.team_size > kMaxThreads || layout.blocks > INT32_MAX) continue;
-    const double filled = 1.0 * s.channels * size_of(p.x.type) / (layout.team_size * bytes);
-    const double efficiency =
-        (kForward == (bytes == 64) ? 0.9 : 0.85) * std::min(1.0, 0.3 + filled);
-    offered.candidates.push_back(
-        {.config = std::to_string(bytes),
-         .seconds = streaming_seconds(p, device, efficiency) + (sums_channels ? kLaunchSeconds : 0),
-         .workspace_bytes = sums_channels ? layout.blocks * s.channels * sizeof(float2) : 0,
-         .build = ready([=](const Arguments& args) {
-           dispatch_floating(p.x.type, [&]<class T>(T) {
-             constexpr int kFewest = 32 / sizeof(Octet<T>);
-             bytes == 32 ? run<T, kFewest>(p, layout, args) : run<T, 2 * kFewest>(p, layout, args);
-           });
-         })});
-  }
+  for (const int waves : {1, 2, 4})
+    for (const int ahead : {1, 2, 0})
+      for (const int bytes : {32, 64}) {
+        if (kForward && (waves != 1 || ahead != 1)) continue;
+        Layout layout(s, p.x.type, bytes, kForward, device, waves);
+        layout.ahead = ahead;
+        if (layout.team_size > kMaxThreads || layout.blocks > INT32_MAX) continue;
+        const double filled = 1.0 * s.channels * size_of(p.x.type) / (layout.team_size * bytes);
+        const double efficiency = (bytes == 64 ? 0.9 : 0.85) * std::min(1.0, 0.3 + filled);
+        offered.candidates.push_back(
+            {.config = std::to_string(bytes) +
+                       (kForward ? "" : "w" + std::to_string(waves) + "a" + std::to_string(ahead)),
+             .seconds =
+                 streaming_seconds(p, device, efficiency) + (sums_channels ? kLaunchSeconds : 0),
+             .workspace_bytes = sums_channels ? layout.blocks * s.channels * sizeof(float2) : 0,
+             .build = ready([=](const Arguments& args) {
+               dispatch_floating(p.x.type, [&]<class T>(T) {
+                 constexpr int kFewest = 32 / sizeof(Octet<T>);
+                 bytes == 32 ? run<T, kFewest>(p, layout, args)
+                             : run<T, 2 * kFewest>(p, layout, args);
+               });
+             })});
+      }
   return offered;
 }
 

@@ -28,7 +28,7 @@ CORTADO_DEVICE void sum_runs(int runs, int terms, const Load& load, const Store&
   for (int first = 0; first < runs; first += threads >> shift) {
     const int run = first + (threadIdx.x >> shift);
     float2 sum = {};
-#pragma unroll 4
+#pragma unroll 8
     for (int term = run < runs ? lane : terms; term < terms; term += lanes)
       sum = sum + load(run, term);
     sum = sum_lanes(sum, lanes);

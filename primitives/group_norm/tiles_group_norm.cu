@@ -5,6 +5,10 @@
 // writes its tile's results. Several blocks share a multiprocessor, so some copy while others wait.
 // If a slab is larger than all of the shared memory, the excess is read a second time.
 //
+// Blocks draw tickets as they start, and a crew is a run of tickets. So only the newest crew can
+// lack members, and as a crew is at most half of the blocks that fit, the rest of it will start.
+// (Blocks that stayed and took slabs in turn reached 80% of an H100's bandwidth at best.)
+//
 // A thread stays in one column and goes down the rows. Channels last, a column is eight channels
 // and a row is a pixel. Packed, a column is one channel and a row is eight pixels.
 #include <numeric>
@@ -24,18 +28,30 @@ struct Layout {
   int channels, groups;  // of a strip
   int rows, rows_per_block;
   int kept;  // the rows that a thread has room for in shared memory
-  int strips, crew_size, crews;
-  int64_t slabs, row_step, column_step;
+  int strips, crew_size;
+  int64_t row_step, column_step;
 
   // Shared memory holds the tiles, then these pairs: by thread, by channel, and two by group.
   CORTADO_HOST_DEVICE int pairs() const { return (lanes + 1) * channels + 2 * groups; }
 };
 
+// What one launch works on.
 struct Workspace {
-  void* meetings;
+  int64_t first_slab;
+  unsigned* counters;     // the stream's: the tickets, and then a meeting for each slab
   float2* group_parts;    // [slab][block][group]
   float2* channel_parts;  // [sample][block][channel]
 };
+
+// This block's number within the launch.
+CORTADO_DEVICE unsigned draw_ticket(const Layout& l, const Workspace& workspace) {
+  wait_for_previous_kernel();
+  if (l.crew_size == 1) return blockIdx.x;
+  __shared__ unsigned ticket;
+  if (threadIdx.x == 0) ticket = atomicInc(workspace.counters, gridDim.x - 1);
+  __syncthreads();
+  return ticket;
+}
 
 // kInputs counts the tensors that are read: x, or x and dy.
 template <class T, int kInputs>
@@ -46,7 +62,8 @@ struct Block {
   const Layout& l;
   const Shape& shape;
   const Workspace& workspace;
-  int crew = blockIdx.x / l.crew_size, place = blockIdx.x % l.crew_size;
+  unsigned ticket = draw_ticket(l, workspace);
+  int crew = ticket / l.crew_size, place = ticket % l.crew_size;
   int column = l.packed ? threadIdx.x / l.lanes : threadIdx.x % l.columns;
   int lane = l.packed ? threadIdx.x % l.lanes : threadIdx.x / l.columns;
   bool active = threadIdx.x < l.columns * l.lanes;
@@ -61,13 +78,12 @@ struct Block {
   float2* by_group = by_channel + l.channels;
   float2* statistics = by_group + l.groups;  // each group's centre and inverse deviation
 
-  unsigned meetings = 0;
   int64_t slab, sample, start;  // start: the offset of row 0 of this thread's column
   int first_channel, first_group;
 
-  // Moves to a slab, and starts to copy this thread's part of it.
-  CORTADO_DEVICE void open(int64_t number, const T* const (&inputs)[kInputs]) {
-    slab = sample = number;
+  // Starts to copy this thread's part of the slab.
+  CORTADO_DEVICE void open(const T* const (&inputs)[kInputs]) {
+    slab = sample = workspace.first_slab + crew;
     const auto strip = static_cast<int>(split_index(sample, l.strips));
     first_channel = strip * l.channels;
     first_group = strip * l.groups;
@@ -151,13 +167,14 @@ struct Block {
   }
 
   // Adds by_group over the crew.
-  CORTADO_DEVICE void sum_crew() {
+  CORTADO_DEVICE void sum_crew() const {
     if (l.crew_size == 1) return;
     float2* parts = workspace.group_parts + slab * l.crew_size * l.groups;
     for_each_group([&](int group) { parts[place * l.groups + group] = by_group[group]; });
-    const Meeting meeting(workspace.meetings, crew);
+    const Meeting meeting{workspace.counters + 1 + crew};
     meeting.arrive();
-    meeting.wait(meetings += l.crew_size);
+    meeting.wait(l.crew_size);
+    meeting.leave(l.crew_size);
     sum_runs(
         l.groups, l.crew_size,
         [&](int group, int other) { return __ldcg(parts + other * l.groups + group); },
@@ -175,61 +192,57 @@ __global__ void __launch_bounds__(kBlockThreads, kMostBlocksPerProcessor)
     tiles_norm_forward(const __grid_constant__ Layout l, const __grid_constant__ Settings s,
                        const __grid_constant__ Workspace workspace, const T* x, T* y) {
   Block<T, 1> block{l, s.shape, workspace};
-  for (int64_t slab = block.crew; slab < l.slabs; slab += l.crews) {
-    block.open(slab, {x});
+  block.open({x});
 
-    // Sums are taken about the mean of the slab's first rows, on which the whole crew agrees.
-    float centres[8] = {};
-    if (s.centred && block.active && block.lane < l.rows) {
-      Octet<T>::load(x + block.start + block.lane * l.row_step).unpack(centres);
-    }
-    float2 sums[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i] = {centres[i], 0};
-    block.sum_block(sums, {});
-    const float sampled = min(l.lanes, l.rows) * s.shape.group_channels * (l.packed ? 8 : 1);
-    block.for_each_group([&](int g) { block.statistics[g].x = block.by_group[g].x / sampled; });
-    __syncthreads();
-    block.for_each_place([&](int i, int /*channel*/, int g) {
-      centres[i] = block.statistics[g].x;
-      sums[i] = {};
-    });
-
-    block.for_each_row({x}, [&](int64_t /*offset*/, const float(&values)[1][8]) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float distance = values[0][i] - centres[i];
-        sums[i] = sums[i] + float2{distance, distance * distance};
-      }
-    });
-    block.sum_block(sums, {});
-    block.sum_crew();
-    block.for_each_group([&](int g) {
-      const float share = 1.0F / s.shape.group_size();
-      const float drift = s.centred ? block.by_group[g].x * share : 0;
-      const float variance = block.by_group[g].y * share - drift * drift;
-      const float2 found = block.statistics[g] = {
-          block.statistics[g].x + drift, rsqrtf((variance < 0 ? 0 : variance) + s.epsilon)};
-      if (block.place != 0) return;
-      s.mean.set(block.sample, block.first_group + g, found.x);
-      s.inverse_deviation.set(block.sample, block.first_group + g, found.y);
-    });
-    __syncthreads();
-
-    float slopes[8], levels[8];
-    block.for_each_place([&](int i, int c, int g) {
-      centres[i] = block.statistics[g].x;
-      slopes[i] = block.statistics[g].y * s.scale.value_or(block.first_channel + c, 1);
-      levels[i] = s.shift.value_or(block.first_channel + c, 0);
-    });
-    block.for_each_row({x}, [&](int64_t offset, float(&values)[1][8]) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        values[0][i] = (values[0][i] - centres[i]) * slopes[i] + levels[i];
-      Octet<T>::pack(values[0]).store(y + offset);
-    });
-    __syncthreads();  // the tiles and statistics are free for the next slab
+  // Sums are taken about the mean of the slab's first rows, on which the whole crew agrees.
+  float centres[8] = {};
+  if (s.centred && block.active && block.lane < l.rows) {
+    Octet<T>::load(x + block.start + block.lane * l.row_step).unpack(centres);
   }
+  float2 sums[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sums[i] = {centres[i], 0};
+  block.sum_block(sums, {});
+  const float sampled = min(l.lanes, l.rows) * s.shape.group_channels * (l.packed ? 8 : 1);
+  block.for_each_group([&](int g) { block.statistics[g].x = block.by_group[g].x / sampled; });
+  __syncthreads();
+  block.for_each_place([&](int i, int /*channel*/, int g) {
+    centres[i] = block.statistics[g].x;
+    sums[i] = {};
+  });
+
+  block.for_each_row({x}, [&](int64_t /*offset*/, const float(&values)[1][8]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float distance = values[0][i] - centres[i];
+      sums[i] = sums[i] + float2{distance, distance * distance};
+    }
+  });
+  block.sum_block(sums, {});
+  block.sum_crew();
+  block.for_each_group([&](int g) {
+    const float share = 1.0F / s.shape.group_size();
+    const float drift = s.centred ? block.by_group[g].x * share : 0;
+    const float variance = block.by_group[g].y * share - drift * drift;
+    const float2 found = block.statistics[g] = {block.statistics[g].x + drift,
+                                                rsqrtf((variance < 0 ? 0 : variance) + s.epsilon)};
+    if (block.place != 0) return;
+    s.mean.set(block.sample, block.first_group + g, found.x);
+    s.inverse_deviation.set(block.sample, block.first_group + g, found.y);
+  });
+  __syncthreads();
+
+  float slopes[8], levels[8];
+  block.for_each_place([&](int i, int c, int g) {
+    centres[i] = block.statistics[g].x;
+    slopes[i] = block.statistics[g].y * s.scale.value_or(block.first_channel + c, 1);
+    levels[i] = s.shift.value_or(block.first_channel + c, 0);
+  });
+  block.for_each_row({x}, [&](int64_t offset, float(&values)[1][8]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[0][i] = (values[0][i] - centres[i]) * slopes[i] + levels[i];
+    Octet<T>::pack(values[0]).store(y + offset);
+  });
 }
 
 template <class T>
@@ -238,65 +251,60 @@ __global__ void __launch_bounds__(kBlockThreads, kMostBlocksPerProcessor - 1)
                         const __grid_constant__ Workspace workspace, const T* x, const T* dy,
                         T* dx) {
   Block<T, 2> block{l, s.shape, workspace};
-  for (int64_t slab = block.crew; slab < l.slabs; slab += l.crews) {
-    block.open(slab, {x, dy});
-    block.for_each_group([&](int g) {
-      block.statistics[g] = {s.mean.get(block.sample, block.first_group + g),
-                             s.inverse_deviation.get(block.sample, block.first_group + g)};
-    });
-    __syncthreads();
-    float centres[8];
-    block.for_each_place(
-        [&](int i, int /*channel*/, int g) { centres[i] = block.statistics[g].x; });
+  block.open({x, dy});
+  block.for_each_group([&](int g) {
+    block.statistics[g] = {s.mean.get(block.sample, block.first_group + g),
+                           s.inverse_deviation.get(block.sample, block.first_group + g)};
+  });
+  __syncthreads();
+  float centres[8];
+  block.for_each_place([&](int i, int /*channel*/, int g) { centres[i] = block.statistics[g].x; });
 
-    float2 sums[8] = {};
-    block.for_each_row({x, dy}, [&](int64_t /*offset*/, const float(&values)[2][8]) {
+  float2 sums[8] = {};
+  block.for_each_row({x, dy}, [&](int64_t /*offset*/, const float(&values)[2][8]) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        sums[i] = sums[i] + float2{values[1][i], values[1][i] * (values[0][i] - centres[i])};
-      }
-    });
-    block.for_each_place(
-        [&](int i, int /*channel*/, int g) { sums[i].y *= block.statistics[g].y; });
-    block.sum_block(sums, s.scale);
-    block.sum_crew();
-    if (s.wants_channel_sums()) {
-      float2* to = workspace.channel_parts + block.first_channel +
-                   (block.sample * l.crew_size + block.place) * s.shape.channels;
-      for (int c = threadIdx.x; c < l.channels; c += kBlockThreads) to[c] = block.by_channel[c];
+    for (int i = 0; i < 8; ++i) {
+      sums[i] = sums[i] + float2{values[1][i], values[1][i] * (values[0][i] - centres[i])};
     }
-
-    float gains[8], slopes[8], levels[8];
-    const float share = 1.0F / s.shape.group_size();
-    block.for_each_place([&](int i, int c, int g) {
-      const float inverse = block.statistics[g].y;
-      gains[i] = inverse * s.scale.value_or(block.first_channel + c, 1);
-      slopes[i] = block.by_group[g].y * share * inverse * inverse;
-      levels[i] = s.centred ? block.by_group[g].x * share * inverse : 0;
-    });
-    block.for_each_row({x, dy}, [&](int64_t offset, float(&values)[2][8]) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        values[1][i] =
-            values[1][i] * gains[i] - levels[i] - (values[0][i] - centres[i]) * slopes[i];
-      }
-      Octet<T>::pack(values[1]).store(dx + offset);
-    });
-    __syncthreads();  // the tiles and statistics are free for the next slab
+  });
+  block.for_each_place([&](int i, int /*channel*/, int g) { sums[i].y *= block.statistics[g].y; });
+  block.sum_block(sums, s.scale);
+  block.sum_crew();
+  if (s.wants_channel_sums()) {
+    float2* to = workspace.channel_parts + block.first_channel +
+                 (block.sample * l.crew_size + block.place) * s.shape.channels;
+    for (int c = threadIdx.x; c < l.channels; c += kBlockThreads) to[c] = block.by_channel[c];
   }
+
+  float gains[8], slopes[8], levels[8];
+  const float share = 1.0F / s.shape.group_size();
+  block.for_each_place([&](int i, int c, int g) {
+    const float inverse = block.statistics[g].y;
+    gains[i] = inverse * s.scale.value_or(block.first_channel + c, 1);
+    slopes[i] = block.by_group[g].y * share * inverse * inverse;
+    levels[i] = s.centred ? block.by_group[g].x * share * inverse : 0;
+  });
+  block.for_each_row({x, dy}, [&](int64_t offset, float(&values)[2][8]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      values[1][i] = values[1][i] * gains[i] - levels[i] - (values[0][i] - centres[i]) * slopes[i];
+    }
+    Octet<T>::pack(values[1]).store(dx + offset);
+  });
 }
 
 // The columns of a strip, or 0 if a block is too narrow for one. It is the narrowest that reads
 // whole cache lines and fills at least half of a tile.
 int strip_columns(const Shape& s, bool packed, int64_t rows, int64_t octet_bytes,
-                  int64_t tile_octets) {
+                  int64_t tile_octets, int strip_bytes) {
   const int64_t all = packed ? s.channels : s.channels / 8;
   const int64_t unit = packed ? s.group_channels : std::lcm(s.group_channels, 8) / 8;
   int64_t chosen = 0;
   for (int64_t columns = unit; columns <= kBlockThreads / 2; columns += unit) {
     if (all % columns != 0) continue;
     chosen = columns;
-    if ((packed || columns * octet_bytes >= 128) && 2 * columns * rows >= tile_octets) break;
+    if ((packed || columns * octet_bytes >= strip_bytes) && 2 * columns * rows >= tile_octets)
+      break;
   }
   return static_cast<int>(chosen);
 }
@@ -304,77 +312,76 @@ int strip_columns(const Shape& s, bool packed, int64_t rows, int64_t octet_bytes
 // A layout, and what it takes to launch it.
 struct Tiling {
   Layout l{};
-  size_t shared_bytes = 0;
-  size_t meeting_bytes = 0, group_bytes = 0, channel_bytes = 0;
+  int64_t slabs = 0;
+  size_t shared_bytes = 0;  // 0 if there is no such layout
+  size_t group_bytes = 0, channel_bytes = 0;
 
   Tiling(const Shape& s, const Tensor& x, bool packed, int inputs, int blocks_per_processor,
-         const Device& device) {
-    // Each block costs a multiprocessor 1 KiB more than it asks for.
+         int strip_bytes, const Device& device) {
+    // A block costs a multiprocessor 1 KiB more than it asks for, and the ticket takes some too.
     const auto room =
-        static_cast<int64_t>(device.shared_bytes + 1024) / blocks_per_processor / 128 * 128 - 1024;
+        static_cast<int64_t>(device.shared_bytes + 1024) / blocks_per_processor / 128 * 128 - 1152;
     const auto octet_bytes = static_cast<int64_t>(8 * size_of(x.type));
     l.packed = packed;
     l.rows = static_cast<int>(packed ? s.pixels / 8 : s.pixels);
-    l.columns = strip_columns(s, packed, l.rows, octet_bytes, room / (inputs * octet_bytes));
+    l.columns =
+        strip_columns(s, packed, l.rows, octet_bytes, room / (inputs * octet_bytes), strip_bytes);
     if (l.columns == 0) return;
     l.lanes = kBlockThreads / l.columns;
     if (packed) l.lanes -= l.lanes % 2;  // whole 32-byte sectors
     l.channels = packed ? l.columns : l.columns * 8;
     l.groups = static_cast<int>(l.channels / s.group_channels);
     l.strips = static_cast<int>(s.channels / l.channels);
-    l.slabs = s.samples * l.strips;
     l.row_step = packed ? 8 : s.channels;
     l.column_step = packed ? s.pixels : 8;
+    slabs = s.samples * l.strips;
 
     const int64_t row_bytes = inputs * octet_bytes * kBlockThreads;
     const auto pair_bytes = static_cast<int64_t>(l.pairs() * sizeof(float2));
     const int64_t most_kept = (room - pair_bytes) / row_bytes;
     if (most_kept < 1) return;
     // Crews grow beyond what the slab needs if that puts idle multiprocessors to work.
-    const int64_t blocks = int64_t{device.processors} * blocks_per_processor;
+    const int64_t largest_crew = ceil_div(device.processors * blocks_per_processor, 2);
     const int64_t rounds = ceil_div(l.rows, l.lanes);
-    const int64_t wanted = std::max(ceil_div(rounds, most_kept), device.processors / l.slabs);
-    const int64_t thread_rows = ceil_div(rounds, std::min(wanted, blocks));
+    const int64_t wanted = std::max(ceil_div(rounds, most_kept), device.processors / slabs);
+    const int64_t thread_rows = ceil_div(rounds, std::min(wanted, largest_crew));
     l.rows_per_block = static_cast<int>(thread_rows * l.lanes);
     l.crew_size = static_cast<int>(ceil_div(rounds, thread_rows));
-    l.crews = static_cast<int>(std::min(l.slabs, blocks / l.crew_size));
     l.kept = static_cast<int>(std::min(thread_rows, most_kept));
     shared_bytes = l.kept * row_bytes + pair_bytes;
-    if (l.crew_size == 1) return;
-    meeting_bytes = size_t{1} * l.crews * Meeting::kBytes;
-    group_bytes = l.slabs * l.crew_size * l.groups * sizeof(float2);
+    if (l.crew_size > 1) group_bytes = slabs * l.crew_size * l.groups * sizeof(float2);
   }
 
-  Launch launch() const {
-    return {static_cast<unsigned>(l.crews * l.crew_size), kBlockThreads, shared_bytes};
+  float2* channel_parts(const Arguments& args) const {
+    return static_cast<float2*>(args.workspace) + group_bytes / sizeof(float2);
   }
-  Workspace prepare(const Arguments& args) const {
-    auto* start = static_cast<std::byte*>(args.workspace);
-    if (meeting_bytes > 0) args.stream.fill(start, 0, meeting_bytes);
-    return {start, reinterpret_cast<float2*>(start + meeting_bytes),
-            reinterpret_cast<float2*>(start + meeting_bytes + group_bytes)};
+
+  // A launch has as many crews as the stream has counters for.
+  template <class Function, class... Pointers>
+  void run(Function kernel, const Settings& s, const Arguments& args, Pointers... pointers) const {
+    const int64_t most = l.crew_size > 1 ? kStreamCounters - 1 : INT32_MAX;
+    for (int64_t first = 0; first < slabs; first += most) {
+      const auto blocks = static_cast<unsigned>(std::min(most, slabs - first) * l.crew_size);
+      const Workspace workspace{first, stream_counters(args.stream),
+                                static_cast<float2*>(args.workspace), channel_parts(args)};
+      launch(kernel, {blocks, kBlockThreads, shared_bytes, true}, args.stream, l, s, workspace,
+             pointers...);
+    }
   }
 };
 
 template <class T>
-Kernel build(const GroupNormForward& p, const Tiling& tiling, const Device& device) {
-  allow_all_shared_memory(tiles_norm_forward<T>, device);
-  return [=](const Arguments& args) {
-    launch_together(tiles_norm_forward<T>, tiling.launch(), args.stream, tiling.l, {p, args},
-                    tiling.prepare(args), args.data<T>(p.x), args.data<T>(p.y));
-  };
+void run(const GroupNormForward& p, const Tiling& tiling, const Arguments& args) {
+  tiling.run(tiles_norm_forward<T>, {p, args}, args, args.data<T>(p.x), args.data<T>(p.y));
 }
 
 template <class T>
-Kernel build(const GroupNormBackward& p, const Tiling& tiling, const Device& device) {
-  allow_all_shared_memory(tiles_norm_backward<T>, device);
-  return [=](const Arguments& args) {
-    const Workspace workspace = tiling.prepare(args);
-    launch_together(tiles_norm_backward<T>, tiling.launch(), args.stream, tiling.l, {p, args},
-                    workspace, args.data<T>(p.x), args.data<T>(p.dy), args.data<T>(p.dx));
-    merge_channel_sums({p, args}, workspace.channel_parts, p.x.sizes[0] * tiling.l.crew_size,
-                       args.stream);
-  };
+void run(const GroupNormBackward& p, const Tiling& tiling, const Arguments& args) {
+  const Settings s(p, args);
+  tiling.run(tiles_norm_backward<T>, s, args, args.data<T>(p.x), args.data<T>(p.dy),
+             args.data<T>(p.dx));
+  merge_channel_sums(s, tiling.channel_parts(args), s.shape.samples * tiling.l.crew_size,
+                     args.stream);
 }
 
 template <class P>
@@ -396,22 +403,28 @@ Offer offer_tiles(const P& p, const Device& device, std::initializer_list<Tensor
   }
   Offer offered{.declined = "a group has too many channels"};
   for (int blocks = 1; blocks <= kMostBlocksPerProcessor + 1 - inputs; ++blocks) {
-    Tiling tiling(s, p.x, packed, inputs, blocks, device);
-    if (tiling.shared_bytes == 0) continue;
-    const Layout& l = tiling.l;
-    if (sums_channels) tiling.channel_bytes = s.samples * l.crew_size * s.channels * sizeof(float2);
-    // A slab takes a crew at least this long, however little it holds.
-    constexpr double kSlabSeconds = 4e-6;
-    const double seconds = std::max(streaming_seconds(p, device, blocks == 3 ? 0.8 : 0.7),
-                                    kSlabSeconds * ceil_div(l.slabs, l.crews));
-    offered.candidates.push_back(
-        {.config = std::to_string(blocks),
-         .seconds = seconds + (sums_channels ? kLaunchSeconds : 0),
-         .workspace_bytes = tiling.meeting_bytes + tiling.group_bytes + tiling.channel_bytes,
-         .build = [=] {
-           return dispatch_floating(p.x.type,
-                                    [&]<class T>(T) { return build<T>(p, tiling, device); });
-         }});
+    int last_columns = 0;
+    for (const int strip_bytes : {32, 64, 128, 256}) {
+      Tiling tiling(s, p.x, packed, inputs, blocks, strip_bytes, device);
+      const Layout& l = tiling.l;
+      if (tiling.shared_bytes == 0 || std::exchange(last_columns, l.columns) == l.columns) continue;
+      if (sums_channels)
+        tiling.channel_bytes = s.samples * l.crew_size * s.channels * sizeof(float2);
+      // A block takes at least this long, however little it holds.
+      constexpr double kBlockSeconds = 4e-6;
+      const int64_t waves = ceil_div(tiling.slabs * l.crew_size, device.processors * blocks);
+      const double seconds =
+          std::max(streaming_seconds(p, device,
+                                     (blocks == 2 ? 0.85 : 0.8) + (strip_bytes == 128 ? 0.01 : 0)),
+                   kBlockSeconds * waves);
+      offered.candidates.push_back(
+          {.config = std::to_string(blocks) + "x" + std::to_string(l.channels),
+           .seconds = seconds + (sums_channels ? kLaunchSeconds : 0),
+           .workspace_bytes = tiling.group_bytes + tiling.channel_bytes,
+           .build = ready([=](const Arguments& args) {
+             dispatch_floating(p.x.type, [&]<class T>(T) { run<T>(p, tiling, args); });
+           })});
+    }
   }
   return offered;
 }

@@ -10,9 +10,11 @@
 #include <mutex>
 #include <optional>
 
+#include "core/choice.hpp"
 #include "core/cuda.hpp"
 #include "core/operation.hpp"
 #include "core/require.hpp"
+#include "cortado/pointwise.hpp"
 #include "matmul/engines.hpp"
 
 namespace cortado::matmul {
@@ -154,6 +156,30 @@ bool has_epilogue(const Matmul& p) {
          (p.beta != 0 && p.c.type != DataType::f32);
 }
 
+// A formula is compiled when its plan is made, which pays only for a c of this many elements.
+constexpr int64_t kWorthCompiling = 1 << 21;
+
+// Makes c from the sums at the start of the workspace, or if they are not staged, from itself.
+Kernel build_epilogue(Matmul p, const Device& device, bool staged) {
+  if (!staged) p.alpha = p.beta = 1;
+  if (p.c.count() < kWorthCompiling) {
+    return [=](const Arguments& args) {
+      finish_products(p, staged ? static_cast<float*>(args.workspace) : nullptr, args);
+    };
+  }
+  const Tensor sums = staged ? Tensor::packed(DataType::f32, p.c.sizes) : Tensor{};
+  Expression total = staged ? p.alpha * sums : Expression(0);
+  if (p.beta != 0) total = total + p.beta * p.c;
+  if (p.bias) total = total + p.bias.along(p.c.rank() - 1, p.c.rank());
+  if (p.addend) total = total + p.addend;
+  const Problem finish = assign(p.c, formula::activate(p.activation, total));
+  return [sums, kernel = choose(finish, device, {}).build()](const Arguments& args) {
+    Bindings bindings = args.bindings;
+    bindings.bind(sums, args.workspace);
+    kernel({bindings, nullptr, args.stream});
+  };
+}
+
 // The workspace holds `sums_bytes` of f32 sums, if c cannot hold them, and then cuBLASLt's own.
 Kernel build(const Matmul& p, const Device& device, const Call& call, size_t sums_bytes,
              size_t library_bytes) {
@@ -163,8 +189,7 @@ Kernel build(const Matmul& p, const Device& device, const Call& call, size_t sum
     const Offer general = general_matmul(p, device);
     return std::ranges::min_element(general.candidates, {}, &Candidate::seconds)->build();
   }
-  Matmul rest = p;  // what is left to do once cuBLASLt has run
-  if (sums_bytes == 0) rest.alpha = rest.beta = 1;
+  const Kernel epilogue = has_epilogue(p) ? build_epilogue(p, device, sums_bytes > 0) : nullptr;
   const float alpha = sums_bytes == 0 ? p.alpha : 1;
   const float beta = sums_bytes == 0 ? p.beta : 0;
   return [=](const Arguments& args) {
@@ -177,7 +202,7 @@ Kernel build(const Matmul& p, const Device& device, const Call& call, size_t sum
                          &d->result, result, &d->result, &d->choice.algo, scratch, library_bytes,
                          cuda_stream(args.stream)),
           "cublasLtMatmul");
-    if (has_epilogue(p)) finish_products(rest, sums, args);
+    if (epilogue) epilogue(args);
   };
 }
 

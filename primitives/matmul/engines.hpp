@@ -8,6 +8,7 @@ namespace cortado::matmul {
 
 Offer cpu_matmul(const Matmul& p, const Device& device);
 Offer cublas_matmul(const Matmul& p, const Device& device);
+Offer convolution_matmul(const Matmul& p, const Device& device);
 Offer general_matmul(const Matmul& p, const Device& device);
 
 // Makes c on the GPU from `products`, which is a b as packed f32; null stands for zeros.

@@ -118,6 +118,7 @@ const Operation& Matmul::operation() {
                           {"cpu", DeviceKind::cpu, matmul::cpu_matmul},
 #if CORTADO_WITH_CUDA
                           {"cublas", DeviceKind::cuda, matmul::cublas_matmul},
+                          {"convolution", DeviceKind::cuda, matmul::convolution_matmul},
                           {"general", DeviceKind::cuda, matmul::general_matmul},
 #endif
                       }});

@@ -13,11 +13,8 @@ CORTADO_DEVICE void step_forward(const Sweep& s, int step, Unit<T>& unit) {
   if (step >= 0) {
     const Slots layout(s.cell);
     unit.load_slots(s, s.time(step), layout.sums());
-#pragma unroll
-    for (int i = 0; i < kMaxSlots; ++i) {
-      if (i < layout.sums()) unit.slots[i] += s.offset(layout, i, unit.n, unit.unit);
-    }
-    unit.step_forward(s, s.time(step));
+    unit.step_forward(s, s.time(step),
+                      [&](int i) { return s.offset(layout, i, unit.n, unit.unit); });
     unit.store_step(s, s.time(step));
   }
   unit.scale(s.link(step + 1, unit.n, unit.length));

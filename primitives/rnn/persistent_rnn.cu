@@ -26,6 +26,7 @@ constexpr int kSide = 16;
 constexpr int kTile = kSide * kSide;  // elements, and also the threads of a block
 constexpr int kWarps = kTile / kWarpSize;
 constexpr int kLoadsInFlight = 16;  // of 16 bytes, a thread
+constexpr int kMeetingWords = 32;   // a cache line each, so that teams do not slow each other
 
 // A fragment's rows g and g + 8 stand for rows 2 g and 2 g + 1 of the tile, so that the threads of
 // a warp, which hold two rows, write 64 consecutive bytes.
@@ -42,7 +43,7 @@ struct Parameters {
   Sweep sweeps[2];
   int first_team;  // of this launch; teams count through the batch, and then the directions
   int teams_per_sweep;
-  void* meetings;
+  unsigned* meetings;
   void* published;
 };
 
@@ -68,7 +69,7 @@ struct Block {
         depth_tiles(gridDim.x * (kForward ? 1 : gates)),
         column_tiles(kForward ? gates : 1),
         first_sequence(team % p.teams_per_sweep * kRowTiles * kSide),
-        meeting(p.meetings, team),
+        meeting{p.meetings + team * kMeetingWords},
         published(static_cast<T*>(p.published) + blockIdx.y * 2 * depth_tiles * kRowTiles * kTile),
         weights(reinterpret_cast<T*>(conv::warp::dynamic_shared_memory())),
         parts(reinterpret_cast<float*>(weights + gridDim.x * gates * kTile)) {
@@ -208,14 +209,9 @@ __global__ void __launch_bounds__(kTile, 1)
     });
     block.multiply(step);
     block.for_each_unit([&](Unit<T>& unit, int i) {
-#pragma unroll
-      for (int j = 0; j < kMaxSlots; ++j) {
-        unit.slots[j] += offsets[i][j];
-        if (j >= layout.recurrent && j < layout.sums()) {
-          unit.slots[j] += block.product(i, j - layout.recurrent);
-        }
-      }
-      unit.step_forward(s, t);
+      unit.step_forward(s, t, [&](int j) {
+        return offsets[i][j] + (j < layout.recurrent ? 0 : block.product(i, j - layout.recurrent));
+      });
       unit.scale(links[i]);
     });
   }
@@ -279,12 +275,15 @@ struct Layout {
     step_bytes = (forward ? team_blocks : tiles) * row_tiles * kTile * 2;
   }
 
-  size_t meeting_bytes() const { return size_t{1} * teams * Meeting::kBytes; }
+  size_t meeting_bytes() const { return sizeof(unsigned) * teams * kMeetingWords; }
   size_t workspace_bytes() const { return meeting_bytes() + 2 * step_bytes * teams_per_launch; }
 
   double seconds(int64_t steps) const {
-    constexpr double kStartSeconds = 15e-6, kMeetingSeconds = 2e-6, kBlockBytesPerSecond = 45e9;
-    const double step = kMeetingSeconds + step_bytes / kBlockBytesPerSecond;
+    // Fitted on an H100 to LSTMs of 256 to 1024 units.
+    constexpr double kStartSeconds = 15e-6, kMeetingSeconds = 1.4e-6, kRowTileSeconds = 1e-6;
+    constexpr double kBlockBytesPerSecond = 100e9;
+    const double step =
+        kMeetingSeconds + row_tiles * kRowTileSeconds + step_bytes / kBlockBytesPerSecond;
     return ceil_div(teams, teams_per_launch) * (kStartSeconds + steps * step);
   }
 };
@@ -308,7 +307,7 @@ void run(const P& p, int layer, const Layout& layout, KernelFunction kernel,
          const Arguments& args) {
   Parameters parameters{
       .teams_per_sweep = layout.teams_per_sweep,
-      .meetings = args.workspace,
+      .meetings = static_cast<unsigned*>(args.workspace),
       .published = static_cast<std::byte*>(args.workspace) + layout.meeting_bytes()};
   for (int direction = 0; direction < Shape(p.rnn).directions; ++direction) {
     parameters.sweeps[direction] = Sweep(p, args, layer, direction);

@@ -13,8 +13,10 @@ struct Unit {
   int length;
   State state;             // backward: its gradient
   float slots[kMaxSlots];  // of the current step
-  float output;            // y, or dy
-  State entered;           // backward: the state that entered the step
+  float y;
+  // Loaded values stay in their own type until they are used. Converting them at once would make
+  // the thread wait for each load.
+  T loaded[kMaxSlots], dy, entered;
 
   // The states come from h_from and c_from if the pass starts here, else from h_to and c_to.
   CORTADO_DEVICE void open(const Sweep& s, int sequence, int column, bool starts) {
@@ -34,7 +36,7 @@ struct Unit {
   CORTADO_DEVICE void load_slots(const Sweep& s, int t, int count) {
     const T* saved = row_of(s.saved, t);
 #pragma unroll
-    for (int i = 0; i < kMaxSlots; ++i) slots[i] = i < count ? saved[i * s.units] : T{};
+    for (int i = 0; i < kMaxSlots; ++i) loaded[i] = i < count ? saved[i * s.units] : T{};
   }
   CORTADO_DEVICE void store_slots(const Sweep& s, const View& to, int t) const {
     T* row = row_of(to, t);
@@ -44,15 +46,21 @@ struct Unit {
     }
   }
 
-  CORTADO_DEVICE void step_forward(const Sweep& s, int t) {
+  // `rest(i)` is what slot i lacks of its sum.
+  template <class F>
+  CORTADO_DEVICE void step_forward(const Sweep& s, int t, const F& rest) {
+#pragma unroll
+    for (int i = 0; i < kMaxSlots; ++i) {
+      slots[i] = i < Slots(s.cell).sums() ? static_cast<float>(loaded[i]) + rest(i) : 0;
+    }
     const State next = advance(s.cell, slots, state);
-    output = t < length ? next.h : 0;
+    y = t < length ? next.h : 0;
     accept(t, next);
   }
   // Stores what step_forward() made.
   CORTADO_DEVICE void store_step(const Sweep& s, int t) const {
     store_slots(s, s.saved, t);
-    s.y.at<T>(t, n, unit) = output;
+    s.y.at<T>(t, n, unit) = y;
   }
   // Stores the state as the one that enters time t.
   CORTADO_DEVICE void store_entering(const Sweep& s, int t) const {
@@ -67,11 +75,14 @@ struct Unit {
     const Slots layout(s.cell);
     load_slots(s, t, layout.sums());
     // No cell needs both states, and the one it needs is last.
-    entered.h = entered.c = row_of(s.saved, t)[(layout.saved() - 1) * s.units];
-    output = s.y.at<T>(t, n, unit);
+    entered = row_of(s.saved, t)[(layout.saved() - 1) * s.units];
+    dy = s.y.at<T>(t, n, unit);
   }
   CORTADO_DEVICE void step_backward(const Sweep& s, int t) {
-    accept(t, retreat(s.cell, slots, entered, {state.h + output, state.c}));
+#pragma unroll
+    for (int i = 0; i < kMaxSlots; ++i) slots[i] = loaded[i];
+    accept(t,
+           retreat(s.cell, slots, {entered, entered}, {state.h + static_cast<float>(dy), state.c}));
   }
 
  private:

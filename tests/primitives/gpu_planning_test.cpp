@@ -39,16 +39,17 @@ TEST(GpuPlanning, ChannelsLastTakesTheFastEngines) {
   }
 }
 
-TEST(GpuPlanning, OnlyTinyProductsAvoidCublas) {
-  const auto engine = [](int64_t m, int64_t n, int64_t k) {
+TEST(GpuPlanning, ProductsTakeCublasUnlessTinyOrFusible) {
+  const auto engine = [](int64_t m, int64_t n, int64_t k, bool biased) {
     return choice_on_h100(Matmul{.a = Tensor::packed(bf16, {m, k}),
                                  .b = Tensor::packed(bf16, {n, k}).transpose(0, 1),
                                  .c = Tensor::packed(bf16, {m, n}),
-                                 .bias = Tensor::packed(f32, {n})})
+                                 .bias = biased ? Tensor::packed(f32, {n}) : Tensor{}})
         .engine;
   };
-  EXPECT_EQ(engine(256, 1000, 2048), "cublas");
-  EXPECT_EQ(engine(128, 10, 64), "general");
+  EXPECT_EQ(engine(256, 1000, 2048, false), "cublas");
+  EXPECT_EQ(engine(16384, 3072, 768, true), "convolution");
+  EXPECT_EQ(engine(128, 10, 64, true), "general");
 }
 
 TEST(GeneratedKernels, ServeEverySizeOfOneFormula) {

@@ -106,7 +106,8 @@ TEST_P(GroupNorm, KeepsNaNInItsGroup) {
 using LargeGroupNorm = GroupNorm;
 CORTADO_ON_GPU(LargeGroupNorm);
 
-// The first has more slabs than crews, and the second a slab that overflows all shared memory.
+// The first has more blocks than fit at once, and the second a slab that overflows all shared
+// memory.
 TEST_P(LargeGroupNorm, MatchesReference) {
   Sampler s(4);
   expect_both_passes_match(s, Tensor::channels_last(f32, {40, 64, 56, 56}), 32);

@@ -77,6 +77,22 @@ TEST_P(LargeProduct, MatchesReference) {
   }
 }
 
+// Large enough for a generated epilogue, and the 16-bit ones for the convolution engines.
+TEST_P(LargeProduct, FinishesLargeResults) {
+  for (const DataType type : {f32, bf16, f16}) {
+    const Tensor c = Tensor::packed(type, {2, 1030, 1024});
+    const Matmul p{.a = Tensor::packed(type, {2, 1030, 24}),
+                   .b = Tensor::packed(type, {1, 1024, 24}).transpose(1, 2),
+                   .c = c,
+                   .alpha = type == f16 ? 1.0F : -0.5F,
+                   .beta = type == f16 ? 0.0F : 2.0F,
+                   .bias = Tensor::packed(f32, {1024}),
+                   .addend = type == f16 ? c : Tensor::like(c),
+                   .activation = Activation::relu};
+    expect_matches_reference({p, {{"*", integers(-4, 4)}}, 0});
+  }
+}
+
 TEST(ProductChecks, NameTheFault) {
   const Tensor a = Tensor::packed(f32, {2, 3}), c = Tensor::packed(f32, {2, 2});
   expect_invalid(Matmul{a, a, c}, "as many columns as b has rows");

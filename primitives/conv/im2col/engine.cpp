@@ -159,8 +159,13 @@ Offer im2col_engine(const ConvTask& task, const Device& device) {
     method.bias = Window(task.bias, {shape.group_k()}, task.bias.strides, 0,
                          shape.groups > 1 ? shape.group_k() * task.bias.strides[0] : 0);
   }
-  const Option first = choose(method.product(true), device, {.deterministic = true});
-  const Option later = choose(method.product(false), device, {.deterministic = true});
+  // A baseline must not borrow the engines that it is compared with.
+  const auto plain = [&](const Problem& product) {
+    const std::vector<Option> all = list_options(product, device, {.deterministic = true});
+    return *std::ranges::find_if(all,
+                                 [](const Option& o) { return o.choice.engine != "convolution"; });
+  };
+  const Option first = plain(method.product(true)), later = plain(method.product(false));
   const double lowering_seconds =
       kLaunchSeconds + 2.0 * method.column_bytes() / device.bytes_per_second;
   return {.candidates = {
