@@ -10,11 +10,35 @@
 namespace cortado {
 namespace {
 
-template <class Conv>
-void conv_fields(Conv& conv, Fields& fields) {
-  Problem problem = conv;
-  Conv::operation().fields(problem, fields);
-  conv = *problem.as<Conv>();
+template <class P>
+void conv_fields(P& p, Fields& fields) {
+  Problem problem = p.conv;
+  problem.operation().fields(problem, fields);
+  p.conv = *problem.as<decltype(p.conv)>();
+  fields.input("source2", p.second.source);
+  fields.input("w2", p.second.w);
+}
+
+// The convolutions that the problem stands for, in order. A second product is the other's addend.
+template <class P>
+std::vector<Problem> convolutions(const P& p) {
+  if (!p.second.source && !p.second.w) return {p.conv};
+  auto last = p.conv;
+  last.addend = Tensor::like(ConvTask(p.conv).result());
+  decltype(last) first{p.second.source, p.second.w, last.addend};
+  first.addend = p.conv.addend;
+  return {first, last};
+}
+
+template <class P>
+void validate_convolutions(const P& p) {
+  Problem(p.conv).validate();
+  if (!p.second.source && !p.second.w) return;
+  for (const Problem& conv : convolutions(p)) {
+    conv.validate();
+    require(is_matrix_product(*ConvTask::of(conv)),
+            "with a second source, both convolutions must be plain 1x1");
+  }
 }
 
 // Calls f(element, the byte of the mask that holds its bit, the bit).
@@ -38,21 +62,21 @@ void with_rounded(const Tensor& result, Values& values, F f) {
 }
 
 void forward_fields(FusedConvForward& p, Fields& fields) {
-  conv_fields(p.conv, fields);
+  conv_fields(p, fields);
   fields.output("mean", p.mean);
   fields.output("variance", p.variance);
   fields.output("mask", p.mask);
 }
 
 void validate_forward(const FusedConvForward& p) {
-  Problem(p.conv).validate();
+  validate_convolutions(p);
   if (p.mean || p.variance) Problem(Moments{p.conv.y, p.mean, p.variance}).validate();
   require_mask(p.mask, "y", p.conv.y);
 }
 
 void forward_reference(const FusedConvForward& p, Values& values) {
   const Tensor& y = p.conv.y;
-  run_reference(p.conv, values);
+  for (const Problem& conv : convolutions(p)) run_reference(conv, values);
   with_rounded(y, values, [&] {
     if (p.mean) run_reference(Moments{y, p.mean, p.variance}, values);
     if (!p.mask) return;
@@ -70,7 +94,7 @@ BatchNormSums norm_sums(const FusedConvBackwardData& p) {
 }
 
 void backward_fields(FusedConvBackwardData& p, Fields& fields) {
-  conv_fields(p.conv, fields);
+  conv_fields(p, fields);
   fields.input("mask", p.mask);
   fields.input("x", p.x);
   fields.input("mean", p.mean);
@@ -81,7 +105,7 @@ void backward_fields(FusedConvBackwardData& p, Fields& fields) {
 }
 
 void validate_backward(const FusedConvBackwardData& p) {
-  Problem(p.conv).validate();
+  validate_convolutions(p);
   require_mask(p.mask, "dx", p.conv.dx);
   require_optional("dshift", p.dshift, DataType::f32, {p.conv.dx.sizes[1]});
   if (p.x || p.mean || p.variance || p.dscale) Problem(norm_sums(p)).validate();
@@ -89,7 +113,7 @@ void validate_backward(const FusedConvBackwardData& p) {
 
 void backward_reference(const FusedConvBackwardData& p, Values& values) {
   const Tensor& dx = p.conv.dx;
-  run_reference(p.conv, values);
+  for (const Problem& conv : convolutions(p)) run_reference(conv, values);
   std::vector<double>& g = values[dx];
   if (p.mask) {
     const std::vector<double>& mask = values[p.mask];
@@ -114,7 +138,12 @@ Operation define_fused(const char* name, void (*fields)(P&, Fields&), void (*val
       .name = name,
       .fields = fields,
       .validate = validate,
-      .flops = [](const P& p) { return Problem(p.conv).flops(); },
+      .flops =
+          [](const P& p) {
+            double flops = 0;
+            for (const Problem& conv : convolutions(p)) flops += conv.flops();
+            return flops;
+          },
       .bytes = [](const P& p) { return sm90::Task(p).bytes(); },
       .flop_rate = [](const P& /*p*/, const Device& device) { return device.tensor_flops; },
       .reference = reference,
@@ -123,6 +152,14 @@ Operation define_fused(const char* name, void (*fields)(P&, Fields&), void (*val
 }
 
 }  // namespace
+
+bool is_matrix_product(const ConvTask& task) {
+  const ConvShape& shape = task.shape;
+  for (int axis = 0; axis < kConvAxes; ++axis) {
+    if (shape.stride[axis] != 1 || shape.pad[axis] != 0 || shape.pad_after[axis] != 0) return false;
+  }
+  return shape.taps() == 1 && shape.groups == 1 && !shape.unshared && task.alpha == 1;
+}
 
 const Operation& FusedConvForward::operation() {
   static const Operation op =

@@ -2,10 +2,21 @@
 // makes these, and only when an engine accepts them, so they need no general engine.
 #pragma once
 
+#include "conv/task.hpp"
 #include "cortado/conv.hpp"
 #include "cortado/norm.hpp"
 
 namespace cortado {
+
+// Where a convolution is a plain matrix product, the sums of another can be added to its own. Then
+// the other's result is never stored.
+struct SecondProduct {
+  Tensor source;  // its x, or its dy
+  Tensor w;
+};
+
+// 1x1 and unscaled, with no stride, padding or groups.
+bool is_matrix_product(const ConvTask& task);
 
 struct FusedConvForward {
   ConvForward conv;
@@ -14,6 +25,7 @@ struct FusedConvForward {
   Tensor variance;
   // Optional: where the activation passes a gradient, as BatchNormForward's mask.
   Tensor mask;
+  SecondProduct second;  // optional
 
   static const Operation& operation();
 };
@@ -28,6 +40,7 @@ struct FusedConvBackwardData {
   Tensor variance;
   Tensor dscale;
   float epsilon = 1e-5F;
+  SecondProduct second;  // optional
 
   static const Operation& operation();
 };

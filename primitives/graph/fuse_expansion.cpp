@@ -4,15 +4,16 @@
 // follows from the narrow input's mean u and covariance S. Below, r = 1 / sqrt(variance + epsilon),
 // s = scale * r, and per-channel factors multiply the rows of W.
 //
-//   forward   mean = W u       variance = rowsum(W * (W S))       y = conv(a, s W) + shift - (s W)
-//   u backward  P = g' a - dshift u'      dscale = r rowsum(W * P)      b = s r dscale
+//   forward   mean = W u       variance = rowsum(W * (W S))
+//             y = conv(a, s W) + shift - (s W) u
+//   backward  P = g' a - dshift u'      dscale = r rowsum(W * P)      b = s r dscale
 //             dW = s P - b (W S)        da = (g - dshift / m) (s W) - (a - u) (W' b W) / m
 //
 // That leaves a few passes over a, and some twenty launches on matrices of W's size.
 #include <algorithm>
 
+#include "conv/fused.hpp"
 #include "core/engine.hpp"
-#include "cortado/conv.hpp"
 #include "cortado/matmul.hpp"
 #include "cortado/norm.hpp"
 #include "cortado/pool.hpp"
@@ -48,13 +49,7 @@ bool take(Nodes& nodes, const P*& problem, Nodes& taken) {
 }
 
 bool is_plain_1x1(const ConvForward& conv) {
-  const auto all = [](const Dims& values, int64_t wanted) {
-    return std::ranges::count(values, wanted) == std::ssize(values);
-  };
-  const ConvGeometry& geometry = conv.geometry;
-  return conv.w.count() == conv.y.sizes[1] * conv.x.sizes[1] && geometry.groups == 1 &&
-         !geometry.unshared && all(geometry.stride, 1) && all(geometry.pad, 0) &&
-         all(geometry.pad_after, 0) && conv.alpha == 1 && !conv.bias && !conv.addend &&
+  return is_matrix_product(ConvTask(conv)) && !conv.bias && !conv.addend &&
          conv.activation == Activation::none;
 }
 
@@ -125,22 +120,25 @@ class Rewriter {
     const Tensor products = filter(DataType::f32, narrow_);
     const Tensor w_floats = floats({wide_, narrow_});
     const Tensor variance = floats({wide_});
-    const Tensor offset = floats({wide_});
     const Tensor bias = floats({wide_});
     const Tensor covariance = floats({narrow_, narrow_});
+    const Expression spread = formula::max(column(variance), 0);
+    // From the filter as it was rounded, so that y's mean is exactly the shift.
+    const Expression offsets = -(matrix(scaled_w_) * row(u_));
+    // What the convolution does not wait for comes early, so that it can run beside the rest.
     return {
+        assign(w_floats, w_),
         Reduce{u_.along(1, a_.rank()), a_, Reduction::sum, share_},
+        Reduce{column(e_.moments->mean), w_ * row(u_)},
         ConvBackwardFilter{.x = a_, .dy = a_, .dw = products, .alpha = share_},
         assign(covariance, matrix(products) - column(u_) * row(u_)),
-        assign(w_floats, w_),
         Matmul{w_floats, covariance, ws_},
-        Reduce{column(e_.moments->mean), w_ * row(u_)},
         Reduce{column(variance), w_ * ws_},
-        assign(e_.moments->variance, formula::max(variance, 0)),
-        assign(matrix(scaled_w_), w_ * s()),
-        // From the filter as it was rounded, so that y's mean is exactly the shift.
-        Reduce{column(offset), matrix(scaled_w_) * row(u_)},
-        assign(bias, e_.norm->shift ? e_.norm->shift - offset : -offset),
+        assign(column(e_.moments->variance), spread),
+        assign(matrix(scaled_w_), w_ * s(spread)),
+        Reduce{column(bias), e_.norm->shift
+                                 ? offsets + column(e_.norm->shift) / static_cast<float>(narrow_)
+                                 : offsets},
         ConvForward{.x = a_,
                     .w = scaled_w_,
                     .y = e_.norm->y,
@@ -160,8 +158,9 @@ class Rewriter {
     const Tensor offsets = floats({narrow_});
     const Tensor correction = Tensor::like(a_);
     const Expression p = matrix(products) - column(sum) * row(u_);
-    const Expression b = s() * r() * column(e_.sums->dscale);
-    const Expression dw = s() * p - b * ws_;
+    const Tensor variance = column(e_.moments->variance);
+    const Expression b = s(variance) * r(variance) * column(e_.sums->dscale);
+    const Expression dw = s(variance) * p - b * ws_;
     const Tensor old_dw = matrix(e_.wgrad->dw);
     ConvBackwardData dgrad = *e_.dgrad;
     dgrad.dy = g;
@@ -170,14 +169,14 @@ class Rewriter {
 
     std::vector<Problem> steps = {
         ConvBackwardFilter{.x = a_, .dy = g, .dw = products},
-        Reduce{column(e_.sums->dscale), r() * w_ * p},
+        Reduce{column(e_.sums->dscale), r(variance) * w_ * p},
         Pointwise{
             {{old_dw, e_.wgrad->beta == 0 ? dw : dw + e_.wgrad->beta * old_dw}, {bw, b * w_}}},
         Matmul{.a = w_.transpose(0, 1), .b = bw, .c = matrix(mixing), .alpha = -share_},
         Reduce{row(offsets), column(sum) * matrix(scaled_w_), Reduction::sum, -share_},
-        Reduce{column(offsets), matrix(mixing) * row(u_), Reduction::sum, -1, 1},
-        ConvForward{
-            .x = a_, .w = mixing, .y = correction, .bias = offsets, .addend = e_.dgrad->addend},
+        Reduce{row(offsets), matrix(mixing) * column(u_), Reduction::sum, -1, 1},
+        ConvBackwardData{
+            .dy = a_, .w = mixing, .dx = correction, .bias = offsets, .addend = e_.dgrad->addend},
         dgrad,
         assign(e_.sums->dshift, sum),
     };
@@ -191,8 +190,12 @@ class Rewriter {
     sizes[0] = filters;
     return Tensor::channels_last(type, sizes);
   }
-  Expression r() const { return formula::rsqrt(column(e_.moments->variance) + e_.norm->epsilon); }
-  Expression s() const { return e_.norm->scale ? r() * column(e_.norm->scale) : r(); }
+  Expression r(const Expression& variance) const {
+    return formula::rsqrt(variance + e_.norm->epsilon);
+  }
+  Expression s(const Expression& variance) const {
+    return e_.norm->scale ? r(variance) * column(e_.norm->scale) : r(variance);
+  }
 
   const Expansion& e_;
   const Tensor a_ = e_.conv->x;

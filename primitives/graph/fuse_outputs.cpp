@@ -1,7 +1,7 @@
 // Convolutions, matrix products and batch norm can scale, shift, add to and activate their result
 // before they store it. These rules move such work out of the Pointwise that follows them.
+#include "conv/fused.hpp"
 #include "core/overlap.hpp"
-#include "cortado/conv.hpp"
 #include "cortado/matmul.hpp"
 #include "cortado/norm.hpp"
 #include "graph/fusion.hpp"
@@ -69,6 +69,35 @@ struct Stages {
   Activation* activation = nullptr;
 };
 
+// Fused is FusedConvForward or FusedConvBackwardData.
+template <class Fused>
+bool absorb_second(Program& program, Node& node) {
+  using Conv = decltype(Fused::conv);
+  Fused fused = node.as<Fused>() != nullptr ? *node.as<Fused>() : Fused{};
+  if (node.as<Conv>() != nullptr) fused.conv = *node.as<Conv>();
+  const Tensor addend = fused.conv.addend;
+  if (!addend || fused.second.source || program.only_reader(addend) != &node) return false;
+  Node* producer = program.writer(addend);
+  if (producer->as<Conv>() == nullptr) return false;
+  const ConvTask first(*producer->as<Conv>());
+  const ConvTask last(fused.conv);
+  if (!is_matrix_product(first) || !is_matrix_product(last) || first.x.type == DataType::f32 ||
+      first.activation != Activation::none || may_overlap(first.source(), last.result())) {
+    return false;
+  }
+  fused.second = {first.source(), first.w};
+  fused.conv.addend = first.addend;
+  std::vector<Problem> problems;
+  if (first.bias && last.bias) {
+    fused.conv.bias = Tensor::like(last.bias);
+    problems.emplace_back(assign(fused.conv.bias, first.bias + last.bias));
+  } else if (first.bias) {
+    fused.conv.bias = first.bias;
+  }
+  problems.emplace_back(fused);
+  return program.replace({&node, producer}, problems, "the convolution that it adds");
+}
+
 }  // namespace
 
 bool absorb_scale(Program& program, Node& node) {
@@ -116,6 +145,12 @@ bool absorb_activation(Program& program, Node& node) {
     }
   }
   return false;
+}
+
+// The sum of two 1x1 convolutions is one longer product.
+bool absorb_second_product(Program& program, Node& node) {
+  return absorb_second<FusedConvForward>(program, node) ||
+         absorb_second<FusedConvBackwardData>(program, node);
 }
 
 }  // namespace cortado

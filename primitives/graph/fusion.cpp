@@ -31,6 +31,7 @@ void fuse(Program& program) {
   apply_until_stable(program, {fold_norm_into_filter, gate_before_pooling});
   apply_until_stable(program, {normalize_while_pooling, gate_by_mask});
   apply_until_stable(program, {take_moments_in_convolution, take_sums_in_data_gradient});
+  apply_until_stable(program, {absorb_second_product});
   // Last, because the rules above know only the formulas as they were recorded.
   apply_until_stable(program, {write_copy_in_place});
   apply_until_stable(program, {merge_formulas});

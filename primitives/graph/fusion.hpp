@@ -15,6 +15,7 @@ bool absorb_scale(Program& program, Node& node);
 bool absorb_bias(Program& program, Node& node);
 bool absorb_addend(Program& program, Node& node);
 bool absorb_activation(Program& program, Node& node);
+bool absorb_second_product(Program& program, Node& node);
 
 // fuse_norm.cpp: batch norm with its neighbours.
 bool absorb_scale_gradient(Program& program, Node& node);

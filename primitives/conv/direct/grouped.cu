@@ -403,9 +403,9 @@ Offer offer_grouped(const ConvTask& task, const Device& device) {
   }
   const auto kernel = select_kernel(task, span);
 
-  // Shared memory is the limit. It moves a pixel's 16-bit slab in a cycle.
+  // Shared memory is the limit. It moves a pixel's 16-bit slab in 1.6 cycles (H100, ResNeXt-50).
   const double taps = is_wgrad ? kMostTaps : 1.0 * gemm.shape.taps() / gemm.phase_count();
-  const double tile_seconds = (tiling->rows * (taps * span / 16 + 4) + 2 * tiling->slots) *
+  const double tile_seconds = 1.6 * (tiling->rows * (taps * span / 16 + 4) + 2 * tiling->slots) *
                               element_bytes / 2 * cycle_seconds(device);
   const double rounds = ceil_div(tiling->tiles, workers);
   const double seconds =

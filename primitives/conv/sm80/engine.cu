@@ -34,6 +34,7 @@ struct Tiling {
     for (int64_t phase = 0; phase < gemm.phase_count(); ++phase) {
       const int64_t steps = ceil_div(is_wgrad ? pixels : depth(phase), step);
       mean_steps += static_cast<double>(steps) / gemm.phase_count();
+      most_steps = std::max(most_steps, static_cast<double>(steps));
     }
   }
 
@@ -41,6 +42,7 @@ struct Tiling {
   int64_t column_tiles;
   int64_t phase_blocks;  // of one split
   double mean_steps = 0;
+  double most_steps = 0;
 };
 
 double estimate(const SplitTask& split, const Variant& variant, const Tiling& tiling,
@@ -61,11 +63,17 @@ double estimate(const SplitTask& split, const Variant& variant, const Tiling& ti
   const double steps = tiling.mean_steps / split.splits();
   const bool waits_for_loads = p.source_access == 2 || p.plain_access == 2;
   const double step_latency = waits_for_loads ? 1e-6 : 0.25e-6 + multiply * device.processors;
+  const double blocks = 1.0 * tiling.phase_blocks * split.gemm().phase_count() * split.splits();
+  const int resident = resident_blocks(device, variant.shared_bytes, variant.resident);
+  // In one wave, the phase with the most taps sets the pace; over many, the average does.
+  const double waves = std::ceil(blocks / (resident * device.processors));
   return launch_seconds(
-      {.blocks = 1.0 * tiling.phase_blocks * split.gemm().phase_count() * split.splits(),
-       .resident = resident_blocks(device, variant.shared_bytes, variant.resident),
+      {.blocks = blocks,
+       .resident = resident,
        .busy_seconds = steps * step + store,
-       .latency_seconds = 2e-6 + steps * step_latency + store,
+       .latency_seconds =
+           2e-6 + std::max(steps, tiling.most_steps / split.splits() / waves) * step_latency +
+           store,
        .bytes = split.bytes()},
       device);
 }

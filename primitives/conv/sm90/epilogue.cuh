@@ -292,21 +292,21 @@ class Epilogue {
   // The sums of g and g * x. Outside the result both are zero already.
   CORTADO_DEVICE void add_gradient_sums(const Octet<T> (&octets)[kPasses],
                                         const Spot (&spots)[kPasses], int across) {
-    float g[kPasses][8];
+    const auto add = [&](bool with_x) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      octets[pass].unpack(g[pass]);
+      for (int pass = 0; pass < kPasses; ++pass) {
+        float g[8];
+        octets[pass].unpack(g);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) first_[across][i] += g[pass][i];
-    }
-    if (!reads_x()) return;
+        for (int i = 0; i < 8; ++i) first_[across][i] += g[i];
+        if (!with_x) continue;
+        float x[8];
+        Octet<T>{{shared_at<uint4>(x_slab(slot_) + spots[pass].offset)}}.unpack(x);
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      float x[8];
-      Octet<T>{{shared_at<uint4>(x_slab(slot_) + spots[pass].offset)}}.unpack(x);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) second_[across][i] = fmaf(g[pass][i], x[i], second_[across][i]);
-    }
+        for (int i = 0; i < 8; ++i) second_[across][i] = fmaf(g[i], x[i], second_[across][i]);
+      }
+    };
+    reads_x() ? add(true) : add(false);
   }
 
   // The sums of y - shift and its square. The shift is the lane's first value, so a large mean

@@ -24,10 +24,16 @@ struct AxisTaps {
   Class of[kMaxClasses];
 };
 
-struct GemmParams {
+// An image, and the filter that it is multiplied by.
+struct GemmSource {
   CUtensorMap image;       // x or dy
   CUtensorMap filter;      // as (C / groups, taps, K / groups, groups)
-  CUtensorMap filter_end;  // in fprop, with a box that fits a ragged last tile
+  CUtensorMap filter_end;  // with a box that fits a ragged last tile, if the filter is K-major
+  int channels;            // of one group; 0 if there is no such source
+};
+
+struct GemmParams {
+  GemmSource sources[2];  // the second is SecondProduct's
   OutputParams output;
   Windows windows;
   AxisTaps axes[kConvAxes];
@@ -35,10 +41,9 @@ struct GemmParams {
   uint32_t tiles;
   Divisor column_tiles;  // over all groups
   Divisor column_tiles_in_group;
-  int source_channels;  // of one group, as is the next
-  int result_channels;
-  int chunks;       // of 128 bytes of source channels
-  int last_slices;  // of 32 bytes, in the last chunk
+  int result_channels;  // of one group
+  int chunks;           // of 128 bytes of channels, over both sources
+  int last_slices;      // of 32 bytes, in the last chunk
   uint32_t stages;
   unsigned* tile_counter;  // null for the fixed schedule
 };
@@ -49,9 +54,9 @@ struct GemmTile {
 
   constexpr int rows() const { return 64 * blocks; }
   constexpr int stage_bytes() const { return (rows() + columns) * kRowBytes; }
-  // 192 accumulators a thread leave no registers for extras.
-  constexpr bool takes(Extras extras) const {
-    return extras == Extras::none || blocks * columns <= 256;
+  // 192 accumulators a thread leave no registers for extras, or for the FP32 epilogue.
+  constexpr bool takes(Extras extras, size_t element_bytes) const {
+    return (extras == Extras::none && element_bytes == 2) || blocks * columns <= 256;
   }
 };
 

@@ -64,15 +64,16 @@ template <class T, bool kBackward>
 constexpr Major kFilterMajor = kBackward && sizeof(T) == 2 ? kMnMajor : kKMajor;
 
 template <class T, int kBlocks, int kColumns, bool kBackward>
-CORTADO_DEVICE void load_job(const GemmParams& p, GemmShared shared, const GemmJob& job,
-                             Ring& ring) {
+CORTADO_DEVICE void load_job(const GemmParams& p, const GemmSource& source, GemmShared shared,
+                             const GemmJob& job, Ring& ring) {
   constexpr GemmTile kTile{kBlocks, kColumns};
   constexpr bool kInBoxes = kFilterMajor<T, kBackward> == kMnMajor;  // of 64 x 64
   const Pixel origin = p.windows.origin(job.first_window);
   // TMA is slow to fill in zeros, so the filter's columns past the last are not asked for. What the
   // stage holds in their place is multiplied, but never stored.
   const int columns = min(kColumns, p.result_channels - job.column);
-  const CUtensorMap& filter_map = kInBoxes || columns == kColumns ? p.filter : p.filter_end;
+  const CUtensorMap& filter_map =
+      kInBoxes || columns == kColumns ? source.filter : source.filter_end;
   const int bytes =
       (kTile.rows() + (kInBoxes ? round_up(columns, kRowElements) : columns)) * kRowBytes;
   const auto offset = [&](int axis, int i) {
@@ -89,14 +90,14 @@ CORTADO_DEVICE void load_job(const GemmParams& p, GemmShared shared, const GemmJ
       for (int w = 0; w < job.taps(p, 2).taps; ++w) {
         const int tap = index(0, d) + index(1, h) + index(2, w);
 #pragma unroll 1
-        for (int channel = 0; channel < p.source_channels;
+        for (int channel = 0; channel < source.channels;
              channel += kRowBytes / sizeof(T), ring.advance()) {
           const uint32_t pixels = shared.stage(kTile, ring.stage);
           const uint32_t filter = pixels + kTile.rows() * kRowBytes;
           ring.wait_empty();
           ring.full().arrive_expecting(bytes);
-          load_windows(pixels, p.image, ring.full(), p.windows.volume,
-                       job.group * p.source_channels + channel, origin, offset(0, d), offset(1, h),
+          load_windows(pixels, source.image, ring.full(), p.windows.volume,
+                       job.group * source.channels + channel, origin, offset(0, d), offset(1, h),
                        offset(2, w));
           if constexpr (kInBoxes) {
 #pragma unroll
@@ -125,8 +126,10 @@ CORTADO_DEVICE void produce(const GemmParams& p, GemmShared shared) {
     next = gridDim.x + (p.tile_counter != nullptr ? atomicInc(p.tile_counter, p.tiles - 1) : tile);
 #pragma unroll 1
     for (uint32_t which_class = 0; which_class < (kBackward ? p.classes : 1); ++which_class) {
-      load_job<T, kBlocks, kColumns, kBackward>(
-          p, shared, GemmJob(p, {kBlocks, kColumns}, tile, which_class), ring);
+      const GemmJob job(p, {kBlocks, kColumns}, tile, which_class);
+#pragma unroll 1
+      for (int i = 0; i < 2 && p.sources[i].channels > 0; ++i)
+        load_job<T, kBlocks, kColumns, kBackward>(p, p.sources[i], shared, job, ring);
     }
     if (p.tile_counter == nullptr) continue;
     queue.wait_empty();
@@ -262,8 +265,8 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   if (threadIdx.x == kWarpSize) {
     shared.queue().init(1, kConsumerWarps);
     shared.turns().init();
-    prefetch_map(p.image);
-    prefetch_map(p.filter);
+    prefetch_map(p.sources[0].image);
+    prefetch_map(p.sources[0].filter);
   }
   publish_barriers();
   __syncthreads();
@@ -283,9 +286,11 @@ GemmKernel find_gemm_kernel(int tile, Extras extras) {
   if constexpr (kTile < std::size(kGemmTiles)) {
     constexpr GemmTile kSize = kGemmTiles[kTile];
     if (tile != kTile) return find_gemm_kernel<T, kBackward, kTile + 1>(tile, extras);
-    if (extras == Extras::none)
-      return sm90_implicit_gemm<T, kSize.blocks, kSize.columns, kBackward, Extras::none>;
-    if constexpr (sizeof(T) == 2 && kSize.takes(Extras::operands)) {
+    if constexpr (kSize.takes(Extras::none, sizeof(T))) {
+      if (extras == Extras::none)
+        return sm90_implicit_gemm<T, kSize.blocks, kSize.columns, kBackward, Extras::none>;
+    }
+    if constexpr (sizeof(T) == 2 && kSize.takes(Extras::operands, sizeof(T))) {
       constexpr Extras kMoments = kBackward ? Extras::operands : Extras::moments;
       if (extras == kMoments)
         return sm90_implicit_gemm<T, kSize.blocks, kSize.columns, kBackward, kMoments>;

@@ -13,6 +13,7 @@ struct HaloParams {
   static constexpr int kTileHeight = 32;
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kBarrierBytes = 1024;
+  static constexpr int kPatchStages = 2;  // a third gains nothing (H100, 64 to 128 channels)
   static constexpr int kTapBytes = 64 * kRowBytes;
   static constexpr Slabs kSlabs{kTileWidth * kTileHeight / 64, 64};
 
@@ -41,7 +42,6 @@ struct HaloParams {
   int patch_rows;
   uint32_t patch_row_bytes;
   uint32_t patch_bytes;  // of a stage
-  uint32_t patch_stages;
   uint32_t tap_stages;
 };
 

@@ -23,14 +23,14 @@ struct HaloShared {
   const HaloParams& p;
   uint32_t base;
 
-  CORTADO_DEVICE Ring patches() const { return {base, p.patch_stages}; }
+  CORTADO_DEVICE Ring patches() const { return {base, HaloParams::kPatchStages}; }
   CORTADO_DEVICE Ring taps() const { return {base + Ring::kBytes, p.tap_stages}; }
   CORTADO_DEVICE Turns turns() const { return {base + 2 * Ring::kBytes}; }
   CORTADO_DEVICE uint32_t patch(uint32_t stage) const {
     return base + p.kBarrierBytes + stage * p.patch_bytes;
   }
   CORTADO_DEVICE uint32_t tap(uint32_t stage) const {
-    return patch(p.patch_stages) + stage * p.kTapBytes;
+    return patch(HaloParams::kPatchStages) + stage * p.kTapBytes;
   }
   CORTADO_DEVICE uint32_t slabs() const { return tap(p.tap_stages); }
 };

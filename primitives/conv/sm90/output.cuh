@@ -63,8 +63,10 @@ Extras extras_of(const Task& task);
 uint32_t epilogue_warp_bytes(const Task& task, Slabs slabs);
 // `rows` is the number of blocks that serve each channel.
 size_t partial_sums_bytes(const Task& task, int64_t rows);
-// The cycles that one warpgroup spends on a tile's epilogue.
+// The cycles that one warpgroup spends on a tile's epilogue, its waits for memory included.
 double epilogue_cycles(const Task& task, Slabs slabs);
+// What finish_sums() adds.
+double sums_seconds(const Task& task);
 
 OutputParams output_params(const Task& task, Slabs slabs, const Arguments& arguments);
 // Queues the kernel that turns the partial sums into statistics or gradients, if the task has any.

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <optional>
 
+#include "conv/sm90/cost.hpp"
 #include "conv/sm90/gemm.cuh"
 
 namespace cortado::sm90 {
@@ -72,22 +73,29 @@ bool transposes_filter(const Task& task) {
 
 double estimate_seconds(const Task& task, const Device& device, const GemmParams& p, GemmTile tile,
                         int blocks, bool counted) {
-  // A step is bound by the tensor cores, or by filling its stage at 64 bytes a cycle.
-  const auto step_cycles = [&](int slices) {
-    return std::max(tile.rows() * tile.columns * slices / 128.0, tile.stage_bytes() / 60.0) *
-           (p.stages < 5 ? 1.05 : 1);
-  };
-  const double tap_cycles = (p.chunks - 1) * step_cycles(4) + step_cycles(p.last_slices);
-  const double multiplying = tap_cycles * task.shape.taps();
-  const double storing = p.classes * epilogue_cycles(task, {tile.blocks, tile.columns});
-  const double rounds = ceil_div(p.tiles, blocks);
-  const double busy =
-      rounds * std::max(multiplying, (multiplying + storing) / 2) + storing / p.classes / 2;
-  // Under the fixed schedule, the multiprocessors that are slowest to store set the pace.
-  const double written = 2.0 * task.result().count();
-  const double memory = (task.bytes() + (counted ? 0 : 0.1 * written)) / device.bytes_per_second;
-  return kLaunchSeconds * (task.takes_sums() ? 2.2 : 1.5) + (counted ? 0.3e-6 : 0) +
-         overlapped(busy * cycle_seconds(device), memory);
+  // A step is bound by the tensor cores or by TMA, which is slower in 3-D and with ragged rows.
+  const size_t element_bytes = size_of(task.x.type);
+  const bool ragged_filter =
+      task.pass == ConvPass::dgrad && element_bytes == 2 && p.result_channels % kRowElements != 0;
+  const double loading =
+      1.74 * (tile.rows() * (1 + 0.5 * padding_share(task) + (p.windows.volume ? 0.7 : 0)) +
+              tile.columns * (ragged_filter ? 1.9 : 1));
+  const double last_loading =
+      loading * (p.sources[0].channels * element_bytes % kRowBytes != 0 ? 1.9 : 1);
+  const double slice = tile.rows() * tile.columns / 128.0;
+  const double multiplying =
+      task.shape.taps() * ((p.chunks - 1) * std::max(4 * slice, 110 + loading) +
+                           std::max(p.last_slices * slice, 110 + last_loading));
+  const double storing = epilogue_cycles(task, {tile.blocks, tile.columns});
+  const double longest =
+      ceil_div(p.tiles, blocks) * std::max(multiplying, (multiplying + p.classes * storing) / 2) +
+      storing;
+  const double working = slice * p.tiles * task.shape.taps() *
+                         (4 * (p.chunks - 1) + p.last_slices) / device.processors;
+  return 0.6e-6 + sums_seconds(task) + (counted ? 1.2e-6 : 0) +
+         (transposes_filter(task) ? kLaunchSeconds : 0) +
+         overlapped((0.75 * longest + 0.37 * working) * cycle_seconds(device),
+                    memory_seconds(task, device, !counted));
 }
 
 constexpr int kTransposedSide = 32;
@@ -113,9 +121,12 @@ __global__ void transpose_filter(const float* from, float* to, int filters, int 
   }
 }
 
-void map_filter(const Task& task, GemmTile tile, const Arguments& arguments, GemmParams& p) {
+void map_source(const Task& task, const Tensor& image, const Tensor& w, const Windows& windows,
+                GemmTile tile, const Arguments& arguments, GemmSource& source) {
+  source.image = windows_map(windows, image, arguments.data(image), tile.rows());
   ConvShape shape = task.shape;
-  const void* filter = arguments.data(task.w);
+  (task.pass == ConvPass::dgrad ? shape.k : shape.c) = image.sizes[1];
+  const void* filter = arguments.data(w);
   if (transposes_filter(task)) {
     const dim3 grid(shape.groups * shape.taps(), ceil_div(shape.group_k(), kTransposedSide),
                     ceil_div(shape.group_c(), kTransposedSide));
@@ -126,12 +137,12 @@ void map_filter(const Task& task, GemmTile tile, const Arguments& arguments, Gem
     filter = arguments.workspace;
     std::swap(shape.c, shape.k);
   } else if (task.pass == ConvPass::dgrad) {
-    p.filter = filter_map(shape, task.w.type, filter, kRowElements);
+    source.filter = filter_map(shape, w.type, filter, kRowElements);
     return;
   }
-  p.filter = filter_map(shape, task.w.type, filter, tile.columns);
-  if (const int ragged = p.result_channels % tile.columns; ragged > 0)
-    p.filter_end = filter_map(shape, task.w.type, filter, ragged);
+  source.filter = filter_map(shape, w.type, filter, tile.columns);
+  if (const int ragged = shape.group_k() % tile.columns; ragged > 0)
+    source.filter_end = filter_map(shape, w.type, filter, ragged);
 }
 
 Kernel make_kernel(const Task& task, const GemmParams& planned, int tile_index, int blocks,
@@ -143,8 +154,9 @@ Kernel make_kernel(const Task& task, const GemmParams& planned, int tile_index, 
   });
   return [=](const Arguments& arguments) {
     GemmParams p = planned;
-    p.image = windows_map(p.windows, task.source(), arguments.data(task.source()), tile.rows());
-    map_filter(task, tile, arguments, p);
+    map_source(task, task.source(), task.w, p.windows, tile, arguments, p.sources[0]);
+    if (task.second.source)
+      map_source(task, task.second.source, task.second.w, p.windows, tile, arguments, p.sources[1]);
     p.output = output_params(task, {tile.blocks, tile.columns}, arguments);
     p.tile_counter = counted ? stream_counters(arguments.stream) : nullptr;
     const size_t shared_bytes =
@@ -161,24 +173,28 @@ Offer implicit_gemm(const Task& task, const Device& device) {
   const ConvShape& shape = task.shape;
   const bool backward = task.pass == ConvPass::dgrad;
   GemmParams p{};
-  p.source_channels = backward ? shape.group_k() : shape.group_c();
+  p.sources[0].channels = backward ? shape.group_k() : shape.group_c();
+  p.sources[1].channels = task.second.source ? task.second.source.sizes[1] : 0;
   p.result_channels = backward ? shape.group_c() : shape.group_k();
   // A last slice that ran into the next group would multiply its values, NaN included, by zero.
-  if (shape.groups > 1 && p.source_channels % 16 != 0)
+  if (shape.groups > 1 && p.sources[0].channels % 16 != 0)
     return decline("a group's source channels must be a multiple of 16");
   if (!describe_taps(task, p))
     return decline("TMA cannot address windows with this stride, padding or reach");
-  if (transposes_filter(task) && std::max(p.source_channels, p.result_channels) > (1 << 20))
+  if (transposes_filter(task) && std::max(p.sources[0].channels, p.result_channels) > (1 << 20))
     return decline("its TF32 data gradient takes up to 2^20 channels");
-  const int64_t source_bytes = p.source_channels * size_of(task.x.type);
-  p.chunks = ceil_div(source_bytes, kRowBytes);
-  p.last_slices = ceil_div(source_bytes - (p.chunks - 1) * kRowBytes, 32);
+  for (const GemmSource& source : p.sources) {
+    const int64_t bytes = source.channels * size_of(task.x.type);
+    p.chunks += ceil_div(bytes, kRowBytes);
+    if (bytes > 0) p.last_slices = (bytes - 1) % kRowBytes / 32 + 1;
+  }
 
   const Extras extras = extras_of(task);
   Offer offer{.declined = "its fused work needs a multiprocessor for each tile of channels"};
   for (int index = 0; index < std::ssize(kGemmTiles); ++index) {
     const GemmTile tile = kGemmTiles[index];
-    if (!tile.takes(extras) || (tile.columns > 64 && p.result_channels <= 64)) continue;
+    if (!tile.takes(extras, size_of(task.x.type)) || (tile.columns > 64 && p.result_channels <= 64))
+      continue;
     p.column_tiles_in_group = Divisor(ceil_div(p.result_channels, tile.columns));
     p.column_tiles = Divisor(shape.groups * p.column_tiles_in_group.value);
     const int64_t tiles = ceil_div(int64_t{p.windows.total}, tile.rows()) * p.column_tiles.value;

@@ -1,6 +1,7 @@
 // The `sm90_halo` engine for fprop and dgrad.
 #include <algorithm>
 
+#include "conv/sm90/cost.hpp"
 #include "conv/sm90/halo.cuh"
 #include "conv/sm90/windows.cuh"
 
@@ -50,18 +51,20 @@ HaloParams describe(const Task& task) {
 }
 
 size_t shared_bytes(const Task& task, const HaloParams& p) {
-  return p.kBarrierBytes + p.patch_stages * p.patch_bytes + p.tap_stages * p.kTapBytes +
+  return p.kBarrierBytes + p.kPatchStages * p.patch_bytes + p.tap_stages * p.kTapBytes +
          kConsumerWarps * epilogue_warp_bytes(task, HaloParams::kSlabs);
 }
 
 double estimate_seconds(const Task& task, const Device& device, const HaloParams& p, int blocks) {
-  const double multiplying = 130.0 * p.taps * (4 * (p.chunks - 1) + p.last_slices);
-  const double loading = p.chunks * (p.patch_bytes + p.taps * p.kTapBytes) / 50.0;
-  const double storing = 1.2 * epilogue_cycles(task, HaloParams::kSlabs);
-  const double tile = std::max({multiplying, loading, (multiplying + storing) / 2});
-  const double busy = ceil_div(p.tiles, blocks) * tile + storing / 2 + p.patch_bytes / 50.0;
-  return kLaunchSeconds * (task.takes_sums() ? 2.2 : 1.5) +
-         overlapped(busy * cycle_seconds(device), 1.1 * task.bytes() / device.bytes_per_second);
+  const double products = 128.0 * p.taps * (4 * (p.chunks - 1) + p.last_slices);
+  const double multiplying = std::max(products, 104.0 * p.chunks * p.patch_rows);
+  const double storing = 1.44 * epilogue_cycles(task, HaloParams::kSlabs);
+  const double longest =
+      ceil_div(p.tiles, blocks) * std::max(multiplying, (multiplying + storing) / 2) + storing;
+  const double working = products * p.tiles / device.processors;
+  return 1.3e-6 + sums_seconds(task) +
+         overlapped((0.75 * longest + 0.2 * working) * cycle_seconds(device),
+                    memory_seconds(task, device));
 }
 
 Kernel make_kernel(const Task& task, const HaloParams& planned, int blocks) {
@@ -107,19 +110,13 @@ Offer halo(const Task& task, const Device& device) {
   if (blocks == 0)
     return decline("its fused work needs a multiprocessor for each tile of channels");
 
-  Offer offer{.declined = "two patches do not fit in shared memory"};
-  for (p.patch_stages = 2; p.patch_stages <= 3; ++p.patch_stages) {
-    p.tap_stages = kFewestTapStages;
-    if (shared_bytes(task, p) > device.shared_bytes) break;
-    p.tap_stages +=
-        std::min<size_t>((device.shared_bytes - shared_bytes(task, p)) / p.kTapBytes, 6);
-    offer.candidates.push_back(
-        {.config = std::to_string(p.patch_stages),
-         .seconds = estimate_seconds(task, device, p, blocks),
-         .workspace_bytes = partial_sums_bytes(task, blocks / p.channel_tiles.value),
-         .build = [=] { return make_kernel(task, p, blocks); }});
-  }
-  return offer;
+  p.tap_stages = kFewestTapStages;
+  if (shared_bytes(task, p) > device.shared_bytes)
+    return decline("two patches do not fit in shared memory");
+  p.tap_stages += std::min<size_t>((device.shared_bytes - shared_bytes(task, p)) / p.kTapBytes, 6);
+  return {{{.seconds = estimate_seconds(task, device, p, blocks),
+            .workspace_bytes = partial_sums_bytes(task, blocks / p.channel_tiles.value),
+            .build = [=] { return make_kernel(task, p, blocks); }}}};
 }
 
 }  // namespace cortado::sm90

@@ -79,10 +79,12 @@ size_t partial_sums_bytes(const Task& task, int64_t rows) {
 }
 
 double epilogue_cycles(const Task& task, Slabs slabs) {
-  const double per_slab =
-      200 + (task.takes_sums() ? 200 : 0) + (adds(task) ? 150 : 0) + (task.mask ? 80 : 0);
-  return 300 + slabs.count() * per_slab * (16 + slabs.width()) / 80;
+  const double per_slab = 590 + (adds(task) ? 1290 : 0) + (task.norm_x ? 1290 : 0);
+  return (1460 + slabs.count() * per_slab * slabs.width() / 64) *
+         (task.x.type == DataType::f32 ? 2.5 : 1);
 }
+
+double sums_seconds(const Task& task) { return task.takes_sums() ? 3.8e-6 : 0; }
 
 OutputParams output_params(const Task& task, Slabs slabs, const Arguments& arguments) {
   return {.result = pixel_rows(task.result(), arguments),

@@ -1,6 +1,7 @@
 // The `sm90_patch` engine for fprop and dgrad.
 #include <algorithm>
 
+#include "conv/sm90/cost.hpp"
 #include "conv/sm90/patch.cuh"
 
 namespace cortado::sm90 {
@@ -28,8 +29,8 @@ double estimate_seconds(const Task& task, const Device& device, const PatchParam
   const double start = std::max(loading, 1000 + p.slices * columns * 2.0) + storing;
   const double busy =
       ceil_div(grid.y, device.processors) * (start + job * ceil_div(p.grid.jobs, grid.x));
-  return kLaunchSeconds * (task.takes_sums() ? 1.7 : 1) +
-         overlapped(busy * cycle_seconds(device), 1.1 * task.bytes() / device.bytes_per_second);
+  return sums_seconds(task) +
+         1.25 * overlapped(busy * cycle_seconds(device), memory_seconds(task, device));
 }
 
 Kernel make_kernel(const Task& task, const PatchParams& planned, int columns, dim3 grid) {
@@ -53,6 +54,7 @@ Offer patch(const Task& task, const Device& device) {
   PatchParams p{};
   std::vector<PlacedUnit> units;
   std::string why = obstacle(task, device, Also::narrow_x);
+  if (task.second.source) why = "it takes one source";
   if (why.empty()) why = describe_patch(task, p, units);
   if (!why.empty()) return decline(why);
 

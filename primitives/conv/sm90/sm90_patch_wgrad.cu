@@ -1,6 +1,7 @@
 // The `sm90_patch` engine for wgrad.
 #include <algorithm>
 
+#include "conv/sm90/cost.hpp"
 #include "conv/sm90/patch.cuh"
 
 namespace cortado::sm90 {
@@ -70,8 +71,9 @@ double estimate_seconds(const Task& task, const Device& device, const PatchWgrad
   const double ends = loading + p.block_bundles * 64 * columns / 12.0;
   const double busy =
       ceil_div(grid.y, device.processors) * (ends + job * ceil_div(p.grid.jobs, grid.x));
-  return kLaunchSeconds + merge_seconds(partial_bytes(p, columns, grid), device) +
-         overlapped(busy * cycle_seconds(device), task.bytes() / device.bytes_per_second);
+  return merge_seconds(partial_bytes(p, columns, grid), device) +
+         overlapped(1.2 * busy * cycle_seconds(device),
+                    1.45 * task.bytes() / device.bytes_per_second);
 }
 
 Kernel make_kernel(const Task& task, const PatchWgradParams& planned, int columns, dim3 grid) {

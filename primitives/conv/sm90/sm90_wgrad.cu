@@ -2,6 +2,7 @@
 // and the merging of partial sums.
 #include <algorithm>
 
+#include "conv/sm90/cost.hpp"
 #include "conv/sm90/wgrad.cuh"
 
 namespace cortado::sm90 {
@@ -35,24 +36,36 @@ size_t partial_bytes(const WgradParams& p, WgradTile tile) {
 
 double estimate_seconds(const Task& task, const Device& device, const WgradParams& p,
                         WgradTile tile) {
-  const double step_cycles =
-      std::max(tile.rows() * tile.columns() * tile.pixels / 2048.0, tile.stage_bytes() / 74.0);
-  const double pieces = ceil_div(p.tiles, p.blocks) + (p.sharing == Sharing::streamed ? 1 : 0);
-  const double steps =
-      p.sharing == Sharing::whole ? pieces * p.steps : ceil_div(p.tiles * p.steps, p.blocks);
-  const double storing =
-      pieces * tile.rows() * tile.columns() / (p.sharing == Sharing::whole ? 4 : 12);
+  const auto raggedness = [](int channels) {
+    return 0.92 * (1 - 1.0 * channels / round_up(channels, kRowElements));
+  };
+  const double loading =
+      2.67 * tile.x_bytes() / kRowBytes *
+          (1 + 1.14 * padding_share(task) + raggedness(p.channels) +
+           (p.windows.volume ? 0.42 : 0)) +
+      1.87 * tile.rows() / kRowElements * tile.pixels * (1 + raggedness(p.filters));
+  const double products = tile.rows() * tile.columns() * tile.pixels / 2048.0;
+  const bool streamed = p.sharing == Sharing::streamed;
+  const bool whole = p.sharing == Sharing::whole;
+  const double pieces = ceil_div(p.tiles, p.blocks) + (streamed ? 1 : 0);
+  const double steps = whole ? pieces * p.steps : ceil_div(p.tiles * p.steps, p.blocks);
+  const double longest = steps * overlapped(products, loading) * (streamed ? 1.6 : 1);
+  const double working = products * p.tiles * p.steps / device.processors;
+  const double storing = pieces * tile.rows() * tile.columns() / (whole ? 2.65 : 7.5);
+
+  // What several tiles read comes from L2, but not every time.
+  const double dy_bytes = 2.0 * task.y.count();
+  double bytes = 1.08 * task.bytes() + (p.column_tiles.value > 1 ? 0.07 * dy_bytes : 0) +
+                 (p.row_tiles.value > 1 ? 0.15 * (task.bytes() - dy_bytes) : 0);
   // Streamed blocks are at different pixels, so once the images outgrow L2 each reads its own.
-  double bytes = task.bytes();
-  if (p.sharing == Sharing::streamed && bytes > 0.6 * device.cache_bytes) {
-    const double missed = 1 - 0.6 * device.cache_bytes / bytes;
-    bytes = std::max(bytes, 0.5 * missed * p.tiles * p.steps * tile.stage_bytes());
+  if (streamed && task.bytes() > 0.6 * device.cache_bytes) {
+    const double missed = 1 - 0.6 * device.cache_bytes / task.bytes();
+    bytes = std::max(bytes, 0.47 * missed * p.tiles * p.steps * tile.stage_bytes());
   }
-  return 1.5 * kLaunchSeconds + storing * cycle_seconds(device) +
+  const double busy = 0.59 * longest + (tile.halo ? 0.32 : 0.36) * working;
+  return (tile.halo ? 3.2e-6 : 2.1e-6) + storing * cycle_seconds(device) +
          merge_seconds(partial_bytes(p, tile), device) +
-         overlapped(steps * step_cycles * (p.sharing == Sharing::streamed ? 1.25 : 1) *
-                        cycle_seconds(device),
-                    bytes / device.bytes_per_second);
+         overlapped(busy * cycle_seconds(device), bytes / device.bytes_per_second);
 }
 
 Kernel make_kernel(const Task& task, const WgradParams& planned, int tile_index) {

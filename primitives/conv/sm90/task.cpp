@@ -1,6 +1,6 @@
 #include "conv/sm90/task.hpp"
 
-#include <cmath>
+#include <algorithm>
 
 namespace cortado::sm90 {
 
@@ -22,14 +22,16 @@ std::string obstacle(const Task& task, const Device& device, Also also) {
   const ConvShape& shape = task.shape;
   if (device.architecture != 90) return "it needs a Hopper GPU";
   if (task.x.type == DataType::f32) {
-    if (also != Also::tf32 || task.mask || task.takes_sums()) return "it takes bf16 and f16";
+    if (also != Also::tf32 || task.mask || task.takes_sums() || task.second.w)
+      return "it takes bf16 and f16";
     if (task.math != Math::tf32) return "f32 needs math=tf32";
   }
   if (shape.unshared) return "it takes shared filters";
   if (task.x.count() == 0 || task.y.count() == 0) return "a tensor is empty";
   const bool narrow =
       also == Also::narrow_x && shape.c < 8 && shape.groups == 1 && task.pass != ConvPass::dgrad;
-  if ((shape.group_c() % 8 != 0 && !narrow) || shape.group_k() % 8 != 0) {
+  if ((shape.group_c() % 8 != 0 && !narrow) || shape.group_k() % 8 != 0 ||
+      (task.second.source && task.second.source.sizes[1] % 8 != 0)) {
     return "a group's channels must be a multiple of 8";
   }
   // Pixels and filter elements are counted in 32 bits, with room for a ragged last tile.
@@ -38,7 +40,7 @@ std::string obstacle(const Task& task, const Device& device, Also also) {
       task.w.count() > kMostCounted) {
     return "it takes up to 2^30 pixels and filter elements";
   }
-  for (const Tensor* image : {&task.x, &task.y, &task.addend, &task.norm_x}) {
+  for (const Tensor* image : {&task.x, &task.y, &task.addend, &task.norm_x, &task.second.source}) {
     if (!*image) continue;
     const int64_t pitch = pixel_pitch(*image);
     if (pitch == 0) return "images must be channels last";
@@ -46,8 +48,11 @@ std::string obstacle(const Task& task, const Device& device, Also also) {
       return "pixels must start at multiples of 16 bytes";
     }
   }
-  if (!task.w.is_channels_last()) return "the filter must be channels last";
-  if (!narrow && task.w.alignment() < 16) return "the filter must be aligned to 16 bytes";
+  for (const Tensor* filter : {&task.w, &task.second.w}) {
+    if (!*filter) continue;
+    if (!filter->is_channels_last()) return "the filter must be channels last";
+    if (!narrow && filter->alignment() < 16) return "the filter must be aligned to 16 bytes";
+  }
   if (task.mask && pixel_pitch(task.mask) == 0) return "the mask must be channels last";
   for (const Tensor* vector :
        {&task.bias, &task.mean, &task.variance, &task.dscale, &task.dshift}) {
@@ -60,7 +65,5 @@ std::string obstacle(const Task& task, const Device& device, Also also) {
   }
   return "";
 }
-
-double overlapped(double a, double b) { return std::pow(std::pow(a, 5) + std::pow(b, 5), 0.2); }
 
 }  // namespace cortado::sm90

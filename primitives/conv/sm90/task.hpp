@@ -13,7 +13,7 @@ namespace cortado::sm90 {
 struct Task : ConvTask {
   using ConvTask::ConvTask;
   explicit Task(const FusedConvForward& p)
-      : ConvTask(p.conv), mask(p.mask), mean(p.mean), variance(p.variance) {}
+      : ConvTask(p.conv), mask(p.mask), mean(p.mean), variance(p.variance), second(p.second) {}
   explicit Task(const FusedConvBackwardData& p)
       : ConvTask(p.conv),
         mask(p.mask),
@@ -22,12 +22,15 @@ struct Task : ConvTask {
         norm_x(p.x),
         dscale(p.dscale),
         dshift(p.dshift),
-        epsilon(p.epsilon) {}
+        epsilon(p.epsilon),
+        second(p.second) {}
 
   bool takes_sums() const { return mean || dshift; }
   double bytes() const {
     return ConvTask::bytes() +
-           static_cast<double>((mask ? mask.count() : 0) + (norm_x ? 2 * norm_x.count() : 0));
+           static_cast<double>(
+               (mask ? mask.count() : 0) + (norm_x ? 2 * norm_x.count() : 0) +
+               (second.source ? 2 * (second.source.count() + second.w.count()) : 0));
   }
 
   Tensor mask;
@@ -37,6 +40,7 @@ struct Task : ConvTask {
   Tensor dscale;
   Tensor dshift;
   float epsilon = 0;
+  SecondProduct second;
 };
 
 // The elements from one pixel to the next, if channels are consecutive and all pixels of all images
@@ -47,13 +51,6 @@ int64_t pixel_pitch(const Tensor& image);
 enum class Also { nothing, narrow_x, tf32 };
 // Why such an engine cannot run the task, or "".
 std::string obstacle(const Task& task, const Device& device, Also also = Also::nothing);
-
-// The cost models count multiprocessor cycles, at the clock that the card holds under load.
-inline double cycle_seconds(const Device& device) {
-  return 4096 * device.processors / device.tensor_flops;
-}
-// The time of two activities that overlap, but never perfectly.
-double overlapped(double a, double b);
 
 Offer implicit_gemm(const Task& task, const Device& device);  // fprop and dgrad
 Offer implicit_gemm_wgrad(const Task& task, const Device& device);

@@ -89,6 +89,36 @@ TEST_P(HopperConv, PlainOnTwoProcessors) {
   EXPECT_GT(runs, 100);
 }
 
+TEST_P(HopperConv, SecondProducts) {
+  Sampler s(5);
+  for (int i = 0; i < 40; ++i) {
+    const DataType type = s.pick({DataType::bf16, DataType::f16});
+    const int64_t images = s.between(1, 4);
+    const int64_t side = s.between(3, 20);
+    const auto image = [&] { return s.fast_layout(type, {images, 8 * s.between(1, 24), side, 9}); };
+    const auto filter = [&](const Tensor& y, const Tensor& x) {
+      return Tensor::channels_last(type, {y.sizes[1], x.sizes[1], 1, 1});
+    };
+    const Tensor first = image();
+    const Tensor second = image();
+    const Tensor result = image();
+    const Tensor bias = s.maybe(vector_for(result));
+    const Tensor addend = s.maybe(Tensor::like(result));
+    verify::Case test_case = with_extras(
+        i % 2 == 0
+            ? Problem(ConvForward{first, filter(result, first), result, {}, {}, 1, 0, bias, addend})
+            : Problem(ConvBackwardData{
+                  first, filter(first, result), result, {}, {}, 1, 0, bias, addend}),
+        s);
+    if (auto* forward = test_case.problem.as<FusedConvForward>()) {
+      forward->second = {second, filter(result, second)};
+    } else {
+      test_case.problem.as<FusedConvBackwardData>()->second = {second, filter(second, result)};
+    }
+    EXPECT_GT(check(test_case, small_card(4)), 0) << test_case.problem.to_string();
+  }
+}
+
 // y is 2048 + 2i for i in -1..1, which f16 holds exactly. Plain FP32 sums of squares would be out
 // by more than the variance itself.
 TEST_P(HopperConv, StatisticsSurviveALargeMean) {
