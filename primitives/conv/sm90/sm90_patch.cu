@@ -29,8 +29,9 @@ double estimate_seconds(const Task& task, const Device& device, const PatchParam
   const double start = std::max(loading, 1000 + p.slices * columns * 2.0) + storing;
   const double busy =
       ceil_div(grid.y, device.processors) * (start + job * ceil_div(p.grid.jobs, grid.x));
+  const double slack = p.source.narrow ? 1 : 1.25;  // wide patches are copied in scattered pieces
   return sums_seconds(task) +
-         1.25 * overlapped(busy * cycle_seconds(device), memory_seconds(task, device));
+         slack * overlapped(busy * cycle_seconds(device), memory_seconds(task, device));
 }
 
 Kernel make_kernel(const Task& task, const PatchParams& planned, int columns, dim3 grid) {
