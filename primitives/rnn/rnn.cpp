@@ -10,6 +10,8 @@ namespace {
 
 using rnn::Shape;
 constexpr DataType kF32 = DataType::f32;
+// Each layer is planned on its own, so a wild count would exhaust the host before any size check.
+constexpr int64_t kMostLayers = 1024;
 
 void shared_fields(Rnn& p, Fields& f, Access kept) {
   f.setting("cell", p.cell, {"tanh", "relu", "lstm", "caffe_lstm", "gru"});
@@ -80,6 +82,7 @@ Shape validate_shared(const Rnn& p) {
           "u is {}, but must be layers x 1 or 2 directions x gate rows x units",
           to_string(p.u.sizes));
   const Shape s(p);
+  require(s.layers <= kMostLayers, "there are {} layers; the most is {}", s.layers, kMostLayers);
   require(s.steps < INT32_MAX && s.batch < INT32_MAX && s.units < INT32_MAX / 8,
           "x is {} and u is {}, but there can be 2^31 steps or sequences, and 2^28 units, at most",
           to_string(p.x.sizes), to_string(p.u.sizes));

@@ -153,6 +153,7 @@ TEST(RecurrentChecks, NameTheFault) {
   };
   expect_refused("u", [](RnnForward& p) { p.rnn.cell = Cell::gru; });
   expect_refused("w_inner", [](RnnForward& p) { p.rnn.w_inner = {}; });
+  expect_refused("the most is 1024", [](RnnForward& p) { p.rnn.u.sizes[0] = 4000000000; });
   expect_refused("cn", [](RnnForward& p) { p.cn = {}; });
   expect_refused("packed", [](RnnForward& p) { p.rnn.saved.strides[0] *= 2; });
   expect_refused("steps x sequences", [](RnnForward& p) { p.rnn.x = Tensor::packed(f32, {3}); });

@@ -1,8 +1,8 @@
 // Stacks of recurrent cells.
 //
-// There are T steps, N sequences, I inputs, L layers, D directions and H units. A cell has G gates,
-// whose rows follow one another in the weights. With a = w x + bias + addend and
-// b = u h + u_bias, a step is:
+// There are T steps, N sequences, I inputs, L layers (up to 1024), D directions and H units. A cell
+// has G gates, whose rows follow one another in the weights. With a = w x + bias + addend and b = u
+// h + u_bias, a step is:
 //
 //   tanh, relu   G = 1            h = tanh(a + b), or max(a + b, 0)
 //   lstm         G = 4: i f g o   c = sigmoid(f) c + sigmoid(i) tanh(g);  h = sigmoid(o) tanh(c),
