@@ -19,7 +19,7 @@ if(SKBUILD)
   install(TARGETS cortado_python DESTINATION cortado ${only_in_wheel})
   install(TARGETS cortado_command DESTINATION ${SKBUILD_SCRIPTS_DIR} ${only_in_wheel})
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/models DESTINATION cortado ${only_in_wheel}
-    FILES_MATCHING PATTERN *.prototxt)
+    PATTERN *.caffemodel EXCLUDE PATTERN *.solverstate EXCLUDE)
   if(TARGET cortado_mpi)
     install(TARGETS cortado_mpi DESTINATION ${SKBUILD_DATA_DIR}/lib/cortado ${only_in_wheel})
   endif()

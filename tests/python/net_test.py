@@ -87,7 +87,7 @@ class Net(InScratchFolder):
     def test_memory_data_cycles(self):
         net = self.net("""layer { name: "data" type: "MemoryData" top: "x" top: "label"
                           memory_data_param { batch_size: 2 channels: 1 height: 1 width: 1 } }""")
-        net.set_input_arrays("data", np.zeros((4, 1, 1, 1)), [0, 1, 2, 3])
+        net.set_input_arrays(np.zeros((4, 1, 1, 1)), [0, 1, 2, 3])
         labels = [net.forward()["label"].ravel().tolist() for _ in range(3)]
         self.assertEqual(labels, [[0, 1], [2, 3], [0, 1]])
 

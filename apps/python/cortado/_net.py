@@ -265,8 +265,9 @@ class Net:
         self._passes.last = native
         return {name: self._passes.result(name, gradient=True) for name in wanted}
 
-    def set_input_arrays(self, layer: str, samples: ArrayLike, labels: ArrayLike) -> None:
-        """Gives a MemoryData layer what it cycles through."""
+    def set_input_arrays(self, samples: ArrayLike, labels: ArrayLike, layer: str = "") -> None:
+        """Gives a MemoryData layer, by default the net's first layer, what it cycles through."""
+        layer = layer or self._passes.native.layers()[0][0]
         arrays = _floats(samples), _floats(labels)
         self._passes.native.set_memory_data(layer, *arrays)
         self._memory_data[layer] = arrays
