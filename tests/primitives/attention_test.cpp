@@ -150,7 +150,7 @@ TEST_P(Attention, DropsWhatTheUniformFormulaWould) {
 }
 
 // The log sum of such a row is the mask alone, so its gradients are rough in any precision.
-TEST_P(Attention, AHugeFiniteMaskLeavesGradientsFinite) {
+TEST_P(Attention, AFiniteMaskOverAWholeRowLeavesGradientsFinite) {
   const AttentionBackward p =
       packed(bf16, {1, 1, 1, 64, 8, 8}, {.mask = Tensor::packed(f32, {1, 1, 64, 1})});
   const auto mask = [](int64_t query, std::mt19937_64&) { return -1e9 * (query + 1); };
