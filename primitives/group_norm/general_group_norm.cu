@@ -93,14 +93,22 @@ __global__ void group_norm_channel_sums(Settings s, Lines xs, Lines dys) {
   if (team.member == 0) s.store_channel_sums(channel, sum, products);
 }
 
-constexpr int kMergedChannels = kBlockThreads / kWarpSize;  // a block
+// A block has a cache line of channels, and its rows of threads share out the parts.
+constexpr int kMergedChannels = 16;
+constexpr int kMergingRows = kBlockThreads / kMergedChannels;
 
 __global__ void group_norm_merge(Settings s, const float2* parts, int count) {
+  __shared__ float2 by_thread[kBlockThreads];
   const int64_t first = int64_t{blockIdx.x} * kMergedChannels, channels = s.shape.channels;
+  const int64_t own = first + threadIdx.x % kMergedChannels;
   wait_for_previous_kernel();
+  by_thread[threadIdx.x] =
+      sum_terms(threadIdx.x / kMergedChannels, own < channels ? count : 0, kMergingRows,
+                [&](int part) { return parts[part * channels + own]; });
+  __syncthreads();
   sum_runs(
-      static_cast<int>(min(int64_t{kMergedChannels}, channels - first)), count,
-      [&](int c, int part) { return parts[part * channels + first + c]; },
+      static_cast<int>(min(int64_t{kMergedChannels}, channels - first)), kMergingRows,
+      [&](int c, int row) { return by_thread[row * kMergedChannels + c]; },
       [&](int c, float2 sums) { s.store_channel_sums(first + c, sums.x, sums.y); });
 }
 
@@ -132,7 +140,7 @@ void run_backward(const GroupNormBackward& p, const Arguments& args) {
 
 void merge_channel_sums(const Settings& s, const float2* parts, int64_t count, Stream& stream) {
   if (!s.wants_channel_sums()) return;
-  launch(group_norm_merge, Team::launch_for(s.shape.channels, kWarpSize), stream, s, parts,
+  launch(group_norm_merge, Team::launch_for(s.shape.channels, kMergingRows), stream, s, parts,
          static_cast<int>(count));
 }
 

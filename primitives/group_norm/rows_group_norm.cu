@@ -1,5 +1,5 @@
 // Layer and RMS norm: one group, whose values are consecutive. A team of threads holds a row in
-// registers, kOctets octets a thread, so each value is read once.
+// registers, 64 bytes a thread, so each value is read once.
 //
 // Backward, a block stays on its multiprocessor and goes down the rows. Each thread keeps its own
 // channels' sums for dscale and dshift in registers, and a second kernel adds the blocks' sums.
@@ -10,9 +10,13 @@ namespace cortado::group_norm {
 namespace {
 
 constexpr int kMaxThreads = 512;
+// Of each tensor. On an H100, 32 was up to a quarter slower for rows of 768 to 8192.
+constexpr int kThreadBytes = 64;
+template <class T>
+constexpr int kOctets = kThreadBytes / sizeof(Octet<T>);
 
 // A power of two of lanes, or some whole warps.
-template <int kOctets>
+template <class T>
 struct RowTeam {
   int size, columns;
   int member = threadIdx.x % size, number = threadIdx.x / size, teams = blockDim.x / size;
@@ -21,7 +25,7 @@ struct RowTeam {
   template <class F>
   CORTADO_DEVICE void share(bool active, const F& visit) const {
 #pragma unroll
-    for (int k = 0; k < kOctets; ++k) {
+    for (int k = 0; k < kOctets<T>; ++k) {
       if (active && k * size + member < columns) visit(k, k * size + member);
     }
   }
@@ -48,14 +52,14 @@ CORTADO_DEVICE void load_channels(const Vector& vector, int column, float absent
   for (float& value : to) value = absent;
 }
 
-template <class T, int kOctets>
+template <class T>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     rows_norm_forward(int team_size, Settings s, OctetRows<T> xs, OctetRows<T> ys) {
-  const RowTeam<kOctets> team{team_size, static_cast<int>(s.shape.channels / 8)};
+  const RowTeam<T> team{team_size, static_cast<int>(s.shape.channels / 8)};
   const int64_t row = int64_t{blockIdx.x} * team.teams + team.number;
   const bool active = row < s.shape.samples;
   wait_for_previous_kernel();
-  Octet<T> held[kOctets] = {};
+  Octet<T> held[kOctets<T>] = {};
   team.share(active, [&](int k, int column) { held[k] = xs.load(row, column); });
 
   // The means of x - centre and of its square.
@@ -89,17 +93,13 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   s.inverse_deviation.set(row, 0, inverse);
 }
 
-CORTADO_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-template <class T, int kOctets>
+template <class T>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     rows_norm_backward(int team_size, Settings s, OctetRows<T> xs, OctetRows<T> dys,
-                       OctetRows<T> dxs, float2* parts, int ahead) {
-  const RowTeam<kOctets> team{team_size, static_cast<int>(s.shape.channels / 8)};
+                       OctetRows<T> dxs, float2* parts) {
+  const RowTeam<T> team{team_size, static_cast<int>(s.shape.channels / 8)};
   const int64_t rows = s.shape.samples, leap = gridDim.x * team.teams;
-  float2 channel_sums[kOctets][8] = {};
+  float2 channel_sums[kOctets<T>][8] = {};
   wait_for_previous_kernel();
   int turn = 0;
   for (int64_t first = blockIdx.x * team.teams; first < rows; first += leap, turn ^= 1) {
@@ -107,15 +107,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     const bool active = row < rows;
     const float mean = active ? s.mean.get(row, 0) : 0;
     const float inverse = active ? s.inverse_deviation.get(row, 0) : 0;
-    Octet<T> held_x[kOctets] = {}, held_dy[kOctets] = {};
+    Octet<T> held_x[kOctets<T>] = {}, held_dy[kOctets<T>] = {};
     team.share(active, [&](int k, int column) {
       held_x[k] = xs.load(row, column);
       held_dy[k] = dys.load(row, column);
-    });
-    // Memory stays busy while the block adds and waits.
-    team.share(row + ahead * leap < rows, [&](int /*k*/, int column) {
-      prefetch_to_l2(xs.at(row + ahead * leap, column));
-      prefetch_to_l2(dys.at(row + ahead * leap, column));
     });
     const auto unpack = [&](int k, int column, float(&x)[8], float(&dy)[8], float(&scale)[8]) {
       held_x[k].unpack(x);
@@ -150,7 +145,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   if (!s.wants_channel_sums()) return;
   __shared__ float2 scratch[kMaxThreads * 8];
 #pragma unroll
-  for (int k = 0; k < kOctets; ++k) {
+  for (int k = 0; k < kOctets<T>; ++k) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) scratch[threadIdx.x * 8 + i] = channel_sums[k][i];
     __syncthreads();
@@ -163,25 +158,17 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 }
 
 struct Layout {
-  int bytes;  // of one tensor, in a thread
   int team_size = 1, teams;
   int64_t blocks;
-  int ahead = 1;
 
-  Layout(const Shape& s, DataType type, int bytes, bool forward, const Device& device, int waves)
-      : bytes(bytes) {
-    const int64_t threads = ceil_div(s.channels * static_cast<int64_t>(size_of(type)), bytes);
+  Layout(const Shape& s, DataType type, bool forward, const Device& device) {
+    const int64_t threads =
+        ceil_div(s.channels * static_cast<int64_t>(size_of(type)), kThreadBytes);
     while (team_size < kWarpSize && team_size < threads) team_size *= 2;
     team_size = static_cast<int>(std::min<int64_t>(round_up(threads, team_size), 2 * kMaxThreads));
-    teams = std::max((forward     ? kMaxThreads / 4
-                      : waves > 1 ? kMaxThreads / 2
-                                  : kMaxThreads) /
-                         team_size,
-                     1);
+    teams = std::max((forward ? kMaxThreads / 4 : kMaxThreads) / team_size, 1);
     blocks = ceil_div(s.samples, teams);
-    if (!forward)
-      blocks = std::min<int64_t>(
-          blocks, device.processors * waves * std::max(kMaxThreads / (teams * team_size), 1));
+    if (!forward) blocks = std::min<int64_t>(blocks, device.processors);
   }
 
   Launch launch() const {
@@ -191,17 +178,17 @@ struct Layout {
   }
 };
 
-template <class T, int kOctets>
+template <class T>
 void run(const GroupNormForward& p, const Layout& layout, const Arguments& args) {
-  launch(rows_norm_forward<T, kOctets>, layout.launch(), args.stream, layout.team_size, {p, args},
+  launch(rows_norm_forward<T>, layout.launch(), args.stream, layout.team_size, {p, args},
          {args, p.x}, {args, p.y});
 }
 
-template <class T, int kOctets>
+template <class T>
 void run(const GroupNormBackward& p, const Layout& layout, const Arguments& args) {
   auto* parts = static_cast<float2*>(args.workspace);
-  launch(rows_norm_backward<T, kOctets>, layout.launch(), args.stream, layout.team_size, {p, args},
-         {args, p.x}, {args, p.dy}, {args, p.dx}, parts, layout.ahead);
+  launch(rows_norm_backward<T>, layout.launch(), args.stream, layout.team_size, {p, args},
+         {args, p.x}, {args, p.dy}, {args, p.dx}, parts);
   merge_channel_sums({p, args}, parts, layout.blocks, args.stream);
 }
 
@@ -212,31 +199,14 @@ Offer offer_rows(const P& p, const Device& device, std::initializer_list<Tensor>
   const Shape s(p);
   if (s.groups != 1 || s.pixels != 1) return decline("a sample is not one row of one group");
   if (std::string reason = why_not_octets(operands); !reason.empty()) return decline(reason);
-  Offer offered{.declined = "a row does not fit in a block's registers"};
-  for (const int waves : {1, 2, 4})
-    for (const int ahead : {1, 2, 0})
-      for (const int bytes : {32, 64}) {
-        if (kForward && (waves != 1 || ahead != 1)) continue;
-        Layout layout(s, p.x.type, bytes, kForward, device, waves);
-        layout.ahead = ahead;
-        if (layout.team_size > kMaxThreads || layout.blocks > INT32_MAX) continue;
-        const double filled = 1.0 * s.channels * size_of(p.x.type) / (layout.team_size * bytes);
-        const double efficiency = (bytes == 64 ? 0.9 : 0.85) * std::min(1.0, 0.3 + filled);
-        offered.candidates.push_back(
-            {.config = std::to_string(bytes) +
-                       (kForward ? "" : "w" + std::to_string(waves) + "a" + std::to_string(ahead)),
-             .seconds =
-                 streaming_seconds(p, device, efficiency) + (sums_channels ? kLaunchSeconds : 0),
-             .workspace_bytes = sums_channels ? layout.blocks * s.channels * sizeof(float2) : 0,
-             .build = ready([=](const Arguments& args) {
-               dispatch_floating(p.x.type, [&]<class T>(T) {
-                 constexpr int kFewest = 32 / sizeof(Octet<T>);
-                 bytes == 32 ? run<T, kFewest>(p, layout, args)
-                             : run<T, 2 * kFewest>(p, layout, args);
-               });
-             })});
-      }
-  return offered;
+  const Layout layout(s, p.x.type, kForward, device);
+  if (layout.team_size > kMaxThreads) return decline("a row does not fit in a block's registers");
+  if (layout.blocks > INT32_MAX) return decline("there are too many rows");
+  const auto kernel = [=](const Arguments& args) {
+    dispatch_floating(p.x.type, [&]<class T>(T) { run<T>(p, layout, args); });
+  };
+  return offer(streaming_seconds(p, device, 0.9) + (sums_channels ? kLaunchSeconds : 0), kernel,
+               sums_channels ? layout.blocks * s.channels * sizeof(float2) : 0);
 }
 
 }  // namespace

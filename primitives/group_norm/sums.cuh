@@ -17,6 +17,22 @@ CORTADO_DEVICE float2 sum_lanes(float2 value, int lanes) {
   return value;
 }
 
+// The sum of load(term) from `first` to `end`. Eight loads are in flight before the first is added.
+template <class Load>
+CORTADO_DEVICE float2 sum_terms(int first, int end, int step, const Load& load) {
+  float2 sum = {};
+#pragma unroll 1
+  for (; first < end; first += 8 * step) {
+    float2 terms[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      terms[i] = first + i * step < end ? load(first + i * step) : float2{};
+#pragma unroll
+    for (const float2& term : terms) sum = sum + term;
+  }
+  return sum;
+}
+
 // For each run below `runs`, calls store(run, the sum of load(run, term) over the terms) once. All
 // threads of the block call it, and as many as can be used share each sum. It ends with a barrier.
 template <class Load, class Store>
@@ -27,10 +43,8 @@ CORTADO_DEVICE void sum_runs(int runs, int terms, const Load& load, const Store&
   const int lanes = 1 << shift, lane = threadIdx.x & (lanes - 1);
   for (int first = 0; first < runs; first += threads >> shift) {
     const int run = first + (threadIdx.x >> shift);
-    float2 sum = {};
-#pragma unroll 8
-    for (int term = run < runs ? lane : terms; term < terms; term += lanes)
-      sum = sum + load(run, term);
+    float2 sum = sum_terms(run < runs ? lane : terms, terms, lanes,
+                           [&](int term) { return load(run, term); });
     sum = sum_lanes(sum, lanes);
     if (run < runs && lane == 0) store(run, sum);
   }

@@ -20,7 +20,7 @@
 namespace cortado::group_norm {
 namespace {
 
-constexpr int kMostBlocksPerProcessor = 4;
+constexpr int kMostBlocksPerProcessor = 3;
 
 struct Layout {
   bool packed;
@@ -30,9 +30,12 @@ struct Layout {
   int kept;  // the rows that a thread has room for in shared memory
   int strips, crew_size;
   int64_t row_step, column_step;
+  bool clustered;
+  int first_crews;  // that start at once
+  int stagger_cycles;
 
-  // Shared memory holds the tiles, then these pairs: by thread, by channel, and two by group.
-  CORTADO_HOST_DEVICE int pairs() const { return (lanes + 1) * channels + 2 * groups; }
+  // Shared memory holds the tiles, then these pairs: by thread, two by channel, and two by group.
+  CORTADO_HOST_DEVICE int pairs() const { return (lanes + 2) * channels + 2 * groups; }
 };
 
 // What one launch works on.
@@ -46,7 +49,7 @@ struct Workspace {
 // This block's number within the launch.
 CORTADO_DEVICE unsigned draw_ticket(const Layout& l, const Workspace& workspace) {
   wait_for_previous_kernel();
-  if (l.crew_size == 1) return blockIdx.x;
+  if (l.crew_size == 1 || l.clustered) return blockIdx.x;
   __shared__ unsigned ticket;
   if (threadIdx.x == 0) ticket = atomicInc(workspace.counters, gridDim.x - 1);
   __syncthreads();
@@ -75,14 +78,19 @@ struct Block {
   uint4* tiles = reinterpret_cast<uint4*>(conv::warp::dynamic_shared_memory());
   float2* by_thread = reinterpret_cast<float2*>(tiles + l.kept * kInputs * kWords * kBlockThreads);
   float2* by_channel = by_thread + l.lanes * l.channels;
-  float2* by_group = by_channel + l.channels;
+  float2* affine = by_channel + l.channels;  // each channel's scale and shift
+  float2* by_group = affine + l.channels;
   float2* statistics = by_group + l.groups;  // each group's centre and inverse deviation
 
   int64_t slab, sample, start;  // start: the offset of row 0 of this thread's column
   int first_channel, first_group;
 
   // Starts to copy this thread's part of the slab.
-  CORTADO_DEVICE void open(const T* const (&inputs)[kInputs]) {
+  CORTADO_DEVICE void open(const Settings& s, const T* const (&inputs)[kInputs]) {
+    if (workspace.first_slab == 0 && crew < l.first_crews) {
+      for (const int64_t end = clock64() + int64_t{crew} * l.stagger_cycles; clock64() < end;)
+        __nanosleep(100);
+    }
     slab = sample = workspace.first_slab + crew;
     const auto strip = static_cast<int>(split_index(sample, l.strips));
     first_channel = strip * l.channels;
@@ -96,6 +104,9 @@ struct Block {
       }
     }
     conv::warp::commit_copies();
+    for (int c = threadIdx.x; c < l.channels; c += kBlockThreads) {
+      affine[c] = {s.scale.value_or(first_channel + c, 1), s.shift.value_or(first_channel + c, 0)};
+    }
   }
   CORTADO_DEVICE int64_t offset(int k) const {
     return start + (first_row + k * l.lanes) * l.row_step;
@@ -115,7 +126,7 @@ struct Block {
       for (int i = 0; i < kInputs; ++i) octets[i].unpack(values[i]);
       visit(offset(k), values);
     };
-#pragma unroll 1
+#pragma unroll 4
     for (int k = 0; k < min(rows, l.kept); ++k) {
 #pragma unroll
       for (int i = 0; i < kInputs * kWords; ++i) octets[i / kWords].words[i % kWords] = *word(k, i);
@@ -143,8 +154,9 @@ struct Block {
     }
   }
 
-  // Adds the threads' sums into by_channel, and those times the weights into by_group.
-  CORTADO_DEVICE void sum_block(float2 (&sums)[8], const Vector& weights) const {
+  // Adds the threads' sums into by_channel, and those into by_group. Backward, each is weighed by
+  // its scale there.
+  CORTADO_DEVICE void sum_block(float2 (&sums)[8]) const {
     if (active && l.packed) {
 #pragma unroll
       for (int i = 1; i < 8; ++i) sums[0] = sums[0] + sums[i];
@@ -160,15 +172,33 @@ struct Block {
     const int span = static_cast<int>(shape.group_channels);
     const auto weighted = [&](int group, int i) {
       const int c = group * span + i;
-      const float weight = weights.value_or(first_channel + c, 1);
+      const float weight = kInputs == 2 ? affine[c].x : 1;
       return float2{by_channel[c].x * weight, by_channel[c].y * weight};
     };
     sum_runs(l.groups, span, weighted, [&](int group, float2 sum) { by_group[group] = sum; });
   }
 
   // Adds by_group over the crew.
-  CORTADO_DEVICE void sum_crew() const {
+  CORTADO_DEVICE void sum_crew() {
     if (l.crew_size == 1) return;
+#if __CUDA_ARCH__ >= 900
+    if (l.clustered) {
+      const auto meet = [] {
+        __cluster_barrier_arrive();
+        __cluster_barrier_wait();
+      };
+      meet();  // every block's sums are there
+      sum_runs(
+          l.groups, l.crew_size,
+          [&](int group, int other) {
+            return static_cast<float2*>(__cluster_map_shared_rank(by_group, other))[group];
+          },
+          [&](int group, float2 sum) { by_thread[group] = sum; });
+      meet();  // and have been read, so it may end
+      by_group = by_thread;
+      return;
+    }
+#endif
     float2* parts = workspace.group_parts + slab * l.crew_size * l.groups;
     for_each_group([&](int group) { parts[place * l.groups + group] = by_group[group]; });
     const Meeting meeting{workspace.counters + 1 + crew};
@@ -192,7 +222,7 @@ __global__ void __launch_bounds__(kBlockThreads, kMostBlocksPerProcessor)
     tiles_norm_forward(const __grid_constant__ Layout l, const __grid_constant__ Settings s,
                        const __grid_constant__ Workspace workspace, const T* x, T* y) {
   Block<T, 1> block{l, s.shape, workspace};
-  block.open({x});
+  block.open(s, {x});
 
   // Sums are taken about the mean of the slab's first rows, on which the whole crew agrees.
   float centres[8] = {};
@@ -202,7 +232,7 @@ __global__ void __launch_bounds__(kBlockThreads, kMostBlocksPerProcessor)
   float2 sums[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) sums[i] = {centres[i], 0};
-  block.sum_block(sums, {});
+  block.sum_block(sums);
   const float sampled = min(l.lanes, l.rows) * s.shape.group_channels * (l.packed ? 8 : 1);
   block.for_each_group([&](int g) { block.statistics[g].x = block.by_group[g].x / sampled; });
   __syncthreads();
@@ -218,7 +248,7 @@ __global__ void __launch_bounds__(kBlockThreads, kMostBlocksPerProcessor)
       sums[i] = sums[i] + float2{distance, distance * distance};
     }
   });
-  block.sum_block(sums, {});
+  block.sum_block(sums);
   block.sum_crew();
   block.for_each_group([&](int g) {
     const float share = 1.0F / s.shape.group_size();
@@ -235,8 +265,8 @@ __global__ void __launch_bounds__(kBlockThreads, kMostBlocksPerProcessor)
   float slopes[8], levels[8];
   block.for_each_place([&](int i, int c, int g) {
     centres[i] = block.statistics[g].x;
-    slopes[i] = block.statistics[g].y * s.scale.value_or(block.first_channel + c, 1);
-    levels[i] = s.shift.value_or(block.first_channel + c, 0);
+    slopes[i] = block.statistics[g].y * block.affine[c].x;
+    levels[i] = block.affine[c].y;
   });
   block.for_each_row({x}, [&](int64_t offset, float(&values)[1][8]) {
 #pragma unroll
@@ -251,7 +281,7 @@ __global__ void __launch_bounds__(kBlockThreads, kMostBlocksPerProcessor - 1)
                         const __grid_constant__ Workspace workspace, const T* x, const T* dy,
                         T* dx) {
   Block<T, 2> block{l, s.shape, workspace};
-  block.open({x, dy});
+  block.open(s, {x, dy});
   block.for_each_group([&](int g) {
     block.statistics[g] = {s.mean.get(block.sample, block.first_group + g),
                            s.inverse_deviation.get(block.sample, block.first_group + g)};
@@ -268,7 +298,7 @@ __global__ void __launch_bounds__(kBlockThreads, kMostBlocksPerProcessor - 1)
     }
   });
   block.for_each_place([&](int i, int /*channel*/, int g) { sums[i].y *= block.statistics[g].y; });
-  block.sum_block(sums, s.scale);
+  block.sum_block(sums);
   block.sum_crew();
   if (s.wants_channel_sums()) {
     float2* to = workspace.channel_parts + block.first_channel +
@@ -280,7 +310,7 @@ __global__ void __launch_bounds__(kBlockThreads, kMostBlocksPerProcessor - 1)
   const float share = 1.0F / s.shape.group_size();
   block.for_each_place([&](int i, int c, int g) {
     const float inverse = block.statistics[g].y;
-    gains[i] = inverse * s.scale.value_or(block.first_channel + c, 1);
+    gains[i] = inverse * block.affine[c].x;
     slopes[i] = block.by_group[g].y * share * inverse * inverse;
     levels[i] = s.centred ? block.by_group[g].x * share * inverse : 0;
   });
@@ -364,8 +394,12 @@ struct Tiling {
       const auto blocks = static_cast<unsigned>(std::min(most, slabs - first) * l.crew_size);
       const Workspace workspace{first, stream_counters(args.stream),
                                 static_cast<float2*>(args.workspace), channel_parts(args)};
-      launch(kernel, {blocks, kBlockThreads, shared_bytes, true}, args.stream, l, s, workspace,
-             pointers...);
+      const Launch how{blocks, kBlockThreads, shared_bytes, true};
+      if (l.clustered) {
+        launch_clusters(kernel, how, l.crew_size, args.stream, l, s, workspace, pointers...);
+      } else {
+        launch(kernel, how, args.stream, l, s, workspace, pointers...);
+      }
     }
   }
 };
@@ -404,26 +438,38 @@ Offer offer_tiles(const P& p, const Device& device, std::initializer_list<Tensor
   Offer offered{.declined = "a group has too many channels"};
   for (int blocks = 1; blocks <= kMostBlocksPerProcessor + 1 - inputs; ++blocks) {
     int last_columns = 0;
-    for (const int strip_bytes : {32, 64, 128, 256}) {
+    for (const int strip_bytes : {128, 64}) {
       Tiling tiling(s, p.x, packed, inputs, blocks, strip_bytes, device);
-      const Layout& l = tiling.l;
+      Layout& l = tiling.l;
       if (tiling.shared_bytes == 0 || std::exchange(last_columns, l.columns) == l.columns) continue;
-      if (sums_channels)
-        tiling.channel_bytes = s.samples * l.crew_size * s.channels * sizeof(float2);
-      // A block takes at least this long, however little it holds.
-      constexpr double kBlockSeconds = 4e-6;
-      const int64_t waves = ceil_div(tiling.slabs * l.crew_size, device.processors * blocks);
-      const double seconds =
-          std::max(streaming_seconds(p, device,
-                                     (blocks == 2 ? 0.85 : 0.8) + (strip_bytes == 128 ? 0.01 : 0)),
-                   kBlockSeconds * waves);
-      offered.candidates.push_back(
-          {.config = std::to_string(blocks) + "x" + std::to_string(l.channels),
-           .seconds = seconds + (sums_channels ? kLaunchSeconds : 0),
-           .workspace_bytes = tiling.group_bytes + tiling.channel_bytes,
-           .build = ready([=](const Arguments& args) {
-             dispatch_floating(p.x.type, [&]<class T>(T) { run<T>(p, tiling, args); });
-           })});
+      for (const bool clustered : {false, true})
+        for (const int stagger : {1, 0, 2}) {
+          if (clustered && (device.architecture != 90 || l.crew_size == 1 || l.crew_size > 8))
+            continue;
+          if (stagger != 1 && strip_bytes == 64) continue;
+          l.clustered = clustered;
+          l.first_crews = device.processors * blocks / l.crew_size;
+          const double slab_seconds = 1.0 * l.kept * l.lanes * l.crew_size * l.columns * 8 *
+                                      size_of(p.x.type) * inputs / device.bytes_per_second;
+          l.stagger_cycles = static_cast<int>(slab_seconds * 1.7e9 *
+                                              (stagger == 2 ? 1.0 + 1.0 / inputs : stagger));
+          if (sums_channels)
+            tiling.channel_bytes = s.samples * l.crew_size * s.channels * sizeof(float2);
+          // A block takes at least this long, however little it holds.
+          constexpr double kBlockSeconds = 4e-6;
+          const int64_t waves = ceil_div(tiling.slabs * l.crew_size, device.processors * blocks);
+          const double seconds = std::max(streaming_seconds(p, device, blocks == 2 ? 0.85 : 0.8),
+                                          kBlockSeconds * waves);
+          offered.candidates.push_back(
+              {.config = std::to_string(blocks) + "x" + std::to_string(l.channels) + "n" +
+                         std::to_string(l.crew_size) + (clustered ? "c" : "") + "s" +
+                         std::to_string(stagger),
+               .seconds = seconds + (sums_channels ? kLaunchSeconds : 0),
+               .workspace_bytes = tiling.group_bytes + tiling.channel_bytes,
+               .build = ready([=](const Arguments& args) {
+                 dispatch_floating(p.x.type, [&]<class T>(T) { run<T>(p, tiling, args); });
+               })});
+        }
     }
   }
   return offered;
