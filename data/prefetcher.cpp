@@ -6,10 +6,11 @@
 namespace cortado::data {
 namespace {
 
-// On the CPU the net needs the cores more than its data does.
+// On the CPU the net needs the cores more than its data does. The thread that drives a GPU needs
+// none of its own: whenever data is short, it sleeps.
 int default_threads(const Device& device) {
   const int cores = Device::cpu().processors;
-  return std::clamp(device.is_cuda() ? cores - 1 : cores / 4, 1, 32);
+  return std::clamp(device.is_cuda() ? cores : cores / 4, 1, 32);
 }
 
 }  // namespace

@@ -37,13 +37,15 @@ struct Filter {
 using Floats = float __attribute__((vector_size(16)));
 using Integers = int32_t __attribute__((vector_size(16)));
 
-template <int kChannels>
+// kTaps is the filter's number of taps, or 0 for any.
+template <int kChannels, int kTaps>
 void filter_row(const float* line, const Filter& columns, int64_t area, uint8_t* to) {
-  const int64_t taps = columns.taps, outputs = std::ssize(columns.first);
+  const int64_t taps = kTaps > 0 ? kTaps : columns.taps, outputs = std::ssize(columns.first);
   const int64_t* first = columns.first.data();
+  const int64_t origin = first[0];
   const float* weights = columns.weights.data();
   for (int64_t j = 0; j < outputs; ++j, weights += taps) {
-    const float* from = line + (first[j] - first[0]) * kChannels;
+    const float* from = line + (first[j] - origin) * kChannels;
     Floats sum = {0.5F, 0.5F, 0.5F, 0.5F};
     for (int64_t t = 0; t < taps; ++t) {
       Floats pixel;
@@ -57,6 +59,15 @@ void filter_row(const float* line, const Filter& columns, int64_t area, uint8_t*
   }
 }
 
+// Shrinking by less than half takes up to four taps, and their loop is worth unrolling.
+template <int kChannels>
+auto row_filter(int64_t taps) {
+  return taps == 2   ? filter_row<kChannels, 2>
+         : taps == 3 ? filter_row<kChannels, 3>
+         : taps == 4 ? filter_row<kChannels, 4>
+                     : filter_row<kChannels, 0>;
+}
+
 }  // namespace
 
 // Down the columns first: that pass runs along whole rows, which the compiler vectorises.
@@ -67,6 +78,7 @@ void resample(const uint8_t* pixels, int64_t height, int64_t width, int channels
   const int64_t count = (columns.first.back() + columns.taps - columns.first[0]) * channels;
   std::vector<float> storage(count + 3);  // the last vector's spare lanes
   float* __restrict line = storage.data();
+  const auto filter = channels == 3 ? row_filter<3>(columns.taps) : row_filter<1>(columns.taps);
   for (int64_t i = 0; i < view.rows; ++i) {
     std::fill_n(line, count, 0.0F);
     for (int64_t t = 0; t < rows.taps; ++t) {
@@ -75,8 +87,7 @@ void resample(const uint8_t* pixels, int64_t height, int64_t width, int channels
       const uint8_t* from = pixels + ((rows.first[i] + t) * width + columns.first[0]) * channels;
       for (int64_t k = 0; k < count; ++k) line[k] += weight * from[k];
     }
-    (channels == 3 ? filter_row<3> : filter_row<1>)(line, columns, view.rows * view.columns,
-                                                    planes + i * view.columns);
+    filter(line, columns, view.rows * view.columns, planes + i * view.columns);
   }
 }
 
