@@ -39,6 +39,10 @@ CORTADO_DEVICE Descriptor mn_major_rows(uint32_t address, uint32_t next_64_of_mn
   return {(address & 0x3ffff) / 16 | next_64_of_mn / 16 << 16, next_8_rows / 16 | kSwizzled};
 }
 
+// compute-sanitizer takes an operand of this many rows or columns for consecutive bytes, whatever
+// its strides. One that overlaps itself is shorter, so this much shared memory must follow it.
+constexpr size_t sanitizer_margin(int length) { return length * 16 * 2; }
+
 // Before a batch of products; after it; and waiting until at most kPending batches are unfinished.
 CORTADO_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 CORTADO_DEVICE void commit_products() {

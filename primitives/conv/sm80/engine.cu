@@ -45,8 +45,9 @@ struct Tiling {
   double most_steps = 0;
 };
 
-double estimate(const SplitTask& split, const Variant& variant, const Tiling& tiling,
-                const Parameters& p, size_t element_bytes, const Device& device) {
+double estimate(const ConvTask& task, const SplitTask& split, const Variant& variant,
+                const Tiling& tiling, const Parameters& p, size_t element_bytes,
+                const Device& device) {
   // mma.sync leaves part of Hopper's tensor rate unused. A step is the same work in every type.
   const double rate = device.tensor_flops * (device.architecture == 90 ? 0.6 : 0.85);
   const double multiply = 2.0 * variant.rows * variant.columns * (kStepBytes / 2) / rate;
@@ -67,6 +68,8 @@ double estimate(const SplitTask& split, const Variant& variant, const Tiling& ti
   const int resident = resident_blocks(device, variant.shared_bytes, variant.resident);
   // In one wave, the phase with the most taps sets the pace; over many, the average does.
   const double waves = std::ceil(blocks / (resident * device.processors));
+  // The addend is loaded only when it is needed, so its latency shows.
+  const bool adds = !is_wgrad && (task.addend || task.beta != 0);
   return launch_seconds(
       {.blocks = blocks,
        .resident = resident,
@@ -74,7 +77,7 @@ double estimate(const SplitTask& split, const Variant& variant, const Tiling& ti
        .latency_seconds =
            2e-6 + std::max(steps, tiling.most_steps / split.splits() / waves) * step_latency +
            store,
-       .bytes = split.bytes()},
+       .bytes = 1.08 * split.bytes() + (adds ? element_bytes * task.target().count() * 0.8 : 0)},
       device);
 }
 
@@ -125,7 +128,7 @@ Offer sm80_engine(const ConvTask& task, const Device& device) {
       const unsigned blocks = tiling.phase_blocks * splits;
       result.candidates.push_back(split.candidate(
           std::to_string(variant.rows) + "x" + std::to_string(variant.columns),
-          estimate(split, variant, tiling, p, size_of(type), device) +
+          estimate(task, split, variant, tiling, p, size_of(type), device) +
               (maps.size() - 1) * kLaunchSeconds,
           device, [p, maps, variant, blocks](const ConvOperands& operands, const Stream& stream) {
             Parameters part = p;

@@ -50,7 +50,7 @@ inline double memory_seconds(const Task& task, const Device& device, bool fixed_
   const Tensor& result = task.result();
   const bool whole_lines = result.sizes[1] / task.shape.groups * size_of(result.type) % 64 == 0;
   const double written = static_cast<double>(result.count() * size_of(result.type));
-  return (1.07 * task.bytes() +
+  return (1.05 * task.bytes() +
           ((fixed_schedule ? 0.14 : 0) + (whole_lines ? 0 : 0.48)) * written) /
          device.bytes_per_second;
 }

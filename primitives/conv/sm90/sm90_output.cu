@@ -79,7 +79,7 @@ size_t partial_sums_bytes(const Task& task, int64_t rows) {
 }
 
 double epilogue_cycles(const Task& task, Slabs slabs) {
-  const double per_slab = 590 + (adds(task) ? 1290 : 0) + (task.norm_x ? 1290 : 0);
+  const double per_slab = 590 + (adds(task) ? 900 : 0) + (task.norm_x ? 900 : 0);
   return (1460 + slabs.count() * per_slab * slabs.width() / 64) *
          (task.x.type == DataType::f32 ? 2.5 : 1);
 }

@@ -7,12 +7,8 @@
 namespace cortado::sm90 {
 namespace {
 
-// compute-sanitizer takes a product's first operand for this many consecutive bytes, whatever its
-// strides. A small patch is shorter, so the last stage is followed by this much that is never read.
-constexpr size_t kSanitizerMargin = 64 * 16 * 2;
-
 size_t fixed_shared_bytes(const Task& task, const PatchParams& p, int columns) {
-  return kSanitizerMargin + kPatchBarrierBytes +
+  return sanitizer_margin(64) + kPatchBarrierBytes +
          kConsumerWarps * epilogue_warp_bytes(task, {kJobBlocks, columns}) +
          p.slices * 2 * columns * kUnitBytes;
 }

@@ -84,7 +84,8 @@ Kernel make_kernel(const Task& task, const WgradParams& planned, int tile_index)
     }
     p.dw = FilterGradient::of(task, arguments);
     p.partial = static_cast<float4*>(arguments.workspace);
-    const size_t shared_bytes = kWgradBarrierBytes + p.stages * tile.stage_bytes();
+    const size_t shared_bytes = kWgradBarrierBytes + p.stages * tile.stage_bytes() +
+                                (tile.halo ? sanitizer_margin(tile.width) : 0);
     launch(kernel, {p.blocks, tile.threads(), shared_bytes, true}, arguments.stream, p);
     if (p.sharing == Sharing::whole) return;
     const dim3 block = merge_block(ceil_div(p.blocks, p.tiles));
