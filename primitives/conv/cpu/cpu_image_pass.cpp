@@ -10,6 +10,8 @@ constexpr int64_t kDepthwiseBlockColumns = 64;
 // Rows whose sums are finished and stored together, while they are still in the cache.
 constexpr int64_t kStripRows = 16 * kBlockRows;
 constexpr int64_t kPanelFloats = 5 << 10;
+// A sum is taken in pieces this long, since the rounding error of one chain grows with its length.
+constexpr int64_t kLongestSum = 160;
 constexpr int64_t kItemsPerThread = 4;
 
 // One phase's work, as all threads see it.
@@ -99,7 +101,8 @@ class Worker {
                        .c = sums_.data(),
                        .c_pitch = work_.block_columns,
                        .accumulate = false},
-                      count, work_.depth * panels.width, kPanelFloats / panels.width);
+                      count, work_.depth * panels.width,
+                      std::min(kPanelFloats / panels.width, kLongestSum));
       store(row, rows, channel, count);
     }
   }
