@@ -49,6 +49,15 @@ struct Pixel {
   int n, d, h, w;
 };
 
+// From a (C, W, H, D, N) tensor.
+CORTADO_DEVICE void load_box(uint32_t to, const CUtensorMap& map, Barrier landed, int channel,
+                             Pixel corner) {
+  asm volatile(CORTADO_TMA_LOAD("5d", "") "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
+               "l"(&map), "r"(landed.address), "r"(channel), "r"(corner.w), "r"(corner.h),
+               "r"(corner.d), "r"(corner.n)
+               : "memory");
+}
+
 // One tap of consecutive windows, from the one at `origin` on. The origin must lie in the map's
 // range and the channel be a multiple of 8, or the GPU faults. `volume` says that the map has a D.
 CORTADO_DEVICE void load_windows(uint32_t to, const CUtensorMap& map, Barrier landed, bool volume,

@@ -273,10 +273,10 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   wait_for_previous_kernel();
 
   if (warp >= kConsumerWarps) {
-    shrink_registers<40>();
+    shrink_registers<24>();
     if (warp == kConsumerWarps && elect_one()) produce<T, kBlocks, kColumns, kBackward>(p, shared);
   } else {
-    grow_registers<232>();
+    grow_registers<240>();
     consume<T, kBlocks, kColumns, kBackward, kExtras>(p, shared, warp);
   }
 }

@@ -50,42 +50,51 @@ struct HaloTile {
   }
 };
 
-CORTADO_DEVICE void produce_halo_patches(const HaloParams& p, HaloShared shared) {
-  Ring ring = shared.patches();
+// Calls f(tile, the filter's frame, first source channel) for each patch of this block's tiles.
+template <class F>
+CORTADO_DEVICE void for_each_patch(const HaloParams& p, F f) {
   for (uint32_t index = blockIdx.x; index < p.tiles; index += gridDim.x) {
     const HaloTile tile(p, index);
 #pragma unroll 1
-    for (int channel = 0; channel < p.source_channels; channel += kRowElements, ring.advance()) {
-      ring.wait_empty();
-      ring.full().arrive_expecting(p.patch_rows * p.patch_row_bytes);
+    for (int frame = 0; frame < p.filter_depth; ++frame) {
 #pragma unroll 1
-      for (int row = 0; row < p.patch_rows; ++row) {
-        uint32_t image = tile.row + row;
-        const int h = p.period.split(image) + p.first_h;
-        load_box(shared.patch(ring.stage) + row * p.patch_row_bytes, p.image, ring.full(),
-                 tile.group * p.source_channels + channel, tile.column + p.first_w, h, image);
-      }
+      for (int channel = 0; channel < p.source_channels; channel += kRowElements)
+        f(tile, frame, channel);
     }
   }
+}
+
+CORTADO_DEVICE void produce_halo_patches(const HaloParams& p, HaloShared shared) {
+  Ring ring = shared.patches();
+  for_each_patch(p, [&](const HaloTile& tile, int frame, int channel) {
+    ring.wait_empty();
+    ring.full().arrive_expecting(p.patch_rows * p.patch_row_bytes);
+#pragma unroll 2
+    for (int row = 0; row < p.patch_rows; ++row) {
+      uint32_t image = tile.row + row;
+      const int h = p.period.split(image) + p.first_h;
+      const int d = p.frames.split(image) + p.first_d + frame * p.next_frame;
+      load_box(shared.patch(ring.stage) + row * p.patch_row_bytes, p.image, ring.full(),
+               tile.group * p.source_channels + channel,
+               {static_cast<int>(image), d, h, tile.column + p.first_w});
+    }
+    ring.advance();
+  });
 }
 
 template <bool kBackward>
 CORTADO_DEVICE void produce_halo_taps(const HaloParams& p, HaloShared shared) {
   Ring ring = shared.taps();
-  for (uint32_t index = blockIdx.x; index < p.tiles; index += gridDim.x) {
-    const HaloTile tile(p, index);
+  for_each_patch(p, [&](const HaloTile& tile, int frame, int channel) {
 #pragma unroll 1
-    for (int channel = 0; channel < p.source_channels; channel += kRowElements) {
-#pragma unroll 1
-      for (int tap = 0; tap < p.taps; ++tap, ring.advance()) {
-        ring.wait_empty();
-        ring.full().arrive_expecting(p.kTapBytes);
-        load_box(shared.tap(ring.stage), p.filter, ring.full(), kBackward ? tile.channel : channel,
-                 p.reversed ? p.taps - 1 - tap : tap, kBackward ? channel : tile.channel,
-                 tile.group);
-      }
+    for (int tap = frame * p.taps; tap < (frame + 1) * p.taps; ++tap, ring.advance()) {
+      ring.wait_empty();
+      ring.full().arrive_expecting(p.kTapBytes);
+      load_box(shared.tap(ring.stage), p.filter, ring.full(), kBackward ? tile.channel : channel,
+               p.reversed ? p.filter_depth * p.taps - 1 - tap : tap,
+               kBackward ? channel : tile.channel, tile.group);
     }
-  }
+  });
 }
 
 template <class T, bool kBackward>
@@ -97,8 +106,9 @@ CORTADO_DEVICE void multiply_halo_tile(const HaloParams& p, HaloShared shared, u
   Barrier previous_tap{};
   Barrier previous_patch{};
 #pragma unroll 1
-  for (int chunk = 0; chunk < p.chunks; ++chunk, patches.advance()) {
-    const int slices = chunk + 1 < p.chunks ? 4 : p.last_slices;
+  for (int patch = 0, chunks_left = p.chunks; patch < p.patches(); ++patch, patches.advance()) {
+    const int slices = --chunks_left > 0 ? 4 : p.last_slices;
+    if (chunks_left == 0) chunks_left = p.chunks;
     uint32_t filter_row = shared.patch(patches.stage);
     patches.wait_full();
 #pragma unroll 1
@@ -110,12 +120,12 @@ CORTADO_DEVICE void multiply_halo_tile(const HaloParams& p, HaloShared shared, u
       multiply_slices(slices, [&](int slice) {
         multiply<T, kWeightsMajor, kKMajor>(sums,
                                             weights + slice * (kBackward ? 16 * kRowBytes : 32),
-                                            pixels + slice * 32, chunk + tap + slice > 0);
+                                            pixels + slice * 32, patch + tap + slice > 0);
       });
       // This tap's products may still be running, but what the last one read is now free.
       wait_for_products<1>();
-      if (chunk + tap > 0) previous_tap.arrive_once_per_warp();
-      if (chunk > 0 && tap == 0) previous_patch.arrive_once_per_warp();
+      if (patch + tap > 0) previous_tap.arrive_once_per_warp();
+      if (patch > 0 && tap == 0) previous_patch.arrive_once_per_warp();
       previous_tap = taps.empty();
       if (++column == p.filter_width) {
         column = 0;
@@ -158,8 +168,8 @@ CORTADO_DEVICE void consume_halo(const HaloParams& p, HaloShared shared, int war
 #pragma unroll 1
   for (uint32_t turn = 0; blockIdx.x + turn * gridDim.x < p.tiles; ++turn) {
     if (turn % 2 != warp / 4) {
-      patches.skip(p.chunks);
-      taps.skip(p.chunks * p.taps);
+      patches.skip(p.patches());
+      taps.skip(p.patches() * p.taps);
       continue;
     }
     Accumulators<256> sums;

@@ -21,9 +21,11 @@ HaloParams describe(const Task& task) {
     return backward ? shape.pad[axis] - reach(axis) : -shape.pad[axis];
   };
   HaloParams p{};
-  p.images = shape.n;
+  p.frames = Divisor(result[0]);
+  p.images = shape.n * result[0];
   p.height = result[1];
   p.width = result[2];
+  p.first_d = first(0);
   p.first_h = first(1);
   p.first_w = first(2);
   // The padding under one image is also the padding over the next.
@@ -39,7 +41,9 @@ HaloParams describe(const Task& task) {
   p.channel_tiles_in_group = Divisor(ceil_div(p.result_channels, 64));
   p.channel_tiles = Divisor(shape.groups * p.channel_tiles_in_group.value);
 
-  p.taps = shape.taps();
+  p.filter_depth = shape.filter[0];
+  p.next_frame = shape.dilation[0];
+  p.taps = shape.filter[1] * shape.filter[2];
   p.filter_width = shape.filter[2];
   p.reversed = shape.flip != backward;
   p.patch_rows = p.kTileHeight + reach(1);
@@ -56,8 +60,8 @@ size_t shared_bytes(const Task& task, const HaloParams& p) {
 }
 
 double estimate_seconds(const Task& task, const Device& device, const HaloParams& p, int blocks) {
-  const double products = 128.0 * p.taps * (4 * (p.chunks - 1) + p.last_slices);
-  const double multiplying = std::max(products, 104.0 * p.chunks * p.patch_rows);
+  const double products = 128.0 * p.filter_depth * p.taps * (4 * (p.chunks - 1) + p.last_slices);
+  const double multiplying = std::max(products, 104.0 * p.patches() * p.patch_rows);
   const double storing = 1.44 * epilogue_cycles(task, HaloParams::kSlabs);
   const double longest =
       ceil_div(p.tiles, blocks) * std::max(multiplying, (multiplying + storing) / 2) + storing;
@@ -87,9 +91,8 @@ Kernel make_kernel(const Task& task, const HaloParams& planned, int blocks) {
 Offer halo(const Task& task, const Device& device) {
   if (std::string why = obstacle(task, device); !why.empty()) return decline(why);
   const ConvShape& shape = task.shape;
-  if (shape.axes == 3) return decline("it takes one or two spatial axes");
-  if (shape.taps() == 1) return decline("a 1x1 filter has no halo");
-  for (int axis = 1; axis < kConvAxes; ++axis) {
+  if (shape.filter[1] * shape.filter[2] == 1) return decline("a 1x1 filter has no halo");
+  for (int axis = 0; axis < kConvAxes; ++axis) {
     if (shape.stride[axis] > 1) return decline("it takes stride 1");
     if (std::max({shape.filter[axis] * shape.dilation[axis], shape.pad[axis],
                   shape.pad_after[axis]}) > 128) {
@@ -100,7 +103,7 @@ Offer halo(const Task& task, const Device& device) {
   // A last slice that ran into the next group would multiply its values, NaN included, by zero.
   if (shape.groups > 1 && p.source_channels % 16 != 0)
     return decline("a group's source channels must be a multiple of 16");
-  const int64_t rows = shape.n * p.period.value;
+  const int64_t rows = int64_t{p.images} * p.period.value;
   const int64_t tiles =
       ceil_div(rows, p.kTileHeight) * p.tiles_across.value * p.channel_tiles.value;
   if (std::max(rows, tiles) > INT32_MAX / 2) return decline("it has more than 2^30 tiles or rows");

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kMergeThreads, 1)
   const uint32_t quads = size.rows() * size.columns() / 4;
   const uint32_t tile = blockIdx.y;
   const uint32_t element = blockIdx.x * blockDim.x + threadIdx.x;
-  // The run that holds a unit of work: the inverse of how for_each_piece() cuts them.
+  // The run that holds a unit of work: the inverse of how WgradRun cuts them.
   const auto run_of = [&](uint64_t unit) {
     return static_cast<uint32_t>(((unit + 1) * p.blocks - 1) / (p.tiles * p.steps));
   };
@@ -42,7 +42,7 @@ double estimate_seconds(const Task& task, const Device& device, const WgradParam
   const double loading =
       2.67 * tile.x_bytes() / kRowBytes *
           (1 + 1.14 * padding_share(task) + raggedness(p.channels) +
-           (p.windows.volume ? 0.42 : 0)) +
+           (p.windows.volume && !tile.halo ? 0.42 : 0)) +
       1.87 * tile.rows() / kRowElements * tile.pixels * (1 + raggedness(p.filters));
   const double products = tile.rows() * tile.columns() * tile.pixels / 2048.0;
   const bool streamed = p.sharing == Sharing::streamed;
@@ -164,11 +164,13 @@ Offer implicit_gemm_wgrad(const Task& task, const Device& device) {
 Offer halo_wgrad(const Task& task, const Device& device) {
   if (std::string why = obstacle(task, device); !why.empty()) return decline(why);
   const ConvShape& shape = task.shape;
+  if (std::max({shape.pad[0], shape.stride[0], shape.filter[0] * shape.dilation[0]}) > 1024)
+    return decline("its filter reaches too far in depth");
   Windows squares = forward_windows(shape);
-  squares.total = shape.n;
+  squares.total = shape.n * shape.output[0];
   for (int axis = 1; axis < kConvAxes; ++axis) {
-    if (shape.axes != 2 || shape.filter[axis] != 3 || shape.stride[axis] != 1 ||
-        shape.dilation[axis] != 1 || shape.pad[axis] > kSquareSide) {
+    if (shape.filter[axis] != 3 || shape.stride[axis] != 1 || shape.dilation[axis] != 1 ||
+        shape.pad[axis] > kSquareSide) {
       return decline("its weight gradient takes 3x3 filters at stride 1");
     }
     squares.count[axis] = Divisor(ceil_div(shape.output[axis], kSquareSide));

@@ -54,12 +54,14 @@ CUtensorMap windows_map(const Windows& windows, const Tensor& image, const void*
 }
 
 CUtensorMap boxes_map(const Tensor& image, const void* data, int columns, int rows) {
-  const int64_t width = image.sizes.back();
-  const int64_t height = image.rank() == 4 ? image.sizes[2] : 1;
-  const int64_t pitch = pixel_pitch(image);
-  return tiled_map(data, {image.sizes[1], width, height, image.sizes[0]},
-                   {pitch, pitch * width, pitch * width * height},
-                   {kRowElements, columns, rows, 1});
+  Dims sizes = {image.sizes[1]};
+  Dims strides = {pixel_pitch(image)};
+  for (int axis = image.rank() - 1; axis >= image.rank() - kConvAxes; --axis) {
+    sizes.push_back(axis >= 2 ? image.sizes[axis] : 1);
+    strides.push_back(strides.back() * sizes.back());
+  }
+  sizes.push_back(image.sizes[0]);
+  return tiled_map(data, sizes, strides, {kRowElements, columns, rows, 1, 1});
 }
 
 CUtensorMap filter_map(const ConvShape& shape, DataType type, const void* data, int filters) {

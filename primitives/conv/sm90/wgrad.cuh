@@ -16,8 +16,8 @@ struct WgradTile {
   int blocks;
   int width;
   int pixels;  // reduced at each step
-  // The columns are the nine taps of a 3x3 filter at stride 1, and a step's pixels are a square. So
-  // one patch of x, a pixel wider all round, serves every tap.
+  // The columns are the nine taps of a 3x3 filter, or of one frame of it, at stride 1, and a step's
+  // pixels are a square. So one patch of x, a pixel wider all round, serves every tap.
   bool halo = false;
 
   constexpr int consumers() const { return down * across * kWarpgroupThreads; }

@@ -17,33 +17,50 @@
 
 namespace cortado::sm90 {
 
-// Calls f(tile, slot of the workspace, first step, end step) for each piece of this block's work.
-template <class F>
-CORTADO_DEVICE void for_each_piece(const WgradParams& p, F f) {
-  // Splitting gives neighbouring blocks the same pixels, which they then share through L2. Giving
-  // them the same tile instead is up to 1.7 times slower (H200, ResNet-50).
-  const uint32_t run = p.sharing == Sharing::split
-                           ? blockIdx.x % p.tiles * (p.blocks / p.tiles) + blockIdx.x / p.tiles
-                           : blockIdx.x;
-  const uint32_t grain = p.sharing == Sharing::whole ? p.steps : 1;
-  const uint64_t grains = p.tiles * p.steps / grain;
-  const uint32_t end = (run + 1) * grains / p.blocks * grain;
-#pragma unroll 1
-  for (uint32_t unit = run * grains / p.blocks * grain; unit < end;) {
-    const uint32_t tile = unit / p.steps;
-    const uint32_t stop = min(end, (tile + 1) * p.steps);
-    f(tile, run + (p.sharing == Sharing::streamed ? tile : 0), unit - tile * p.steps,
-      stop - tile * p.steps);
-    unit = stop;
+// This block's run of units of work. Finding it takes several divisions, a tenth of a short
+// kernel's time, so that is done while the kernel before is still running.
+struct WgradRun {
+  uint32_t number;
+  uint32_t first_tile;
+  uint32_t first_unit;
+  uint32_t end_unit;
+
+  CORTADO_DEVICE explicit WgradRun(const WgradParams& p) {
+    // Splitting gives neighbouring blocks the same pixels, which they then share through L2. Giving
+    // them the same tile instead is up to 1.7 times slower (H200, ResNet-50).
+    number = p.sharing == Sharing::split
+                 ? blockIdx.x % p.tiles * (p.blocks / p.tiles) + blockIdx.x / p.tiles
+                 : blockIdx.x;
+    const uint32_t grain = p.sharing == Sharing::whole ? p.steps : 1;
+    const uint64_t grains = p.tiles * p.steps / grain;
+    first_unit =
+        __shfl_sync(kAllLanes, static_cast<uint32_t>(number * grains / p.blocks) * grain, 0);
+    end_unit =
+        __shfl_sync(kAllLanes, static_cast<uint32_t>((number + 1) * grains / p.blocks) * grain, 0);
+    // The shuffles keep the compiler from moving the divisions to their first use.
+    first_tile = __shfl_sync(kAllLanes, first_unit / p.steps, 0);
   }
-}
+
+  // Calls f(tile, slot of the workspace, first step, end step) for each tile that the run meets.
+  template <class F>
+  CORTADO_DEVICE void for_each_piece(const WgradParams& p, F f) const {
+#pragma unroll 1
+    for (uint32_t unit = first_unit, tile = first_tile; unit < end_unit; ++tile) {
+      const uint32_t stop = min(end_unit, (tile + 1) * p.steps);
+      f(tile, number + (p.sharing == Sharing::streamed ? tile : 0), unit - tile * p.steps,
+        stop - tile * p.steps);
+      unit = stop;
+    }
+  }
+};
 
 // Producer `index` loads that box of dy and that box of x. Boxes past the edge are not loaded: what
 // they multiply to is never stored.
 template <WgradTile kTile>
-CORTADO_DEVICE void produce_wgrad(const WgradParams& p, uint32_t stages, Ring ring, int index) {
+CORTADO_DEVICE void produce_wgrad(const WgradParams& p, WgradRun run, uint32_t stages, Ring ring,
+                                  int index) {
   constexpr int kRowBoxes = kTile.rows() / kRowElements;
-  for_each_piece(p, [&](uint32_t tile, uint32_t /*slot*/, uint32_t first, uint32_t end) {
+  run.for_each_piece(p, [&](uint32_t tile, uint32_t /*slot*/, uint32_t first, uint32_t end) {
     const WgradCorner corner(p, kTile, tile);
     const int filter = corner.row + index * kRowElements;
     const bool loads_dy = index < kRowBoxes && filter < p.filters;
@@ -72,26 +89,31 @@ CORTADO_DEVICE void produce_wgrad(const WgradParams& p, uint32_t stages, Ring ri
 }
 
 template <WgradTile kTile>
-CORTADO_DEVICE void produce_halo_wgrad(const WgradParams& p, uint32_t stages, Ring ring) {
-  for_each_piece(p, [&](uint32_t tile, uint32_t /*slot*/, uint32_t first, uint32_t end) {
+CORTADO_DEVICE void produce_halo_wgrad(const WgradParams& p, WgradRun run, uint32_t stages,
+                                       Ring ring) {
+  run.for_each_piece(p, [&](uint32_t tile, uint32_t /*slot*/, uint32_t first, uint32_t end) {
     const WgradCorner corner(p, kTile, tile);
-    const int channel = corner.group * p.channels + p.taps.divide(corner.box) * kRowElements;
+    uint32_t chunk = corner.box;
+    const int frame = p.taps.split(chunk) / 9 * p.dilation[0];
 #pragma unroll 1
     for (uint32_t step = first; step < end; ++step, ring.advance()) {
       const uint32_t stage = stages + ring.stage * kTile.stage_bytes();
       const Pixel square = p.windows.position(step);
-      const Pixel origin = p.windows.origin(step);
+      Pixel origin = p.windows.origin(step);
+      origin.d += frame;
       ring.wait_empty();
       ring.full().arrive_expecting(kTile.box_bytes() + kTile.x_bytes());
       load_box(stage, p.dy, ring.full(), corner.group * p.filters + corner.row,
-               square.w * kSquareSide, square.h * kSquareSide, square.n);
-      load_box(stage + kTile.box_bytes(), p.x, ring.full(), channel, origin.w, origin.h, origin.n);
+               {square.n, square.d, square.h * kSquareSide, square.w * kSquareSide});
+      load_box(stage + kTile.box_bytes(), p.x, ring.full(),
+               corner.group * p.channels + chunk * kRowElements, origin);
     }
   });
 }
 
 template <class T, WgradTile kTile>
-CORTADO_DEVICE void consume_wgrad(const WgradParams& p, uint32_t stages, Ring ring, int warpgroup) {
+CORTADO_DEVICE void consume_wgrad(const WgradParams& p, WgradRun run, uint32_t stages, Ring ring,
+                                  int warpgroup) {
   constexpr int kBox = kTile.box_bytes();
   constexpr int kQuads = kTile.width / 8;
   const uint32_t own_dy = warpgroup / kTile.across * kTile.blocks * kBox;
@@ -100,7 +122,7 @@ CORTADO_DEVICE void consume_wgrad(const WgradParams& p, uint32_t stages, Ring ri
   const uint32_t own_x =
       kTile.rows() / kRowElements * kBox +
       warpgroup % kTile.across * (kTile.halo ? kNext8Pixels : kTile.width / kRowElements * kBox);
-  for_each_piece(p, [&](uint32_t tile, uint32_t slot, uint32_t first, uint32_t end) {
+  run.for_each_piece(p, [&](uint32_t tile, uint32_t slot, uint32_t first, uint32_t end) {
     Accumulators<kTile.width> sums[kTile.blocks];
     Barrier previous{};
 #pragma unroll 1
@@ -162,15 +184,16 @@ __global__ void __launch_bounds__(kWgradTile<kIndex>.threads(), 1)
     ring.init(kTile.producers(), kTile.consumers() / kWarpSize);
     publish_barriers();
   }
+  const WgradRun run(p);
   __syncthreads();
   wait_for_previous_kernel();
   if (warpgroup < kTile.down * kTile.across) {
-    consume_wgrad<T, kTile>(p, stages, ring, warpgroup);
+    consume_wgrad<T, kTile>(p, run, stages, ring, warpgroup);
   } else if (elect_one()) {
     if constexpr (kTile.halo) {
-      produce_halo_wgrad<kTile>(p, stages, ring);
+      produce_halo_wgrad<kTile>(p, run, stages, ring);
     } else {
-      produce_wgrad<kTile>(p, stages, ring, warp % 4);
+      produce_wgrad<kTile>(p, run, stages, ring, warp % 4);
     }
   }
 }
