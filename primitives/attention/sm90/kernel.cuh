@@ -3,13 +3,13 @@
 // Tile: 128 rows by 128 or 64 columns a step.
 // Warps: 0-3 and 4-7 are two consumer warpgroups with 64 rows each. One takes exponentials while
 //   the other has the tensor cores. Warp 8 has TMA load the kept tiles, and warp 9 the streamed.
-// Shared memory: the barriers (1 KiB), for all_gradients two stages of ds, one or two stages of
-// kept
-//   tiles, then as many streamed tiles as fit, one to a stage, and their row terms. Results go from
-//   registers to global memory.
-// Barriers: a Ring for each kind of stage, and for all_gradients Turns, which alternates the
-// warpgroups' products and so guards the stages of ds. The grid is persistent, so a job's tiles
-// arrive while the job before it ends.
+// Shared memory: the barriers (1 KiB); for all_gradients, two stages of ds; one or two stages of
+//   kept tiles; then as many streamed tiles as fit, one to a stage, and their row terms. Results
+//   go from registers to global memory.
+// Barriers: a Ring for each kind of stage. all_gradients also has Turns, which alternates the
+//   warpgroups' products and so guards the stages of ds.
+//
+// The grid is persistent, so a job's tiles arrive while the job before it ends.
 #pragma once
 
 #include "attention/scores.cuh"
