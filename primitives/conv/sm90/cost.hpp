@@ -1,5 +1,5 @@
 // What the Hopper engines' cost models share. Their constants are least-squares fits to the times
-// of all candidates on cortado-opbench's sets, on an H100.
+// of all candidates on cortado-opbench's sets, on an H100 and an H200.
 #pragma once
 
 #include <algorithm>

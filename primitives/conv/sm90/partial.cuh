@@ -83,7 +83,7 @@ CORTADO_DEVICE float4 merge_slots(const float4* from, uint32_t pitch, uint32_t s
 
 // What it costs to write partial sums, mostly to L2, and to merge them.
 inline double merge_seconds(size_t partial_bytes, const Device& device) {
-  return partial_bytes == 0 ? 0 : 1.3e-6 + 1.04 * partial_bytes / device.bytes_per_second;
+  return partial_bytes == 0 ? 0 : 0.9e-6 + 1.7 * partial_bytes / device.bytes_per_second;
 }
 
 }  // namespace cortado::sm90

@@ -78,7 +78,7 @@ double estimate_seconds(const Task& task, const Device& device, const GemmParams
   const bool ragged_filter =
       task.pass == ConvPass::dgrad && element_bytes == 2 && p.result_channels % kRowElements != 0;
   const double loading =
-      1.74 * (tile.rows() * (1 + 0.5 * padding_share(task) + (p.windows.volume ? 0.7 : 0)) +
+      1.74 * (tile.rows() * (1 + 0.5 * padding_share(task) + (p.windows.volume ? 0.35 : 0)) +
               tile.columns * (ragged_filter ? 1.9 : 1));
   const double last_loading =
       loading * (p.sources[0].channels * element_bytes % kRowBytes != 0 ? 1.9 : 1);

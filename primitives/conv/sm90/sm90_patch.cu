@@ -22,7 +22,9 @@ double estimate_seconds(const Task& task, const Device& device, const PatchParam
   const double shared_traffic = multiplying + (p.stage_bytes + 3 * 256 * columns) / 128.0;
   const double job =
       std::max({shared_traffic, (multiplying + storing) / 2, (loading + multiplying) / p.stages});
-  const double start = std::max(loading, 1000 + p.slices * columns * 2.0) + storing;
+  // A narrow filter is gathered an element at a time.
+  const double filter = 1000 + p.slices * columns * (p.source.narrow ? 7.0 : 2.0);
+  const double start = std::max(loading, filter) + storing;
   const double busy =
       ceil_div(grid.y, device.processors) * (start + job * ceil_div(p.grid.jobs, grid.x));
   const double slack = p.source.narrow ? 1 : 1.25;  // wide patches are copied in scattered pieces

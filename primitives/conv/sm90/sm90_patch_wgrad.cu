@@ -55,7 +55,8 @@ int bundle_units(const std::vector<PlacedUnit>& units, PatchWgradParams& p) {
 
 // How far past its stage a short bundle reads.
 size_t overrun_bytes(const PatchWgradParams& p) {
-  return (kBundleUnits - 1) * size_t{*std::ranges::max_element(p.bundle_strides)};
+  return sanitizer_margin(64) +
+         (kBundleUnits - 1) * size_t{*std::ranges::max_element(p.bundle_strides)};
 }
 
 size_t partial_bytes(const PatchWgradParams& p, int columns, dim3 grid) {

@@ -49,14 +49,14 @@ double estimate_seconds(const Task& task, const Device& device, const WgradParam
   const bool whole = p.sharing == Sharing::whole;
   const double pieces = ceil_div(p.tiles, p.blocks) + (streamed ? 1 : 0);
   const double steps = whole ? pieces * p.steps : ceil_div(p.tiles * p.steps, p.blocks);
-  const double longest = steps * overlapped(products, loading) * (streamed ? 1.6 : 1);
+  const double longest = steps * overlapped(products, loading) * (streamed ? 1.2 : 1);
   const double working = products * p.tiles * p.steps / device.processors;
-  const double storing = pieces * tile.rows() * tile.columns() / (whole ? 2.65 : 7.5);
+  const double storing = pieces * tile.rows() * tile.columns() / (whole ? 2.65 : 10);
 
   // What several tiles read comes from L2, but not every time.
   const double dy_bytes = 2.0 * task.y.count();
   double bytes = 1.08 * task.bytes() + (p.column_tiles.value > 1 ? 0.07 * dy_bytes : 0) +
-                 (p.row_tiles.value > 1 ? 0.15 * (task.bytes() - dy_bytes) : 0);
+                 (p.row_tiles.value > 1 ? 0.18 * (task.bytes() - dy_bytes) : 0);
   // Streamed blocks are at different pixels, so once the images outgrow L2 each reads its own.
   if (streamed && task.bytes() > 0.6 * device.cache_bytes) {
     const double missed = 1 - 0.6 * device.cache_bytes / task.bytes();
