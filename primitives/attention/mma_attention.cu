@@ -6,12 +6,10 @@
 // Barriers: one __syncthreads() a step, after which this step's stage is full and the other free.
 #include "attention/engines.hpp"
 #include "attention/scores.cuh"
-#include "conv/warp.cuh"
+#include "core/warp.cuh"
 
 namespace cortado::attention {
 namespace {
-
-namespace warp = conv::warp;
 
 constexpr int kTile = 64;
 constexpr int kThreads = kTile / 16 * kWarpSize;

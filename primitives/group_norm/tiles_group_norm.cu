@@ -13,8 +13,8 @@
 // and a row is a pixel. Packed, a column is one channel and a row is eight pixels.
 #include <numeric>
 
-#include "conv/warp.cuh"
 #include "core/cooperative.cuh"
+#include "core/warp.cuh"
 #include "group_norm/sums.cuh"
 
 namespace cortado::group_norm {
@@ -75,7 +75,7 @@ struct Block {
       active ? ceil_div(max(min(l.rows, (place + 1) * l.rows_per_block) - first_row, 0), l.lanes)
              : 0;
 
-  uint4* tiles = reinterpret_cast<uint4*>(conv::warp::dynamic_shared_memory());
+  uint4* tiles = reinterpret_cast<uint4*>(warp::dynamic_shared_memory());
   float2* by_thread = reinterpret_cast<float2*>(tiles + l.kept * kInputs * kWords * kBlockThreads);
   float2* by_channel = by_thread + l.lanes * l.channels;
   float2* affine = by_channel + l.channels;  // each channel's scale and shift
@@ -100,10 +100,10 @@ struct Block {
 #pragma unroll
       for (int i = 0; i < kInputs * kWords; ++i) {
         const uint4* from = reinterpret_cast<const uint4*>(inputs[i / kWords] + offset(k));
-        conv::warp::copy_async<16>(word(k, i), from + i % kWords, true);
+        warp::copy_async<16>(word(k, i), from + i % kWords, true);
       }
     }
-    conv::warp::commit_copies();
+    warp::commit_copies();
     for (int c = threadIdx.x; c < l.channels; c += kBlockThreads) {
       affine[c] = {s.scale.value_or(first_channel + c, 1), s.shift.value_or(first_channel + c, 0)};
     }
@@ -118,7 +118,7 @@ struct Block {
   // Calls visit(offset, values) for this thread's rows. It reads only its own copies.
   template <class F>
   CORTADO_DEVICE void for_each_row(const T* const (&inputs)[kInputs], const F& visit) const {
-    conv::warp::wait_for_copies<0>();
+    warp::wait_for_copies<0>();
     Octet<T> octets[kInputs];
     const auto finish = [&](int k) {
       Values values;

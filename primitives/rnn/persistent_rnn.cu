@@ -13,8 +13,8 @@
 // Both factors are stored as 16 x 16 tiles in which lane l finds its fragment at byte 16 l.
 #include <algorithm>
 
-#include "conv/warp.cuh"
 #include "core/cooperative.cuh"
+#include "core/warp.cuh"
 #include "rnn/engines.hpp"
 #include "rnn/stack.hpp"
 #include "rnn/unit.cuh"
@@ -71,7 +71,7 @@ struct Block {
         first_sequence(team % p.teams_per_sweep * kRowTiles * kSide),
         meeting{p.meetings + team * kMeetingWords},
         published(static_cast<T*>(p.published) + blockIdx.y * 2 * depth_tiles * kRowTiles * kTile),
-        weights(reinterpret_cast<T*>(conv::warp::dynamic_shared_memory())),
+        weights(reinterpret_cast<T*>(warp::dynamic_shared_memory())),
         parts(reinterpret_cast<float*>(weights + gridDim.x * gates * kTile)) {
     for_each_unit([&](Unit<T>& unit, int i) {
       unit.open(s, first_sequence + i * kSide + row, blockIdx.x * kSide + column, true);
@@ -142,8 +142,8 @@ struct Block {
 #pragma unroll
           for (int i = 0; i < kRowTiles; ++i) {
             const uint4& a = ahead[k][i];
-            conv::warp::multiply<T>(sums[i][j][0], {a.x, a.y, a.z, a.w}, b.x, b.z);
-            conv::warp::multiply<T>(sums[i][j][1], {a.x, a.y, a.z, a.w}, b.y, b.w);
+            warp::multiply<T>(sums[i][j][0], {a.x, a.y, a.z, a.w}, b.x, b.z);
+            warp::multiply<T>(sums[i][j][1], {a.x, a.y, a.z, a.w}, b.y, b.w);
           }
         }
         load(ahead[k], depth_tile + kAhead * kWarps);

@@ -1,7 +1,7 @@
 // Softmax along long rows of consecutive values. A warp or a block copies a row to shared memory
 // and passes over it there, eight values at a time. A row too long for that is read again from L2.
-#include "conv/warp.cuh"
 #include "core/lines.cuh"
+#include "core/warp.cuh"
 #include "softmax/engines.hpp"
 
 namespace cortado::softmax {
@@ -63,7 +63,7 @@ struct Row {
         first_octet(round_up(start, 8)),
         octets_end(end / 8 * 8),
         free_shared(rows.staged_bytes == 0 ? nullptr
-                                           : conv::warp::dynamic_shared_memory() +
+                                           : warp::dynamic_shared_memory() +
                                                  threadIdx.x / team.size * rows.staged_bytes) {
     wait_for_previous_kernel();
   }
@@ -76,15 +76,15 @@ struct Row {
     const int bytes = static_cast<int>(octets_end - first_octet) * tensor.element_bytes();
     const std::byte* from = static_cast<const std::byte*>(tensor.data) + skipped;
     for (int i = team.member * 16; i < bytes; i += team.size * 16) {
-      conv::warp::copy_async<16>(free_shared + i, from + i, true);
+      warp::copy_async<16>(free_shared + i, from + i, true);
     }
     input.octets.data = free_shared - skipped;
     free_shared += bytes;
     return input;
   }
   CORTADO_DEVICE void wait_for_copies() const {
-    conv::warp::commit_copies();
-    conv::warp::wait_for_copies<0>();
+    warp::commit_copies();
+    warp::wait_for_copies<0>();
     __syncthreads();
   }
 

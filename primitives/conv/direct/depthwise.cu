@@ -5,7 +5,7 @@
 #include "conv/direct/direct.hpp"
 #include "conv/lines.cuh"
 #include "conv/split.hpp"
-#include "conv/warp.cuh"
+#include "core/warp.cuh"
 
 namespace cortado::conv::direct {
 namespace {

@@ -9,7 +9,7 @@
 #include "conv/direct/patch.cuh"
 #include "conv/epilogue.cuh"
 #include "conv/split.hpp"
-#include "conv/warp.cuh"
+#include "core/warp.cuh"
 
 namespace cortado::conv::direct {
 namespace {

@@ -16,7 +16,7 @@
 #include "conv/direct/plane.cuh"
 #include "conv/epilogue.cuh"
 #include "conv/split.hpp"
-#include "conv/warp.cuh"
+#include "core/warp.cuh"
 
 namespace cortado::conv::direct {
 namespace {

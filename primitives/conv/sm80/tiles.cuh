@@ -5,7 +5,7 @@
 #pragma once
 
 #include "conv/sm80/parameters.cuh"
-#include "conv/warp.cuh"
+#include "core/warp.cuh"
 
 namespace cortado::conv::sm80 {
 

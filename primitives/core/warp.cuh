@@ -13,11 +13,11 @@
 #define CORTADO_SM80_ASM(...) asm volatile("trap;")
 #endif
 
-namespace cortado::conv::warp {
+namespace cortado::warp {
 
 CORTADO_DEVICE std::byte* dynamic_shared_memory() {
-  extern __shared__ __align__(128) std::byte conv_shared_memory[];
-  return conv_shared_memory;
+  extern __shared__ __align__(128) std::byte warp_shared_memory[];
+  return warp_shared_memory;
 }
 
 CORTADO_DEVICE uint32_t shared_address(const void* pointer) {
@@ -94,4 +94,4 @@ CORTADO_DEVICE uint32_t round_operand(uint32_t bits) {
   return sizeof(T) == 4 ? round_for_tf32(bits) : bits;
 }
 
-}  // namespace cortado::conv::warp
+}  // namespace cortado::warp
