@@ -6,15 +6,12 @@
 
 namespace cortado {
 
-// Lets a kernel have as much dynamic shared memory as the device allows.
+// Lets a kernel have as much dynamic shared memory as the device allows. It must have no static.
 template <class... Parameters>
 void allow_all_shared_memory(void (*kernel)(Parameters...), const Device& device) {
-  cudaFuncAttributes attributes{};
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  check_cuda(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                           static_cast<int>(device.shared_bytes - attributes.sharedSizeBytes)),
-      "raising a kernel's shared memory");
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  static_cast<int>(device.shared_bytes)),
+             "raising a kernel's shared memory");
 }
 
 template <class... Parameters>
@@ -24,21 +21,6 @@ void launch_together(void (*kernel)(Parameters...), const Launch& how, const Str
   check_cuda(cudaLaunchCooperativeKernel(reinterpret_cast<const void*>(kernel), how.grid, how.block,
                                          pointers, how.shared_bytes, cuda_stream(stream)),
              "launching blocks that run together");
-}
-
-// On Hopper: each run of `cluster` blocks, up to 8, starts together and can read its members'
-// shared memory.
-template <class... Parameters>
-void launch_clusters(void (*kernel)(Parameters...), const Launch& how, unsigned cluster,
-                     const Stream& stream, std::type_identity_t<Parameters>... arguments) {
-  allow_all_shared_memory(kernel, stream.device());
-  cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeClusterDimension},
-                                      {.id = cudaLaunchAttributeProgrammaticStreamSerialization}};
-  attributes[0].val.clusterDim = {cluster, 1, 1};
-  attributes[1].val.programmaticStreamSerializationAllowed = how.early;
-  const cudaLaunchConfig_t config{how.grid,   how.block, how.shared_bytes, cuda_stream(stream),
-                                  attributes, 2};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launching clusters");
 }
 
 // A count of arrivals in global memory, which starts at zero. All threads of a block

@@ -7,7 +7,10 @@
 //
 // Blocks draw tickets as they start, and a crew is a run of tickets. So only the newest crew can
 // lack members, and as a crew is at most half of the blocks that fit, the rest of it will start.
-// (Blocks that stayed and took slabs in turn reached 80% of an H100's bandwidth at best.)
+//
+// Crews that started together would all copy, all wait and all write together, and memory would
+// idle while they wait. So the first ones start one after another, at the pace that memory can
+// serve them, which saves up to a seventh of the time on an H200.
 //
 // A thread stays in one column and goes down the rows. Channels last, a column is eight channels
 // and a row is a pixel. Packed, a column is one channel and a row is eight pixels.
@@ -30,9 +33,8 @@ struct Layout {
   int kept;  // the rows that a thread has room for in shared memory
   int strips, crew_size;
   int64_t row_step, column_step;
-  bool clustered;
-  int first_crews;  // that start at once
-  int stagger_cycles;
+  int first_crews;     // those that find room at once
+  int stagger_cycles;  // from the start of one of them to the next
 
   // Shared memory holds the tiles, then these pairs: by thread, two by channel, and two by group.
   CORTADO_HOST_DEVICE int pairs() const { return (lanes + 2) * channels + 2 * groups; }
@@ -49,7 +51,7 @@ struct Workspace {
 // This block's number within the launch.
 CORTADO_DEVICE unsigned draw_ticket(const Layout& l, const Workspace& workspace) {
   wait_for_previous_kernel();
-  if (l.crew_size == 1 || l.clustered) return blockIdx.x;
+  if (l.crew_size == 1) return blockIdx.x;
   __shared__ unsigned ticket;
   if (threadIdx.x == 0) ticket = atomicInc(workspace.counters, gridDim.x - 1);
   __syncthreads();
@@ -88,8 +90,8 @@ struct Block {
   // Starts to copy this thread's part of the slab.
   CORTADO_DEVICE void open(const Settings& s, const T* const (&inputs)[kInputs]) {
     if (workspace.first_slab == 0 && crew < l.first_crews) {
-      for (const int64_t end = clock64() + int64_t{crew} * l.stagger_cycles; clock64() < end;)
-        __nanosleep(100);
+      const int64_t turn = clock64() + int64_t{crew} * l.stagger_cycles;
+      while (clock64() < turn) __nanosleep(100);
     }
     slab = sample = workspace.first_slab + crew;
     const auto strip = static_cast<int>(split_index(sample, l.strips));
@@ -179,26 +181,8 @@ struct Block {
   }
 
   // Adds by_group over the crew.
-  CORTADO_DEVICE void sum_crew() {
+  CORTADO_DEVICE void sum_crew() const {
     if (l.crew_size == 1) return;
-#if __CUDA_ARCH__ >= 900
-    if (l.clustered) {
-      const auto meet = [] {
-        __cluster_barrier_arrive();
-        __cluster_barrier_wait();
-      };
-      meet();  // every block's sums are there
-      sum_runs(
-          l.groups, l.crew_size,
-          [&](int group, int other) {
-            return static_cast<float2*>(__cluster_map_shared_rank(by_group, other))[group];
-          },
-          [&](int group, float2 sum) { by_thread[group] = sum; });
-      meet();  // and have been read, so it may end
-      by_group = by_thread;
-      return;
-    }
-#endif
     float2* parts = workspace.group_parts + slab * l.crew_size * l.groups;
     for_each_group([&](int group) { parts[place * l.groups + group] = by_group[group]; });
     const Meeting meeting{workspace.counters + 1 + crew};
@@ -326,15 +310,14 @@ __global__ void __launch_bounds__(kBlockThreads, kMostBlocksPerProcessor - 1)
 // The columns of a strip, or 0 if a block is too narrow for one. It is the narrowest that reads
 // whole cache lines and fills at least half of a tile.
 int strip_columns(const Shape& s, bool packed, int64_t rows, int64_t octet_bytes,
-                  int64_t tile_octets, int strip_bytes) {
+                  int64_t tile_octets) {
   const int64_t all = packed ? s.channels : s.channels / 8;
   const int64_t unit = packed ? s.group_channels : std::lcm(s.group_channels, 8) / 8;
   int64_t chosen = 0;
   for (int64_t columns = unit; columns <= kBlockThreads / 2; columns += unit) {
     if (all % columns != 0) continue;
     chosen = columns;
-    if ((packed || columns * octet_bytes >= strip_bytes) && 2 * columns * rows >= tile_octets)
-      break;
+    if ((packed || columns * octet_bytes >= 128) && 2 * columns * rows >= tile_octets) break;
   }
   return static_cast<int>(chosen);
 }
@@ -347,15 +330,14 @@ struct Tiling {
   size_t group_bytes = 0, channel_bytes = 0;
 
   Tiling(const Shape& s, const Tensor& x, bool packed, int inputs, int blocks_per_processor,
-         int strip_bytes, const Device& device) {
+         const Device& device) {
     // A block costs a multiprocessor 1 KiB more than it asks for, and the ticket takes some too.
     const auto room =
         static_cast<int64_t>(device.shared_bytes + 1024) / blocks_per_processor / 128 * 128 - 1152;
     const auto octet_bytes = static_cast<int64_t>(8 * size_of(x.type));
     l.packed = packed;
     l.rows = static_cast<int>(packed ? s.pixels / 8 : s.pixels);
-    l.columns =
-        strip_columns(s, packed, l.rows, octet_bytes, room / (inputs * octet_bytes), strip_bytes);
+    l.columns = strip_columns(s, packed, l.rows, octet_bytes, room / (inputs * octet_bytes));
     if (l.columns == 0) return;
     l.lanes = kBlockThreads / l.columns;
     if (packed) l.lanes -= l.lanes % 2;  // whole 32-byte sectors
@@ -380,6 +362,14 @@ struct Tiling {
     l.kept = static_cast<int>(std::min(thread_rows, most_kept));
     shared_bytes = l.kept * row_bytes + pair_bytes;
     if (l.crew_size > 1) group_bytes = slabs * l.crew_size * l.groups * sizeof(float2);
+
+    const int first_crews = device.processors * blocks_per_processor / l.crew_size;
+    if (slabs <= first_crews) return;
+    constexpr double kCyclesPerSecond = 1.7e9;
+    const double moved =
+        1.0 * l.crew_size * l.kept * l.lanes * l.columns * octet_bytes * (inputs + 1);
+    l.first_crews = first_crews;
+    l.stagger_cycles = static_cast<int>(moved / device.bytes_per_second * kCyclesPerSecond);
   }
 
   float2* channel_parts(const Arguments& args) const {
@@ -394,12 +384,8 @@ struct Tiling {
       const auto blocks = static_cast<unsigned>(std::min(most, slabs - first) * l.crew_size);
       const Workspace workspace{first, stream_counters(args.stream),
                                 static_cast<float2*>(args.workspace), channel_parts(args)};
-      const Launch how{blocks, kBlockThreads, shared_bytes, true};
-      if (l.clustered) {
-        launch_clusters(kernel, how, l.crew_size, args.stream, l, s, workspace, pointers...);
-      } else {
-        launch(kernel, how, args.stream, l, s, workspace, pointers...);
-      }
+      launch(kernel, {blocks, kBlockThreads, shared_bytes, true}, args.stream, l, s, workspace,
+             pointers...);
     }
   }
 };
@@ -437,40 +423,24 @@ Offer offer_tiles(const P& p, const Device& device, std::initializer_list<Tensor
   }
   Offer offered{.declined = "a group has too many channels"};
   for (int blocks = 1; blocks <= kMostBlocksPerProcessor + 1 - inputs; ++blocks) {
-    int last_columns = 0;
-    for (const int strip_bytes : {128, 64}) {
-      Tiling tiling(s, p.x, packed, inputs, blocks, strip_bytes, device);
-      Layout& l = tiling.l;
-      if (tiling.shared_bytes == 0 || std::exchange(last_columns, l.columns) == l.columns) continue;
-      for (const bool clustered : {false, true})
-        for (const int stagger : {1, 0, 2}) {
-          if (clustered && (device.architecture != 90 || l.crew_size == 1 || l.crew_size > 8))
-            continue;
-          if (stagger != 1 && strip_bytes == 64) continue;
-          l.clustered = clustered;
-          l.first_crews = device.processors * blocks / l.crew_size;
-          const double slab_seconds = 1.0 * l.kept * l.lanes * l.crew_size * l.columns * 8 *
-                                      size_of(p.x.type) * inputs / device.bytes_per_second;
-          l.stagger_cycles = static_cast<int>(slab_seconds * 1.7e9 *
-                                              (stagger == 2 ? 1.0 + 1.0 / inputs : stagger));
-          if (sums_channels)
-            tiling.channel_bytes = s.samples * l.crew_size * s.channels * sizeof(float2);
-          // A block takes at least this long, however little it holds.
-          constexpr double kBlockSeconds = 4e-6;
-          const int64_t waves = ceil_div(tiling.slabs * l.crew_size, device.processors * blocks);
-          const double seconds = std::max(streaming_seconds(p, device, blocks == 2 ? 0.85 : 0.8),
-                                          kBlockSeconds * waves);
-          offered.candidates.push_back(
-              {.config = std::to_string(blocks) + "x" + std::to_string(l.channels) + "n" +
-                         std::to_string(l.crew_size) + (clustered ? "c" : "") + "s" +
-                         std::to_string(stagger),
-               .seconds = seconds + (sums_channels ? kLaunchSeconds : 0),
-               .workspace_bytes = tiling.group_bytes + tiling.channel_bytes,
-               .build = ready([=](const Arguments& args) {
-                 dispatch_floating(p.x.type, [&]<class T>(T) { run<T>(p, tiling, args); });
-               })});
-        }
-    }
+    Tiling tiling(s, p.x, packed, inputs, blocks, device);
+    if (tiling.shared_bytes == 0) continue;
+    const int crew_size = tiling.l.crew_size;
+    if (sums_channels) tiling.channel_bytes = s.samples * crew_size * s.channels * sizeof(float2);
+    // Measured on an H100 and an H200: blocks that work alone gain from company on their
+    // multiprocessor, and crews from being small. A block takes some time however little it holds.
+    constexpr double kBlockSeconds = 4e-6;
+    const double efficiency = crew_size > 1 ? 0.73 - 0.03 * blocks : blocks == 1 ? 0.8 : 0.9;
+    const int64_t waves = ceil_div(tiling.slabs * crew_size, device.processors * blocks);
+    const double seconds =
+        std::max(streaming_seconds(p, device, efficiency), kBlockSeconds * waves);
+    offered.candidates.push_back({.config = std::to_string(blocks),
+                                  .seconds = seconds + (sums_channels ? kLaunchSeconds : 0),
+                                  .workspace_bytes = tiling.group_bytes + tiling.channel_bytes,
+                                  .build = ready([=](const Arguments& args) {
+                                    dispatch_floating(p.x.type,
+                                                      [&]<class T>(T) { run<T>(p, tiling, args); });
+                                  })});
   }
   return offered;
 }
