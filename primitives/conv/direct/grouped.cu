@@ -7,6 +7,8 @@
 //
 // Shared memory: the rows, the patch, and for the weight gradient the tile of dy. About 50 KB
 // for 16-bit types, and twice that for TF32.
+// Barriers: a __syncthreads() before a tile is loaded, and one when it has landed. The weight
+// gradient has a third between them, once the rows are listed.
 #include <bit>
 
 #include "conv/cost.hpp"

@@ -4,6 +4,7 @@
 // shared memory as floats, and lanes pick their fragments' elements from it through a table of tap
 // offsets. The products are TF32, which holds every bf16 and f16 value exactly. A block has four
 // warps and 64 filters, and stays while tiles go by.
+// Barriers: a __syncthreads() before a tile's patch is gathered, and one before it is multiplied.
 #include "conv/cost.hpp"
 #include "conv/direct/direct.hpp"
 #include "conv/direct/patch.cuh"

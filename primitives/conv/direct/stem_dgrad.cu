@@ -11,6 +11,7 @@
 // dy.
 //
 // Shared memory: the filter's fragments [r][64 bytes of k][8 columns][lane], then each warp's z.
+// Barriers: one __syncthreads(), once the filter is staged. After it the warps work alone.
 #include "conv/cost.hpp"
 #include "conv/direct/direct.hpp"
 #include "conv/direct/plane.cuh"

@@ -5,6 +5,8 @@
 // deep. Addresses come from two tables of Lines in shared memory: one for the rows, and a ring for
 // the depth, to which each thread adds an entry every few steps. The sums leave through the
 // stages' memory, so that stores are whole chunks.
+// Barriers: one __syncthreads() a step, which says that this step's stage has landed and that the
+// last step's is free; two more around the staging of the sums.
 #pragma once
 
 #include "conv/epilogue.cuh"
