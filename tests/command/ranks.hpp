@@ -9,7 +9,9 @@ inline const std::string kEndless =
     "-set max_iter=2000000000 -set test_interval=2000000000 -set display=0 ";
 
 // Shared memory and loopback alone, and more ranks than cores. Many tests may run side by side.
+// Open MPI leaks, which must not fail a sanitized build; ranks without it are still checked.
 inline const std::string kMpirun =
+    "ASAN_OPTIONS=detect_leaks=0 "
     "OMP_NUM_THREADS=1 timeout --foreground 100 mpirun --allow-run-as-root --oversubscribe "
     "--bind-to none "
     "--stdin none --host localhost:3 --mca plm isolated --mca pml ob1 --mca btl self,vader "

@@ -175,11 +175,12 @@ TEST_F(FileHazards, WithNoUsableDeviceTheMessageSaysWhatIsNeeded) {
   EXPECT_EQ(shell(hidden), 0) << log;
 }
 
-// Sanitizers hold freed memory back unless told not to.
+// ASan holds freed memory and stack frames back unless told not to.
 TEST_F(FileHazards, MemoryDoesNotGrowWithTheRun) {
   put_file("net", idx_layer(4, "scale: 0.01", "shuffle: true") + kClassifier);
   ASSERT_EQ(shell(fmt::format(R"sh(: >out
-      ASAN_OPTIONS=quarantine_size_mb=0 '{}' {} -set max_iter=1000000 -set display=10 -set snapshot=500 \
+      export ASAN_OPTIONS=quarantine_size_mb=0:thread_local_quarantine_size_kb=0:detect_stack_use_after_return=0
+      '{}' {} -set max_iter=1000000 -set display=10 -set snapshot=500 \
         -set test_interval=50 -set test_iter=0 -metrics lines 2>out & pid=$!
       at() {{ for i in $(seq 9000); do grep -q "Iteration $1 (" out && break; sleep 0.01; done
               echo "$2 $(grep RssAnon /proc/$pid/status)"; }}
