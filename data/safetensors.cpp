@@ -26,6 +26,12 @@ std::vector<T> elements_of(std::string_view bytes, int64_t count) {
 }
 
 Array read_tensor(const json& entry, const std::string& type, std::string_view data) {
+  // The JSON library would cast a fraction, or a number of any size, without a word.
+  for (const char* field : {"shape", "data_offsets"}) {
+    for (const json& number : entry.at(field)) {
+      require(number.is_number_unsigned(), "its {} must be whole numbers from 0 up", field);
+    }
+  }
   Array array{.sizes = entry.at("shape").get<Dims>()};
   const int64_t count = product(array.sizes);
   const auto [begin, end] = entry.at("data_offsets").get<std::pair<size_t, size_t>>();
