@@ -211,6 +211,7 @@ void Solver::step(int64_t iterations) {
 }
 
 void Solver::check_status() {
+  if (snapshot_logged_.valid()) snapshot_logged_.wait();
   runtime_->ranks().together([&] { runtime_->check_status(); });
 }
 
@@ -367,16 +368,18 @@ std::string Solver::begin_snapshot() {
   Event copied(snapshot_stream_.device());
   copied.record(runtime_->stream());
   snapshot_stream_.wait(copied);
+  std::promise<void> logged;
+  snapshot_logged_ = logged.get_future();
   writing_ = std::async(std::launch::async, &Solver::write_snapshot, this,
                         SolverState{.iteration = iteration_,
                                     .weights_path = path_of("caffemodel"),
                                     .rate_drops = rate_drops_,
                                     .seed = runtime_->options().seed},
-                        path);
+                        path, std::move(logged));
   return path;
 }
 
-void Solver::write_snapshot(SolverState state, const std::string& path) {
+void Solver::write_snapshot(SolverState state, const std::string& path, std::promise<void> logged) {
   snapshot_stream_.synchronize();
   const ReadValues read = [&](const Tensor& view) {
     return snapshot_copy_.read(snapshot_stream_, view);
@@ -384,6 +387,8 @@ void Solver::write_snapshot(SolverState state, const std::string& path) {
   if (trainer_->has_failed(read)) return;  // the training loop is about to say why
   const char* kind = format() == WeightFormat::hdf5 ? "HDF5" : "binary proto";
   log_info(fmt::format("Snapshotting to {} file {}", kind, state.weights_path));
+  log_info(fmt::format("Snapshotting solver state to {} file {}", kind, path));
+  logged.set_value();
   save_weights(*net_, state.weights_path, format(), settings_.snapshot_diff(), read);
 
   state.loss_scaling = trainer_->loss_scaling(read);
@@ -395,7 +400,6 @@ void Solver::write_snapshot(SolverState state, const std::string& path) {
                                   : read(ParameterStore::view_in(*history, value)));
     }
   }
-  log_info(fmt::format("Snapshotting solver state to {} file {}", kind, path));
   write_solver_state(state, path, format());
 }
 

@@ -66,7 +66,7 @@ class Solver {
   // Queues a copy within the device, and leaves the rest to a thread.
   std::string begin_snapshot();
   // That thread's work. `state` has what the host knew when the copy was queued.
-  void write_snapshot(SolverState state, const std::string& path);
+  void write_snapshot(SolverState state, const std::string& path, std::promise<void> logged);
   // Waits for that thread, and throws what it threw.
   void finish_snapshot();
   std::optional<WholeSet::Means> test_batches(int index);
@@ -101,6 +101,8 @@ class Solver {
   std::optional<float> displayed_loss_;
   Storage snapshot_copy_;
   Stream snapshot_stream_{runtime_->stream().device()};
+  // Ready once the writer's lines are in the log, or it has given up. Later lines wait for it.
+  std::future<void> snapshot_logged_;
   std::future<void> writing_;  // last, so that its thread ends before the rest goes
 };
 
