@@ -35,27 +35,33 @@ std::map<std::string, int> launches(const Executable& executable) {
 
 class Graphs : public OnEachDevice {
  protected:
-  // A gradient jumps when rounding flips a ReLU. Each of these small graphs has only a few such
-  // flips in 16 bits, so its gradients are judged together with the other graphs'.
+  struct Errors {
+    double forward;
+    double all;
+  };
+
+  // Against the reference that tips near ties as this run does. Its forward pass is its own, so
+  // only ties can be tipped without the first error showing it.
+  Errors errors_of(const ToyNet& net, const GraphOptions& options) const {
+    const ToyNet::Results got = net.run(device(), options);
+    // Watching a tensor prevents some fusions, so it takes a run of its own.
+    const ToyNet::Results watched = net.run_and_watch(device(), options);
+    EXPECT_EQ(relative_error(got, watched, net.forward_outputs()), 0) << "watching changed the run";
+    const ToyNet::Results want = net.reference(watched);
+    return {relative_error(got, want, net.forward_outputs()), relative_error(got, want)};
+  }
+
   void check_fusion(DataType type, uint64_t first_seed, double rounding) const {
-    constexpr int kGraphs = 10;
-    double all_fused = 0;
-    double all_unfused = 0;
-    for (uint64_t seed = first_seed; seed < first_seed + kGraphs; ++seed) {
+    for (uint64_t seed = first_seed; seed < first_seed + 10; ++seed) {
       SCOPED_TRACE(testing::Message() << "seed " << seed);
       ToyNet net(type, {6, 3, 14, 18}, seed);
       net.finish(net.random_blocks(net.input()));
-      const ToyNet::Results want = net.reference();
-      const ToyNet::Results fused = net.run(device(), {});
-      const ToyNet::Results unfused = net.run(device(), {.fuse = false});
-      const size_t alone = type == f32 ? want.size() : net.forward_outputs();
-      EXPECT_LE(relative_error(fused, want, alone),
-                2 * relative_error(unfused, want, alone) + rounding);
-      EXPECT_LT(relative_error(unfused, want), type == f32 ? 1e-3 : 0.3);
-      all_fused += relative_error(fused, want) / kGraphs;
-      all_unfused += relative_error(unfused, want) / kGraphs;
+      const Errors fused = errors_of(net, {});
+      const Errors unfused = errors_of(net, {.fuse = false});
+      EXPECT_LE(fused.forward, 2 * unfused.forward + rounding);
+      EXPECT_LE(fused.all, 2 * unfused.all + rounding);
+      EXPECT_LT(unfused.all, 16 * rounding);
     }
-    EXPECT_LE(all_fused, 2 * all_unfused + rounding);
   }
 };
 CORTADO_ON_EACH_DEVICE(Graphs);

@@ -113,6 +113,7 @@ Tensor ToyNet::norm(const Tensor& x, bool frozen) {
 Tensor ToyNet::activate(const Tensor& x, Activation activation) {
   Tensor y = graph_.evaluate(formula::activate(activation, x));
   on_backward(y, [=, this](const Tensor& dy) {
+    next_node_decides_by(y);
     send(x, graph_.evaluate(formula::activation_gradient(activation, y, dy)));
   });
   return y;
@@ -134,6 +135,7 @@ Tensor ToyNet::max_pool(const Tensor& x) {
   graph_.add(PoolForward{x, y, indices, geometry});
   on_backward(y, [=, this](const Tensor& dy) {
     const Tensor dx = Tensor::like(x);
+    next_node_decides_by(indices);
     graph_.add(PoolBackward{dy, indices, dx, geometry});
     send(x, dx);
   });
@@ -203,7 +205,19 @@ void ToyNet::finish(const Tensor& y, bool forward_only) {
 }
 
 ToyNet::Results ToyNet::run(const Device& device, const GraphOptions& options) const {
-  Executable executable(graph_, device, options);
+  return run(device, options, {});
+}
+
+ToyNet::Results ToyNet::run_and_watch(const Device& device, const GraphOptions& options) const {
+  return run(device, options, decisions_);
+}
+
+ToyNet::Results ToyNet::run(const Device& device, const GraphOptions& options,
+                            const std::vector<Decision>& watched) const {
+  Graph graph = graph_;
+  std::vector<Tensor> wanted = outputs_;
+  for (const Decision& decision : watched) graph.keep(wanted.emplace_back(decision.by));
+  Executable executable(graph, device, options);
   Stream stream(device);
   Bindings bindings;
   std::vector<Buffer> buffers;
@@ -223,16 +237,16 @@ ToyNet::Results ToyNet::run(const Device& device, const GraphOptions& options) c
   executable.run(stream);
   if (device.is_cuda()) executable.run(stream);  // a replay must find the counters as they began
   Results results;
-  for (const Tensor& tensor : outputs_) {
+  for (const Tensor& tensor : wanted) {
     std::vector<std::byte> bytes(tensor.bytes());
-    stream.copy(bytes.data(), bindings[tensor], bytes.size());
+    stream.copy(bytes.data(), executable.address(tensor), bytes.size());
     stream.synchronize();
     load_doubles(tensor, bytes.data(), results.emplace_back(tensor.count()).data());
   }
   return results;
 }
 
-ToyNet::Results ToyNet::reference() const {
+ToyNet::Results ToyNet::reference(const Results& watched) const {
   std::map<uint64_t, std::vector<double>> memory;
   const auto write = [&](const Tensor& tensor, const std::vector<double>& values) {
     std::vector<double>& buffer = memory[tensor.buffer];
@@ -247,10 +261,16 @@ ToyNet::Results ToyNet::reference() const {
     return values;
   };
   for (const auto& [tensor, values] : inputs_) write(tensor, values);
-  for (const Graph::Node& node : graph_.nodes()) {
+  size_t decided = 0;
+  for (size_t i = 0; i < graph_.nodes().size(); ++i) {
+    const Graph::Node& node = graph_.nodes()[i];
     Values values;
     for (const auto& [name, tensor, access] : node.problem.operands()) {
       if (access != Access::write) values[tensor] = read(tensor);
+    }
+    if (outputs_.size() + decided < watched.size() && decisions_[decided].node == i) {
+      values[decisions_[decided].by] = watched[outputs_.size() + decided];
+      ++decided;
     }
     run_reference(node.problem, values);
     for (const auto& [name, tensor, access] : node.problem.operands()) {

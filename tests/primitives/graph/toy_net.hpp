@@ -38,9 +38,23 @@ class ToyNet {
   // The outputs of the forward pass come first.
   size_t forward_outputs() const { return forward_outputs_; }
   Results run(const Device& device, const GraphOptions& options) const;
-  Results reference() const;
+  // A gradient jumps when rounding tips a near tie in a ReLU or a max pooling, and neither outcome
+  // is wrong. So this gives the outputs and then the tensors that the backward pass decides by.
+  Results run_and_watch(const Device& device, const GraphOptions& options) const;
+  // With the results of run_and_watch(), its backward pass decides as that run did.
+  Results reference(const Results& watched = {}) const;
 
  private:
+  struct Decision {
+    size_t node;
+    Tensor by;  // an activation's output, or a pooling's indices
+  };
+
+  Results run(const Device& device, const GraphOptions& options,
+              const std::vector<Decision>& watched) const;
+  void next_node_decides_by(const Tensor& tensor) {
+    decisions_.push_back({graph_.nodes().size(), tensor});
+  }
   Tensor new_input(const Tensor& tensor, double low, double high);
   Tensor new_output(const Tensor& tensor);
   void on_backward(const Tensor& y, const std::function<void(const Tensor&)>& record);
@@ -51,6 +65,7 @@ class ToyNet {
   std::vector<std::pair<Tensor, std::vector<double>>> inputs_;
   std::vector<Tensor> outputs_;
   size_t forward_outputs_ = 0;
+  std::vector<Decision> decisions_;
   std::vector<std::function<void()>> tape_;
   std::map<uint64_t, std::vector<Tensor>> gradients_;
 };
