@@ -20,6 +20,8 @@ namespace {
 constexpr int kSide = 16;
 constexpr int kThreads = kSide * kSide;
 constexpr int kDepth = kSide;
+// A sum is taken in pieces this long, since the rounding error of one chain grows with its length.
+constexpr int kLongestSum = 8 * kDepth;
 
 struct Parameters {
   ImplicitGemm gemm;
@@ -162,6 +164,7 @@ class Tile {
     for (Index depth = first; depth < end + kDepth; depth += kDepth) {
       if (depth < end) load_step(depth);
       if (depth != first) multiply();
+      if ((depth - first) % kLongestSum == 0 || depth >= end) close_piece();
       __syncthreads();  // all have read the operands that are replaced next
       if (depth < end) stage();
       __syncthreads();
@@ -173,7 +176,8 @@ class Tile {
     for (int i = 0; i < kThreadRows; ++i) {
 #pragma unroll
       for (int j = 0; j < kThreadColumns; ++j) {
-        shared_.sums[owned<kThreadRows>(high(), i)][owned<kThreadColumns>(low(), j)] = sums_[i][j];
+        shared_.sums[owned<kThreadRows>(high(), i)][owned<kThreadColumns>(low(), j)] =
+            totals_[i][j];
       }
     }
     __syncthreads();
@@ -241,6 +245,17 @@ class Tile {
     }
   }
 
+  CORTADO_DEVICE void close_piece() {
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kThreadColumns; ++j) {
+        totals_[i][j] += sums_[i][j];
+        sums_[i][j] = 0;
+      }
+    }
+  }
+
   CORTADO_DEVICE void stage() {
     float* source = &shared_.loop.source[depth_of(p_.source_along_depth)][0];
     float* plain = &shared_.loop.plain[depth_of(p_.plain_along_depth)][0];
@@ -289,7 +304,8 @@ class Tile {
   Index first_column_;
   uint32_t source_bits_[kThreadRows];
   uint32_t plain_bits_[kThreadColumns];
-  float sums_[kThreadRows][kThreadColumns] = {};
+  float sums_[kThreadRows][kThreadColumns] = {};  // of the current piece
+  float totals_[kThreadRows][kThreadColumns] = {};
 };
 
 template <class Index, int kRows, int kColumns>

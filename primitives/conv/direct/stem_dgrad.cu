@@ -10,6 +10,9 @@
 // fragments are in the same order. A block's warps take neighbouring lines, which share lines of
 // dy.
 //
+// So few columns leave the tensor cores time to spare, which floats spend on accuracy: they are
+// multiplied in two parts each, and lose nothing to TF32.
+//
 // Shared memory: the filter's fragments [r][64 bytes of k][8 columns][lane], then each warp's z.
 // Barriers: one __syncthreads(), once the filter is staged. After it the warps work alone.
 #include "conv/cost.hpp"
@@ -79,14 +82,37 @@ CORTADO_DEVICE void stage_filter(const Parameters& p, const T* filter, uint4* to
     float values[kChunk] = {};
     if (within(s, p.w.taps) && k < p.k) {
 #pragma unroll
-      for (int j = 0; j < kChunk; ++j) {
-        values[j] = filter[offset + j * p.filter.outer];
-        if (sizeof(T) == 4)
-          values[j] = __uint_as_float(warp::round_for_tf32(__float_as_uint(values[j])));
-      }
+      for (int j = 0; j < kChunk; ++j) values[j] = filter[offset + j * p.filter.outer];
     }
     Vector<T, kChunk>::pack(values).store(to + i, 0);
   }
+}
+
+// A float is the sum of these two TF32 numbers, to within its last bit or two.
+CORTADO_DEVICE uint32_t high_part(uint32_t bits) { return warp::round_for_tf32(bits) & 0xffffe000; }
+CORTADO_DEVICE uint32_t low_part(uint32_t bits) {
+  return __float_as_uint(__uint_as_float(bits) - __uint_as_float(high_part(bits)));
+}
+
+// sums += a b for 16 floats of depth, to FP32's accuracy. The tensor cores cut their sums short as
+// well as their operands, so the small terms go first, and the long sum is kept outside them.
+CORTADO_DEVICE void multiply_in_parts(float (&sums)[4], const uint32_t (&a)[2][4], uint4 b) {
+  float piece[4] = {};
+  const auto add = [&](auto a_part, auto b_part) {
+    warp::multiply<float>(piece,
+                          {a_part(a[0][0]), a_part(a[0][1]), a_part(a[0][2]), a_part(a[0][3])},
+                          b_part(b.x), b_part(b.y));
+    warp::multiply<float>(piece,
+                          {a_part(a[1][0]), a_part(a[1][1]), a_part(a[1][2]), a_part(a[1][3])},
+                          b_part(b.z), b_part(b.w));
+  };
+  add(low_part, high_part);
+  add(high_part, low_part);
+#pragma unroll
+  for (float& sum : piece) sum = isfinite(sum) ? sum : 0;  // an infinity's low part is NaN
+  add(high_part, high_part);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] += piece[i];
 }
 
 // Adds one line of dy, from its pixel `first` on, times one row of the filter.
@@ -110,18 +136,21 @@ CORTADO_DEVICE void add_line(float (&sums)[kWindow / 16][kMostTiles][4], const P
     for (int i = 0; i < kWindow / 8; ++i) {
       const uint32_t words[4] = {pixels[i].x, pixels[i].y, pixels[i].z, pixels[i].w};
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        a[i / 2][j / 2][j % 2 * 2 + i % 2] = warp::round_operand<T>(words[j]);
-      }
+      for (int j = 0; j < 4; ++j) a[i / 2][j / 2][j % 2 * 2 + i % 2] = words[j];
     }
 #pragma unroll
     for (uint32_t tile = 0; tile < kMostTiles; ++tile) {
       if (tile >= p.tiles) break;
       const uint4 b = weights[(piece * p.tiles + tile) * kWarpSize + lane];
+      if constexpr (sizeof(T) == 4) {
 #pragma unroll
-      for (int i = 0; i < kWindow / 16; ++i) warp::multiply<T>(sums[i][tile], a[i][0], b.x, b.y);
+        for (int i = 0; i < kWindow / 16; ++i) multiply_in_parts(sums[i][tile], a[i], b);
+      } else {
 #pragma unroll
-      for (int i = 0; i < kWindow / 16; ++i) warp::multiply<T>(sums[i][tile], a[i][1], b.z, b.w);
+        for (int i = 0; i < kWindow / 16; ++i) warp::multiply<T>(sums[i][tile], a[i][0], b.x, b.y);
+#pragma unroll
+        for (int i = 0; i < kWindow / 16; ++i) warp::multiply<T>(sums[i][tile], a[i][1], b.z, b.w);
+      }
     }
   }
 }
@@ -245,8 +274,9 @@ Offer offer_stem_dgrad(const ConvTask& task, const Device& device) {
 
   // A piece takes the L1 cache 64 cycles, and a warp waits for each.
   const double item_pieces = 1.0 * shape.filter[1] / shape.stride[1] * pieces;
+  const double tile_cycles = element_bytes == 4 ? 24 : 8;
   const double item_seconds =
-      (item_pieces * (64 + 8 * tiles) + 50 * tiles + 100) * cycle_seconds(device);
+      (item_pieces * (64 + tile_cycles * tiles) + 50 * tiles + 100) * cycle_seconds(device);
   const double rounds = ceil_div(items, warps * blocks);
   const double seconds =
       launch_seconds({.blocks = static_cast<double>(blocks),

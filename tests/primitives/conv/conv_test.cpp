@@ -160,6 +160,39 @@ TEST_P(Conv, NanStaysNan) {
   }
 }
 
+using ConvOnGpu = OnEachDevice;
+CORTADO_ON_GPU(ConvOnGpu);
+
+// One chain of 4,608 terms is out by 1.2e-6 of the typical result, and TF32 by 3e-4.
+TEST_P(ConvOnGpu, LongSumsAndStemGradientsKeepFp32Accuracy) {
+  for (const char* line :
+       {"conv_dgrad dy=f32[1x512x7x7]:nhwc w=f32[512x32x3x3]:nhwc dx=f32[1x32x7x7]:nhwc pad=1,1",
+        "conv_dgrad dy=f32[2x64x16x16]:nhwc w=f32[64x3x7x7]:nhwc dx=f32[2x3x32x32]:nhwc pad=3,3 "
+        "stride=2,2 math=tf32"}) {
+    const Problem problem = Problem::parse(line);
+    const bool stem = problem.as<ConvBackwardData>()->math == Math::tf32;
+    verify::Trial trial({problem}, device());
+    EXPECT_EQ(trial.run(Plan(problem, device(), {.engine = stem ? "direct" : "general"})), "");
+    const Numbers got = trial.result("dx");
+    const Numbers& want = trial.expected("dx");
+    double error = 0;
+    double size = 0;
+    for (size_t i = 0; i < want.size(); ++i) {
+      error = std::hypot(error, got[i] - want[i]);
+      size = std::hypot(size, want[i]);
+    }
+    EXPECT_LT(error / size, 3e-7) << line;
+  }
+}
+
+TEST_P(Conv, InfinityStaysInfinite) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  expect_values(
+      "conv_dgrad dy=f32[1x4x1x2]:nhwc w=f32[4x1x1x1]:nhwc dx=f32[1x1x1x2]:nhwc math=tf32",
+      {{"dy", listed({kInfinity, 1, 1, 1, 1, 1, 1, 1})}, {"w", listed({-1})}}, "dx",
+      {-kInfinity, -4});
+}
+
 TEST_P(Conv, RepeatsItsBits) {
   for (const std::string type : {"f32", "bf16"}) {
     const Problem problem =
