@@ -10,9 +10,7 @@ namespace cortado::matmul {
 
 Offer convolution_matmul(const Matmul& p, const Device& device) {
   const Shape s(p);
-  if (!p.bias && !p.addend && p.activation == Activation::none) {
-    return decline("there is nothing to fuse");
-  }
+  if (!has_epilogue(p)) return decline("there is nothing to fuse");
   if (p.c.type == DataType::f32) return decline("it takes only f16 and bf16");
   if (s.k == 0 || p.b.count() != s.k * s.n || p.a.count() != s.batch * s.m * s.k) {
     return decline("the batch does not share one b");

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <optional>
 
+#include "core/backend.hpp"
 #include "core/choice.hpp"
 #include "core/cuda.hpp"
 #include "core/operation.hpp"
@@ -111,8 +112,9 @@ void describe(cublasLtMatrixLayout_t layout, const Stored& x, int32_t batch) {
 }
 
 // Null if cuBLASLt has no kernel for the call.
-std::shared_ptr<Descriptors> prepare(cublasLtHandle_t handle, const Matmul& p, const Call& call,
+std::shared_ptr<Descriptors> prepare(const Matmul& p, const Device& device, const Call& call,
                                      uint64_t workspace_bytes) {
+  const DeviceScope scope(device);
   auto d = std::make_shared<Descriptors>();
   const bool tf32 = p.a.type == DataType::f32 && p.math == Math::tf32;
   check(cublasLtMatmulDescInit(
@@ -145,15 +147,16 @@ std::shared_ptr<Descriptors> prepare(cublasLtHandle_t handle, const Matmul& p, c
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, call.result.alignment);
   int found = 0;
   const cublasStatus_t status =
-      cublasLtMatmulAlgoGetHeuristic(handle, &d->operation, &d->left, &d->right, &d->result,
-                                     &d->result, &preference, 1, &d->choice, &found);
-  return status == CUBLAS_STATUS_SUCCESS && found > 0 ? d : nullptr;
+      cublasLtMatmulAlgoGetHeuristic(handle_for(device), &d->operation, &d->left, &d->right,
+                                     &d->result, &d->result, &preference, 1, &d->choice, &found);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return nullptr;
+  check(status, "cublasLtMatmulAlgoGetHeuristic");
+  return found > 0 ? d : nullptr;
 }
 
 // A 16-bit c is blended here too, since some of cuBLASLt's kernels round the product first.
-bool has_epilogue(const Matmul& p) {
-  return p.bias || p.addend || p.activation != Activation::none ||
-         (p.beta != 0 && p.c.type != DataType::f32);
+bool needs_second_pass(const Matmul& p) {
+  return has_epilogue(p) || (p.beta != 0 && p.c.type != DataType::f32);
 }
 
 // A formula is compiled when its plan is made, which pays only for a c of this many elements.
@@ -181,15 +184,11 @@ Kernel build_epilogue(Matmul p, const Device& device, bool staged) {
 }
 
 // The workspace holds `sums_bytes` of f32 sums, if c cannot hold them, and then cuBLASLt's own.
-Kernel build(const Matmul& p, const Device& device, const Call& call, size_t sums_bytes,
-             size_t library_bytes) {
+Kernel build(const Matmul& p, const Device& device, const Call& call,
+             const std::shared_ptr<Descriptors>& d, size_t sums_bytes, size_t library_bytes) {
   cublasLtHandle_t handle = handle_for(device);
-  const std::shared_ptr<Descriptors> d = prepare(handle, p, call, library_bytes);
-  if (d == nullptr) {
-    const Offer general = general_matmul(p, device);
-    return std::ranges::min_element(general.candidates, {}, &Candidate::seconds)->build();
-  }
-  const Kernel epilogue = has_epilogue(p) ? build_epilogue(p, device, sums_bytes > 0) : nullptr;
+  const Kernel epilogue =
+      needs_second_pass(p) ? build_epilogue(p, device, sums_bytes > 0) : nullptr;
   const float alpha = sums_bytes == 0 ? p.alpha : 1;
   const float beta = sums_bytes == 0 ? p.beta : 0;
   return [=](const Arguments& args) {
@@ -214,7 +213,7 @@ Offer cublas_matmul(const Matmul& p, const Device& device) {
   if (s.batch > 65535) return decline("the batch is larger than 65535");
   if (p.a.type == DataType::bf16 && device.architecture < 80) return decline("bf16 needs Ampere");
   const bool staged =
-      has_epilogue(p) && (p.c.type != DataType::f32 || p.addend.buffer == p.c.buffer);
+      needs_second_pass(p) && (p.c.type != DataType::f32 || p.addend.buffer == p.c.buffer);
   const std::optional<Call> call =
       call_for(p, staged ? Tensor::packed(DataType::f32, p.c.sizes) : p.c);
   if (!call)
@@ -225,14 +224,17 @@ Offer cublas_matmul(const Matmul& p, const Device& device) {
   const double seconds =
       streaming_seconds(p, device) + kLaunchSeconds +
       s.flops() / (0.7 * matrix_flop_rate(device, p.a.type, p.math)) +
-      (has_epilogue(p) ? kLaunchSeconds + 2.0 * all_sums / device.bytes_per_second : 0);
-  Offer offered;
+      (needs_second_pass(p) ? kLaunchSeconds + 2.0 * all_sums / device.bytes_per_second : 0);
+  Offer offered = decline("cuBLASLt has no kernel for these types, sizes and alignments");
   const auto add = [&](const char* config, size_t library_bytes, double estimate) {
+    const bool present = device.index >= 0;  // a described card is taken to have a kernel
+    const auto d = present ? prepare(p, device, *call, library_bytes) : nullptr;
+    if (present && d == nullptr) return;
     offered.candidates.push_back(
         {.config = config,
          .seconds = estimate,
          .workspace_bytes = sums_bytes + library_bytes,
-         .build = [=] { return build(p, device, *call, sums_bytes, library_bytes); }});
+         .build = [=] { return build(p, device, *call, d, sums_bytes, library_bytes); }});
   };
   add("whole", 0, seconds);
   // A long sum with too few tiles to fill the GPU gains from being split, which takes workspace.

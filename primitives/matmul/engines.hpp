@@ -9,7 +9,12 @@ namespace cortado::matmul {
 Offer cpu_matmul(const Matmul& p, const Device& device);
 Offer cublas_matmul(const Matmul& p, const Device& device);
 Offer convolution_matmul(const Matmul& p, const Device& device);
+Offer small_matmul(const Matmul& p, const Device& device);
 Offer general_matmul(const Matmul& p, const Device& device);
+
+inline bool has_epilogue(const Matmul& p) {
+  return p.bias || p.addend || p.activation != Activation::none;
+}
 
 // Makes c on the GPU from `products`, which is a b as packed f32; null stands for zeros.
 void finish_products(const Matmul& p, const float* products, const Arguments& arguments);

@@ -1,35 +1,10 @@
 // Matrix products of any strides on the GPU's ordinary cores, and the epilogue that cuBLASLt's
 // products share with them.
-#include "core/activation_bounds.hpp"
 #include "core/lines.cuh"
-#include "matmul/engines.hpp"
+#include "matmul/epilogue.cuh"
 
 namespace cortado::matmul {
 namespace {
-
-struct Epilogue {
-  Matrices c, addend;
-  Vector bias;
-  float alpha, beta;
-  ActivationBounds bounds;
-
-  Epilogue(const Matmul& p, const Arguments& args)
-      : c(p.c, p.c, args.data(p.c)),
-        addend(p.addend, p.c, args.data(p.addend)),
-        bias(args, p.bias),
-        alpha(p.alpha),
-        beta(p.beta),
-        bounds(p.activation) {}
-
-  __device__ __noinline__ void store(int64_t batch, int64_t i, int64_t j, float product) const {
-    const DataType type = c.batches.type;
-    const int64_t at = c.at(batch, i, j);
-    float value = alpha * product + bias.value_or(j, 0);
-    if (beta != 0) value += beta * load_as_float(type, c.batches.data, at);
-    if (addend) value += load_as_float(type, addend.batches.data, addend.at(batch, i, j));
-    store_from_float(type, c.batches.data, at, bounds.apply(value));
-  }
-};
 
 __global__ void matmul_finish(Shape s, const float* products,
                               const __grid_constant__ Epilogue epilogue) {

@@ -119,6 +119,7 @@ const Operation& Matmul::operation() {
 #if CORTADO_WITH_CUDA
                           {"cublas", DeviceKind::cuda, matmul::cublas_matmul},
                           {"convolution", DeviceKind::cuda, matmul::convolution_matmul},
+                          {"small", DeviceKind::cuda, matmul::small_matmul},
                           {"general", DeviceKind::cuda, matmul::general_matmul},
 #endif
                       }});

@@ -1,5 +1,6 @@
 // The engines of pooling. "cpu" and "general" take everything; "nhwc" takes 1-D and 2-D
-// channels-last tensors whose channels can be moved eight at a time.
+// channels-last tensors whose channels can be moved eight at a time, and "plane" takes
+// the other 1-D and 2-D ones.
 #pragma once
 
 #include "core/engine.hpp"
@@ -15,6 +16,9 @@ Offer nhwc_forward(const PoolForward& p, const Device& device);
 Offer nhwc_backward(const PoolBackward& p, const Device& device);
 Offer nhwc_normalized_forward(const NormalizedPoolForward& p, const Device& device);
 Offer nhwc_normalized_backward(const NormalizedPoolBackward& p, const Device& device);
+
+Offer plane_forward(const PoolForward& p, const Device& device);
+Offer plane_backward(const PoolBackward& p, const Device& device);
 
 Offer general_forward(const PoolForward& p, const Device& device);
 Offer general_backward(const PoolBackward& p, const Device& device);

@@ -78,13 +78,6 @@ __global__ __launch_bounds__(kThreads) void max_pool_backward_cells(Plane g, Sit
   });
 }
 
-// Axis::outputs(), without its slow divisions.
-CORTADO_DEVICE Range<int> windows_holding(const Axis<int>& axis, const Divisor& stride, int i) {
-  const int padded = i + axis.pad;
-  return {padded < axis.window ? 0 : static_cast<int>(stride.divide(padded - axis.window)) + 1,
-          min(static_cast<int>(stride.divide(padded)) + 1, axis.output)};
-}
-
 // Any mode and window, a thread an octet of dx.
 template <class T>
 __global__ __launch_bounds__(kThreads) void pool_backward(Plane g, Sites inputs, Divisor stride_h,

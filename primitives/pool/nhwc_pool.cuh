@@ -11,9 +11,9 @@ namespace cortado::pool {
 
 constexpr int kThreads = 128;
 
-// Why the nhwc kernels cannot pool between these tensors, or "".
-inline std::string why_not_nhwc(const Tensor& x, const Tensor& y, const Tensor& indices,
-                                const PoolGeometry& geometry) {
+// Why Plane cannot describe the pooling between these tensors, or "".
+inline std::string why_not_a_plane(const Tensor& x, const Tensor& y, const Tensor& indices,
+                                   const PoolGeometry& geometry) {
   if (x.rank() > 4) return "it pools in three dimensions";
   if (indices.type == DataType::i32) return "the indices are not bytes";
   const Windows windows(x.sizes, y.sizes, geometry);
@@ -27,7 +27,13 @@ inline std::string why_not_nhwc(const Tensor& x, const Tensor& y, const Tensor& 
     padded_octets *= padded + 1;
   }
   if (padded_octets > INT_MAX) return "the padded input has more than 2^34 elements";
-  return why_not_octets({x, y, indices});
+  return "";
+}
+
+inline std::string why_not_nhwc(const Tensor& x, const Tensor& y, const Tensor& indices,
+                                const PoolGeometry& geometry) {
+  const std::string why = why_not_a_plane(x, y, indices, geometry);
+  return why.empty() ? why_not_octets({x, y, indices}) : why;
 }
 
 // A thread's octet, in a grid of images.
@@ -97,6 +103,13 @@ struct Plane {
 };
 
 CORTADO_DEVICE int clamp_to(int i, int size) { return min(max(i, 0), size - 1); }
+
+// Axis::outputs(), without its slow divisions.
+CORTADO_DEVICE Range<int> windows_holding(const Axis<int>& axis, const Divisor& stride, int i) {
+  const int padded = i + axis.pad;
+  return {padded < axis.window ? 0 : static_cast<int>(stride.divide(padded - axis.window)) + 1,
+          min(static_cast<int>(stride.divide(padded)) + 1, axis.output)};
+}
 
 // The winners of a window so far, with a channel's position held in that channel's bits.
 template <class T>

@@ -134,6 +134,7 @@ const Operation& PoolForward::operation() {
                                {"cpu", DeviceKind::cpu, pool::cpu_forward},
 #if CORTADO_WITH_CUDA
                                {"nhwc", DeviceKind::cuda, pool::nhwc_forward},
+                               {"plane", DeviceKind::cuda, pool::plane_forward},
                                {"general", DeviceKind::cuda, pool::general_forward},
 #endif
                            }});
@@ -150,6 +151,7 @@ const Operation& PoolBackward::operation() {
                                 {"cpu", DeviceKind::cpu, pool::cpu_backward},
 #if CORTADO_WITH_CUDA
                                 {"nhwc", DeviceKind::cuda, pool::nhwc_backward},
+                                {"plane", DeviceKind::cuda, pool::plane_backward},
                                 {"general", DeviceKind::cuda, pool::general_backward},
 #endif
                             }});

@@ -39,6 +39,16 @@ TEST(GpuPlanning, ChannelsLastTakesTheFastEngines) {
   }
 }
 
+TEST(GpuPlanning, OddChannelsAndNchwPoolOutsideTheGeneralEngine) {
+  const PoolGeometry g{PoolMode::max, {2, 2}, {2, 2}};
+  for (const Tensor& x :
+       {Tensor::channels_last(bf16, {64, 20, 24, 24}), Tensor::packed(bf16, {64, 32, 24, 24})}) {
+    const Tensor y = Tensor::packed(bf16, pool_output_sizes(x.sizes, g, false));
+    EXPECT_EQ(choice_on_h100(PoolForward{x, y, Tensor::like(y, u8), g}).engine, "plane");
+    EXPECT_EQ(choice_on_h100(PoolBackward{y, Tensor::like(y, u8), x, g}).engine, "plane");
+  }
+}
+
 TEST(GpuPlanning, ProductsTakeCublasUnlessTinyOrFusible) {
   const auto engine = [](int64_t m, int64_t n, int64_t k, bool biased) {
     return choice_on_h100(Matmul{.a = Tensor::packed(bf16, {m, k}),
@@ -49,7 +59,8 @@ TEST(GpuPlanning, ProductsTakeCublasUnlessTinyOrFusible) {
   };
   EXPECT_EQ(engine(256, 1000, 2048, false), "cublas");
   EXPECT_EQ(engine(16384, 3072, 768, true), "convolution");
-  EXPECT_EQ(engine(128, 10, 64, true), "general");
+  EXPECT_EQ(engine(128, 10, 64, true), "small");
+  EXPECT_EQ(engine(64, 10, 500, true), "small");
 }
 
 TEST(GeneratedKernels, ServeEverySizeOfOneFormula) {

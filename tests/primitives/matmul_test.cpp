@@ -48,7 +48,8 @@ TEST_P(Product, MatchesReference) {
 
 TEST_P(Product, IsExactOnWholeNumbersAcrossTiles) {
   Sampler s(2);
-  for (const Dims& d : {Dims{530, 40, 24}, {24, 1030, 40}, {32, 24, 1100}, {128, 10, 64}}) {
+  for (const Dims& d :
+       {Dims{530, 40, 24}, {24, 1030, 40}, {32, 24, 1100}, {128, 10, 64}, {17, 10, 501}}) {
     for (int i = 0; i < 3; ++i) {
       Matmul p = sample(s, true, {}, d[0], d[1], d[2]);
       p.math = s.pick({Math::exact, Math::tf32});

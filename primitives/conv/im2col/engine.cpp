@@ -122,6 +122,15 @@ Lower* select_lowering(ConvPass pass, [[maybe_unused]] const Device& device) {
   return pass == ConvPass::dgrad ? cpu_col2im : cpu_im2col;
 }
 
+// A baseline must not borrow the tensor-core kernels that it is compared with.
+Option plain_product(const Problem& product, const Device& device, size_t workspace_limit) {
+  const std::vector<Option> all =
+      list_options(product, device, {.workspace_limit = workspace_limit, .deterministic = true});
+  return *std::ranges::find_if(all, [](const Option& option) {
+    return option.choice.engine != "convolution" && option.choice.engine != "small";
+  });
+}
+
 }  // namespace
 
 Offer im2col_engine(const ConvTask& task, const Device& device) {
@@ -159,25 +168,25 @@ Offer im2col_engine(const ConvTask& task, const Device& device) {
     method.bias = Window(task.bias, {shape.group_k()}, task.bias.strides, 0,
                          shape.groups > 1 ? shape.group_k() * task.bias.strides[0] : 0);
   }
-  // A baseline must not borrow the engines that it is compared with.
-  const auto plain = [&](const Problem& product) {
-    const std::vector<Option> all = list_options(product, device, {.deterministic = true});
-    return *std::ranges::find_if(all,
-                                 [](const Option& o) { return o.choice.engine != "convolution"; });
-  };
-  const Option first = plain(method.product(true)), later = plain(method.product(false));
+  // Every convolution is offered this engine, and few should pay for starting cuBLASLt.
+  Device described = device;
+  if (device.is_cuda()) described.index = -1;
+  const Choice first = plain_product(method.product(true), described, SIZE_MAX).choice;
+  const Choice later = plain_product(method.product(false), described, SIZE_MAX).choice;
+  const size_t product_bytes = std::max(first.workspace_bytes, later.workspace_bytes);
   const double lowering_seconds =
       kLaunchSeconds + 2.0 * method.column_bytes() / device.bytes_per_second;
-  return {.candidates = {
-              {.seconds = (lowering_seconds + later.choice.seconds) * shape.n * shape.groups,
-               .workspace_bytes = method.column_bytes() + std::max(first.choice.workspace_bytes,
-                                                                   later.choice.workspace_bytes),
-               .build = [method, first, later, lower = select_lowering(task.pass, device)] {
-                 return Kernel([method, lower, first_product = first.build(),
-                                later_product = later.build()](const Arguments& arguments) {
-                   method.run(first_product, later_product, lower, arguments);
-                 });
-               }}}};
+  const auto build = [=]() -> Kernel {
+    return [method, lower = select_lowering(task.pass, device),
+            first_product = plain_product(method.product(true), device, product_bytes).build(),
+            later_product = plain_product(method.product(false), device, product_bytes).build()](
+               const Arguments& arguments) {
+      method.run(first_product, later_product, lower, arguments);
+    };
+  };
+  return {.candidates = {{.seconds = (lowering_seconds + later.seconds) * shape.n * shape.groups,
+                          .workspace_bytes = method.column_bytes() + product_bytes,
+                          .build = build}}};
 }
 
 }  // namespace cortado::conv
