@@ -26,20 +26,24 @@ CORTADO_DEVICE uint32_t shared_address(const void* pointer) {
 
 // Starts a copy of 4 or 16 bytes to shared memory. If `present` is false it writes zeros, and
 // `from` is not read.
-template <int kBytes>
-CORTADO_DEVICE void copy_async(void* to, const void* from, bool present) {
+template <int kBytes = 16>
+CORTADO_DEVICE void copy_async(uint32_t to, const void* from, bool present) {
   if constexpr (kBytes == 16) {
-    CORTADO_SM80_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                     "l"(from), "r"(present ? 16 : 0));
+    CORTADO_SM80_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(present ? 16 : 0) : "memory");
   } else {
     static_assert(kBytes == 4);
-    CORTADO_SM80_ASM("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
-                     "l"(from), "r"(present ? 4 : 0));
+    CORTADO_SM80_ASM("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+                     "r"(present ? 4 : 0) : "memory");
   }
+}
+template <int kBytes>
+CORTADO_DEVICE void copy_async(void* to, const void* from, bool present) {
+  copy_async<kBytes>(shared_address(to), from, present);
 }
 
 // Closes a batch of this thread's copies.
-CORTADO_DEVICE void commit_copies() { CORTADO_SM80_ASM("cp.async.commit_group;"); }
+CORTADO_DEVICE void commit_copies() { CORTADO_SM80_ASM("cp.async.commit_group;" :: : "memory"); }
 
 // Waits for all of this thread's batches but the last kPending.
 template <int kPending>
@@ -49,16 +53,20 @@ CORTADO_DEVICE void wait_for_copies() {
 
 // Loads four matrices of eight 16-byte rows. Lane 8 * m + r gives row r of matrix m.
 template <bool kTransposed>
-CORTADO_DEVICE void load_matrices(uint32_t (&to)[4], const void* row) {
+CORTADO_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t row) {
   if constexpr (kTransposed) {
     CORTADO_SM80_ASM(
         "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]),
-        "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
+        "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
   } else {
     CORTADO_SM80_ASM(
         "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]),
-        "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
+        "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
   }
+}
+template <bool kTransposed>
+CORTADO_DEVICE void load_matrices(uint32_t (&to)[4], const void* row) {
+  load_matrices<kTransposed>(to, shared_address(row));
 }
 
 // sums (16 x 8) += a b, over 32 bytes of depth. a[1] and a[3] are rows 8 to 15; a[2], a[3] and b1

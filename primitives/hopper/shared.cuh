@@ -1,16 +1,20 @@
 // Shared memory, addressed by 32-bit offsets as the PTX instructions take them.
 #pragma once
 
-#include "core/kernel.cuh"
+#include "core/warp.cuh"
 
 namespace cortado::sm90 {
+
+using warp::commit_copies;
+using warp::copy_async;
+using warp::wait_for_copies;
 
 constexpr int kWarpgroupThreads = 128;
 
 // The start of dynamic shared memory. The 128-byte swizzle repeats every 1024 bytes of address.
 CORTADO_DEVICE uint32_t shared_base() {
   extern __shared__ __align__(1024) char dynamic_shared[];
-  return static_cast<uint32_t>(__cvta_generic_to_shared(dynamic_shared));
+  return warp::shared_address(dynamic_shared);
 }
 
 template <class T>
@@ -26,10 +30,7 @@ CORTADO_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kW
 // A 16x16 block of 16-bit values in the accumulators' layout. Lane l gives the address of the
 // 16 bytes at row l % 16, columns 8 * (l / 16) on.
 CORTADO_DEVICE void load_matrix(uint32_t (&pairs)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-               : "r"(address)
-               : "memory");
+  warp::load_matrices<false>(pairs, address);
 }
 CORTADO_DEVICE void store_matrix(uint32_t address, const uint32_t* pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
@@ -40,30 +41,13 @@ CORTADO_DEVICE void store_matrix(uint32_t address, const uint32_t* pairs) {
 // The same with each 8x8 quarter transposed: lane l gives the address of column l % 8 of the
 // quarter that pairs[l / 8] holds.
 CORTADO_DEVICE void load_transposed(uint32_t (&pairs)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-               : "r"(address)
-               : "memory");
+  warp::load_matrices<true>(pairs, address);
 }
 CORTADO_DEVICE void store_transposed(uint32_t address, const uint32_t* pairs) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
       "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
       : "memory");
-}
-
-// Starts a copy of 16 bytes from global memory, or of zeros if `inside` is false.
-CORTADO_DEVICE void copy_async(uint32_t to, const void* from, bool inside) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(inside ? 16 : 0)
-               : "memory");
-}
-// Closes this thread's current group of copies.
-CORTADO_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-// Returns when all but this thread's newest kPending groups have landed.
-template <int kPending>
-CORTADO_DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Makes this thread's writes to shared memory visible to wgmma and TMA.

@@ -7,8 +7,9 @@
 //   2. meet, and meanwhile store the last step's results and load the next one's inputs;
 //   3. multiply: each of 8 warps takes an eighth of the sum, straight from L2 into its fragments;
 //   4. add the warps' parts through shared memory, and run the cell, a thread a unit.
-// The buffer has two halves, used in turn, so one meeting a step also keeps a fast block from
-// overwriting what a slow one still reads.
+// Barriers: a Meeting of the team at each step, and a __syncthreads() once the warps' parts are
+//   written. The buffer has two halves, used in turn, so the one meeting also keeps a fast block
+//   from overwriting what a slow one still reads.
 //
 // Both factors are stored as 16 x 16 tiles in which lane l finds its fragment at byte 16 l.
 #include <algorithm>

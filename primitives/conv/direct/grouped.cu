@@ -1,14 +1,14 @@
 // Groups of 2 to 32 channels, as in ResNeXt, on tensor cores: channels last, up to 9 taps.
 //
-// A block takes a slab of 64 channels, whatever groups those are, so that it moves whole cache
-// lines. Each of its four warps takes 16 of them as a block-diagonal matrix, which stays in
-// registers while tiles go by. ldmatrix reads each tap's rows straight from the patch. Blocks do
-// not overlap their own loads and arithmetic; the others on the multiprocessor fill the gaps.
-//
+// Tile: a rectangle of pixels (patch.cuh) by a slab of 64 channels, whatever groups those are, so
+//   that a block moves whole cache lines. ldmatrix reads each tap's rows straight from the patch.
+// Warps: four. Each takes 16 of the channels as a block-diagonal matrix, which stays in registers
+//   while tiles go by. Blocks do not overlap their own loads and arithmetic; the others on the
+//   multiprocessor fill the gaps.
 // Shared memory: the rows, the patch, and for the weight gradient the tile of dy. About 50 KB
-// for 16-bit types, and twice that for TF32.
+//   for 16-bit types, and twice that for TF32.
 // Barriers: a __syncthreads() before a tile is loaded, and one when it has landed. The weight
-// gradient has a third between them, once the rows are listed.
+//   gradient has a third between them, once the rows are listed.
 #include <bit>
 
 #include "conv/cost.hpp"

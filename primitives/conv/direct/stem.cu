@@ -2,8 +2,10 @@
 //
 // Such pixels are too small to copy in chunks, so a block gathers a patch of x, in any layout, into
 // shared memory as floats, and lanes pick their fragments' elements from it through a table of tap
-// offsets. The products are TF32, which holds every bf16 and f16 value exactly. A block has four
-// warps and 64 filters, and stays while tiles go by.
+// offsets. The products are TF32, which holds every bf16 and f16 value exactly.
+//
+// Tile: a rectangle of pixels (patch.cuh) by 64 filters. A block stays while tiles go by.
+// Warps: four. Each computes 32 pixels at a time, or 40 of the weight gradient's taps and channels.
 // Barriers: a __syncthreads() before a tile's patch is gathered, and one before it is multiplied.
 #include "conv/cost.hpp"
 #include "conv/direct/direct.hpp"

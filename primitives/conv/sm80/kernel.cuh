@@ -1,12 +1,13 @@
 // The sm80 engine's kernel: an implicit GEMM on cp.async, ldmatrix and mma.sync.
 //
-// A block computes one tile. Its rows are pixels, and its depth is taps and channels; the weight
-// gradient swaps the two. Every warp both copies and multiplies, three stages of 128 bytes of depth
-// deep. Addresses come from two tables of Lines in shared memory: one for the rows, and a ring for
-// the depth, to which each thread adds an entry every few steps. The sums leave through the
-// stages' memory, so that stores are whole chunks.
+// Tile: one to a block, from 128 x 128 down to 64 x 64. Its rows are pixels, and its depth is taps
+//   and channels, 128 bytes a step; the weight gradient swaps the two.
+// Warps: four, each with a quarter of the tile. All of them both copy and multiply.
+// Shared memory: three stages, and two tables of Lines that give the addresses: one for the rows,
+//   and a ring for the depth, to which each thread adds an entry every few steps. The sums leave
+//   through the stages' memory, so that stores are whole chunks.
 // Barriers: one __syncthreads() a step, which says that this step's stage has landed and that the
-// last step's is free; two more around the staging of the sums.
+//   last step's is free; two more around the staging of the sums.
 #pragma once
 
 #include "conv/epilogue.cuh"
