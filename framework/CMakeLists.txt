@@ -4,9 +4,10 @@ find_package(Protobuf REQUIRED)
 
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
-file(GLOB schemas CONFIGURE_DEPENDS proto/*.proto)
+file(GLOB_RECURSE schemas CONFIGURE_DEPENDS proto/*.proto)
 set(schema_sources ${schemas})
-list(TRANSFORM schema_sources REPLACE "^.*/([^/]*)\\.proto$" "${generated}/framework/proto/\\1.pb.cc")
+list(TRANSFORM schema_sources REPLACE
+  "^.*/framework/proto/(.*)\\.proto$" "${generated}/framework/proto/\\1.pb.cc")
 set(schema_headers ${schema_sources})
 list(TRANSFORM schema_headers REPLACE "cc$" "h")
 add_custom_command(OUTPUT ${schema_sources} ${schema_headers} DEPENDS ${schemas}

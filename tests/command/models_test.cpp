@@ -13,7 +13,8 @@ class SequenceModels : public CommandTest {
 };
 
 TEST_F(SequenceModels, TheLstmBeatsABigramModel) {
-  const std::string text = CORTADO_ROOT "/framework/proto/layer.proto";
+  const std::string text = "text.txt";
+  ASSERT_EQ(shell("cat " CORTADO_ROOT "/framework/proto/layers/*.proto >" + text), 0);
   ASSERT_EQ(python("char_lstm/bigram.py " + text), 0) << log;
   const double bigram = std::stod(log);
   train("char_lstm", "-set max_iter=250 -set width=64 -set data=" + text);
