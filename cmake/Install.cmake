@@ -21,10 +21,18 @@ if(CORTADO_FRAMEWORK)
     # The command looks for it here, whatever the system's name for lib.
     install(TARGETS cortado_mpi DESTINATION lib/cortado)
   endif()
-  # A folder of their own, since they are included as "framework/..." and "data/...".
-  install(DIRECTORY data framework ${PROJECT_BINARY_DIR}/framework/generated/framework
-    DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/cortado-framework
-    FILES_MATCHING PATTERN *.hpp PATTERN *.pb.h)
+  # The supported headers and what they include, in a folder of their own, since they are included
+  # as "framework/..." and "data/...".
+  set(headers ${CMAKE_INSTALL_INCLUDEDIR}/cortado-framework)
+  foreach(header data/array data/require
+      framework/config/net_config framework/config/overrides framework/config/solver_config
+      framework/fillers framework/layer framework/log framework/net framework/parameters
+      framework/ranks framework/runtime framework/solver framework/storage framework/weights)
+    cmake_path(GET header PARENT_PATH folder)
+    install(FILES ${header}.hpp DESTINATION ${headers}/${folder})
+  endforeach()
+  install(DIRECTORY ${PROJECT_BINARY_DIR}/framework/generated/framework DESTINATION ${headers}
+    FILES_MATCHING PATTERN *.pb.h)
   install(DIRECTORY models DESTINATION ${CMAKE_INSTALL_DATADIR}/cortado
     PATTERN *.caffemodel EXCLUDE PATTERN *.solverstate EXCLUDE)
 endif()

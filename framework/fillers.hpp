@@ -5,11 +5,11 @@
 #include <vector>
 
 #include "cortado/tensor.hpp"
-#include "framework/proto/layer.pb.h"
+#include "framework/proto/filler.pb.h"
 
 namespace cortado::framework {
 
-// Most fillers draw each value on its own, as offset + factor * (a standard draw).
+// Internal. Most fillers draw each value on its own, as offset + factor * (a standard draw).
 struct Distribution {
   enum class Kind { constant, uniform, normal };  // uniform is over [0, 1)
   Kind kind = Kind::constant;
@@ -19,7 +19,7 @@ struct Distribution {
   bool complete = true;
 };
 
-// Throws if the filler is unknown or does not suit these sizes.
+// Internal. Throws if the filler is unknown or does not suit these sizes.
 Distribution distribution_of(const proto::FillerParameter& filler, const Dims& sizes);
 
 // Values in row-major order, which depend on nothing but the arguments.

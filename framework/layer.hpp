@@ -22,6 +22,7 @@
 #include "cortado/pointwise.hpp"
 #include "framework/log.hpp"
 #include "framework/parameters.hpp"
+#include "framework/proto/layer.pb.h"
 
 namespace cortado::data {
 class Feed;
@@ -34,6 +35,7 @@ class Recorder;
 // What both directions can do.
 class LayerCalls {
  public:
+  // Internal.
   LayerCalls(Recorder& recorder, int index) : recorder_(recorder), index_(index) {}
 
   const proto::LayerParameter& config() const;
@@ -67,8 +69,11 @@ class Forward : public LayerCalls {
 
   int tops() const;
   bool training() const;
-  // Missing data should be replaced by something of the right shape.
+  // Internal. Missing data should be replaced by something of the right shape.
   bool wants_stand_ins() const;
+  // Internal. Warns that `source` is missing and that images of these sizes, which are a guess,
+  // stand in. If a layer that they reach then fails, its message says so too.
+  void guess_images(const std::string& source, const Dims& sizes);
   // The net's class_name entries.
   std::vector<std::string> class_names() const;
   // Logs a warning with the layer's name and line, once.
@@ -96,7 +101,8 @@ class Forward : public LayerCalls {
 
   // The f32 tensor that the caller fills for top i. `sizes` hold until it gives others.
   Tensor input(int i, const Dims& sizes);
-  // The fields of the layer's feed, which the net fills before each pass. `open` is called once.
+  // Internal. The fields of the layer's feed, which the net fills before each pass. `open` is
+  // called once.
   std::vector<Tensor> feed(const std::function<std::shared_ptr<data::Feed>()>& open,
                            int prefetch = 4);
 
@@ -149,6 +155,9 @@ class LayerType {
   using Function = std::function<void(Forward&)>;
 
   LayerType(const std::string& name, Function function, const LayerTraits& traits = {});
+
+  // Internal, from here on.
+
   // Throws, with a suggestion or the reason that the type is refused.
   static const LayerType& find(const std::string& name);
 

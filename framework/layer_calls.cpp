@@ -1,6 +1,7 @@
 // Forward and Backward: a layer's view of the recorder.
 #include <cmath>
 
+#include "data/prefetcher.hpp"
 #include "data/random.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/fillers.hpp"
@@ -76,6 +77,14 @@ std::vector<std::string> Forward::class_names() const {
 void Forward::warn(const std::string& message) {
   const std::string line = place_of(config()) + ": " + message;
   if (recorder_.net.warnings_.insert(line).second) log_warning(line);
+}
+
+void Forward::guess_images(const std::string& source, const Dims& sizes) {
+  warn(fmt::format("there is no {}; random {} images stand in", source, to_string(sizes)));
+  recorder_.layers[index_].guess = fmt::format(
+      "The data is missing: there is no {}, and {} is only a guess at the size of its images. "
+      "Make the data first",
+      source, to_string(sizes));
 }
 
 const Tensor& Forward::bottom(int i) const {

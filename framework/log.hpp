@@ -21,6 +21,8 @@ void log_warning(const std::string& message,
 // Lines below this are dropped. It starts at $GLOG_minloglevel, as in Caffe. Returns the old level.
 Severity set_log_level(Severity level);
 
+// Internal, from here on.
+
 // Whether stderr is a terminal that shows info lines.
 bool log_is_interactive();
 // Keeps this text below the log on such a terminal, until the next call. Empty text removes it.

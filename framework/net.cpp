@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "data/prefetcher.hpp"
 #include "data/random.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/log.hpp"

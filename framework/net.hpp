@@ -8,12 +8,17 @@
 #include <string>
 #include <vector>
 
-#include "data/prefetcher.hpp"
 #include "framework/proto/net.pb.h"
 #include "framework/runtime.hpp"
 
+namespace cortado::data {
+class Feed;
+class Prefetcher;
+}  // namespace cortado::data
+
 namespace cortado::framework {
 
+// Internal.
 struct PassOptions {
   bool backward = false;
   // Adds to the parameters' gradients, instead of overwriting them.
@@ -31,7 +36,7 @@ struct Output {
   float loss_weight = 0;
 };
 
-// One recording of a net. Its tensors are packed f32 in `results`.
+// Internal. One recording of a net. Its tensors are packed f32 in `results`.
 struct Pass {
   std::shared_ptr<Program> program;
   std::shared_ptr<Storage> results;
@@ -46,32 +51,14 @@ struct Pass {
 
 class Net {
  public:
-  // What a layer keeps from one recording to the next.
-  struct LayerState {
-    std::string key;  // its name, made unique within the net
-    std::vector<Parameter> parameters;
-    std::map<std::pair<int, Dims>, std::shared_ptr<Storage>> states;  // see Forward::state()
-    std::shared_ptr<data::Feed> feed;
-    std::shared_ptr<Storage> batch;  // the feed's fields
-    std::vector<Tensor> fields;
-    int prefetch = 0;
-    std::unique_ptr<data::Prefetcher> prefetcher;
-  };
-
   // `config` has its layers selected (select_layers). Nets of one runtime share the parameters of
   // layers of the same name. Throws, naming the layer and its line, if the net makes no sense.
   Net(proto::NetParameter config, std::shared_ptr<Runtime> runtime);
   ~Net();
 
   const proto::NetParameter& config() const { return config_; }
-  const std::vector<LayerState>& layers() const { return layers_; }
-  Runtime& runtime() const { return *runtime_; }
-  // The first layer's feed, or null if no layer has one.
-  const data::Feed* feed() const;
   // By label: the config's, or else the data's. Empty if neither names them.
   std::vector<std::string> class_names() const;
-  // How long load() has waited for data so far.
-  double seconds_waited() const;
   // Each distinct parameter once, in the order of Caffe's solver states.
   std::vector<Parameter> distinct_parameters() const;
 
@@ -92,15 +79,35 @@ class Net {
   // Both return the objective.
   float forward() { return run_next(false); }
   float forward_backward() { return run_next(true); }
-  // The pass that forward() would run now, recorded but not compiled.
-  Pass& forward_pass() { return cached_pass(false); }
   // From the last run.
   const std::vector<Output>& outputs() const;
   Array blob(const std::string& name);
   Array blob_gradient(const std::string& name);
 
-  // For a solver, which adds its update to the pass and never waits.
+  // Internal, from here on.
 
+  // What a layer keeps from one recording to the next.
+  struct LayerState {
+    std::string key;  // its name, made unique within the net
+    std::vector<Parameter> parameters;
+    std::map<std::pair<int, Dims>, std::shared_ptr<Storage>> states;  // see Forward::state()
+    std::shared_ptr<data::Feed> feed;
+    std::shared_ptr<Storage> batch;  // the feed's fields
+    std::vector<Tensor> fields;
+    int prefetch = 0;
+    std::unique_ptr<data::Prefetcher> prefetcher;
+  };
+
+  const std::vector<LayerState>& layers() const { return layers_; }
+  Runtime& runtime() const { return *runtime_; }
+  // The first layer's feed, or null if no layer has one.
+  const data::Feed* feed() const;
+  // How long load() has waited for data so far.
+  double seconds_waited() const;
+  // The pass that forward() would run now, recorded but not compiled.
+  Pass& forward_pass() { return cached_pass(false); }
+
+  // For a solver, which adds its update to the pass and never waits.
   Pass record(const PassOptions& options);
   // Queues the copies of the counters and of this rank's batch for pass number `counters.pass`.
   void load(Pass& pass, Counters counters);

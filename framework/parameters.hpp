@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "framework/proto/layer.pb.h"
+#include "framework/proto/filler.pb.h"
 #include "framework/storage.hpp"
 
 namespace cortado::framework {
@@ -19,7 +19,7 @@ enum class ParameterKind {
   statistic,  // written by its layer, never by the solver
 };
 
-// One distinct parameter, however many layers share it.
+// Internal. One distinct parameter, however many layers share it.
 struct ParameterRecord {
   std::string name;  // of the first layer that has it, and its number there
   ParameterKind kind = ParameterKind::plain;
@@ -34,10 +34,11 @@ struct ParameterRecord {
 
 // A parameter as one layer sees it.
 struct Parameter {
-  Tensor value;  // f32, in this layer's sizes
-  ParameterRecord* record = nullptr;
+  Tensor value;                       // f32, in this layer's sizes
+  ParameterRecord* record = nullptr;  // internal
 };
 
+// Internal.
 class ParameterStore {
  public:
   // `rounded_type` is that of the 16-bit copy of the weights, or f32 for none.

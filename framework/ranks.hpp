@@ -12,7 +12,8 @@
 
 namespace cortado::framework {
 
-// An error that every rank throws at the same point, so that they can still part in good order.
+// Internal. An error that every rank throws at the same point, so that they can still part in good
+// order.
 struct SharedError : Error {
   using Error::Error;
 };
@@ -39,6 +40,8 @@ class Ranks {
   virtual std::vector<double> sum(std::vector<double> values) { return values; }
   // Each rank's text, by rank.
   virtual std::vector<std::string> gather(const std::string& text) { return {text}; }
+
+  // Internal, from here on, but for `rank_` and `count_`, which a transport sets.
 
   std::vector<double> mean(std::vector<double> values);
   // Runs an action that calls no collective. If it throws an Error on any rank, all ranks throw.

@@ -113,13 +113,27 @@ void Recorder::connect(int index, const LayerType& type) {
   }
 }
 
+// Runs the layer's function. A failure may stem from data whose size was guessed.
+void Recorder::record_layer(int index, const LayerType& type) {
+  Forward calls(*this, index);
+  try {
+    type.record(calls);
+  } catch (const Error& error) {
+    for (const Value* bottom : layers[index].bottoms) {
+      if (bottom->feed_layer < 0 || layers[bottom->feed_layer].guess.empty()) continue;
+      throw Error(fmt::format("{}. {}", error.what(), layers[bottom->feed_layer].guess),
+                  error.kind());
+    }
+    throw;
+  }
+}
+
 void Recorder::record_forward(int index) {
   const proto::LayerParameter& config = net.config().layer(index);
   const LayerType& type = LayerType::find(config.type());
   connect(index, type);
   graph().set_label(config.name());
-  Forward calls(*this, index);
-  type.record(calls);
+  record_layer(index, type);
 
   const LayerRecord& layer = layers[index];
   const Net::LayerState& state = net.layers()[index];
@@ -133,7 +147,7 @@ void Recorder::record_forward(int index) {
   int feed_layer = state.feed ? index : -1;
   for (const Parameter& parameter : state.parameters) needs_gradient |= parameter.record->learns();
   for (int i = 0; i < config.bottom_size(); ++i) {
-    needs_gradient |= calls.needs_gradient(i);
+    needs_gradient |= Forward(*this, index).needs_gradient(i);
     if (feed_layer < 0) feed_layer = layer.bottoms[i]->feed_layer;
   }
   for (Value* top : layer.tops) {

@@ -26,6 +26,7 @@ class Recorder {
     std::vector<Value*> tops;
     size_t parameters = 0;  // declared so far
     std::function<void(Backward&)> backward;
+    std::string guess;  // see Forward::guess_images()
   };
 
   Recorder(Net& net, const PassOptions& options);
@@ -46,6 +47,7 @@ class Recorder {
 
  private:
   void connect(int index, const LayerType& type);
+  void record_layer(int index, const LayerType& type);
   void record_forward(int index);
   void record_updates();
   void record_results();

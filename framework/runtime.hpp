@@ -27,15 +27,20 @@ struct RunOptions {
   GraphOptions graph;
   size_t memory_limit = 0;  // all device bytes together; 0: what the device has free
   uint64_t seed = 0;
-  // For timing: a missing data source gives random images, and a net with no loss gets one.
-  bool stand_ins = false;
   // Several ranks need the same seed.
   std::shared_ptr<Ranks> ranks = std::make_shared<Ranks>();
   // Halves what the ranks send. The weights and the update stay FP32.
   bool reduce_in_bf16 = false;
+
+  // Internal, from here on.
+
+  // For timing: a missing data source gives random images, and a net with no loss gets one.
+  bool stand_ins = false;
   // Gives even one rank the step of several, so that Solver::timeline() has its buckets.
   bool traced = false;
 };
+
+// Internal, from here on, but for Runtime's constructor.
 
 // A graph, the memory that it reads and writes, and what it compiles to.
 struct Program {

@@ -2,13 +2,17 @@
 
 #include <climits>
 
+#include "data/feed.hpp"
 #include "data/files.hpp"
 #include "data/hdf5.hpp"
 #include "data/random.hpp"
 #include "framework/learning_rate.hpp"
 #include "framework/log.hpp"
 #include "framework/progress.hpp"
+#include "framework/solver_state.hpp"
 #include "framework/spelling.hpp"
+#include "framework/trainer.hpp"
+#include "framework/whole_set.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -59,7 +63,7 @@ Solver::Solver(SolverConfig config, const RunOptions& options)
     if (test.class_name().empty()) test.mutable_class_name()->Add(classes.begin(), classes.end());
     Net& net = *test_nets_.emplace_back(std::make_unique<Net>(test, runtime_));
     if (settings_.test_iter(i) == 0) {
-      whole_sets_.try_emplace(i, net);
+      whole_sets_[i] = std::make_unique<WholeSet>(net);
       continue;
     }
     test_passes_[i] = net.record({});
@@ -98,6 +102,12 @@ void Solver::average_statistics() {
   const std::vector<double> means = runtime_->ranks().mean({own.begin(), own.end()});
   flat.write(runtime_->stream(), flat.front(), {means.begin(), means.end()});
 }
+
+Solver::~Solver() = default;
+
+const Pass& Solver::pass() { return trainer_->pass(); }
+
+std::vector<StepSpan> Solver::timeline() const { return trainer_->timeline(); }
 
 // Rewrites the settings that count epochs as those that count iterations.
 void Solver::count_epochs() {
@@ -290,7 +300,7 @@ void Solver::test_all() {
   for (int i = 0; i < std::ssize(test_nets_) && !stopping_; ++i) test(i);
 }
 
-std::optional<WholeSet::Means> Solver::test_batches(int index) {
+std::optional<OutputMeans> Solver::test_batches(int index) {
   Pass& pass = test_passes_.at(index);
   const int batches = settings_.test_iter(index);
   // As in Caffe, each test reads on from where the one before it stopped.
@@ -298,7 +308,7 @@ std::optional<WholeSet::Means> Solver::test_batches(int index) {
       0, iteration_ / settings_.test_interval() - (settings_.test_initialization() ? 0 : 1));
   const int64_t first = earlier_tests * batches, end = first + batches;
   Ranks& ranks = runtime_->ranks();
-  WholeSet::Means means{std::vector<double>(output_count(pass))};
+  OutputMeans means{std::vector<double>(output_count(pass))};
   for (int64_t turn = first / ranks.count(); turn * ranks.count() < end; ++turn) {
     poll_action();
     if (stopping_) return std::nullopt;
@@ -312,7 +322,7 @@ std::optional<WholeSet::Means> Solver::test_batches(int index) {
     }
   }
   check_status();
-  return WholeSet::Means{ranks.sum(means.outputs), ranks.sum({means.loss})[0]};
+  return OutputMeans{ranks.sum(means.outputs), ranks.sum({means.loss})[0]};
 }
 
 std::vector<double> Solver::test(int index) {
@@ -324,14 +334,14 @@ std::vector<double> Solver::test(int index) {
     return !stopping_;
   };
   const bool whole = whole_sets_.contains(index);
-  const auto means = whole ? whole_sets_.at(index).score(go_on) : test_batches(index);
+  const auto means = whole ? whole_sets_.at(index)->score(go_on) : test_batches(index);
   if (!means) {
     log_info("Test interrupted.");
     return {};
   }
   if (settings_.test_compute_loss()) log_info(fmt::format("Test loss: {:g}", means->loss));
   const std::string prefix = index == 0 ? "test/" : fmt::format("test{}/", index);
-  const Pass& pass = whole ? whole_sets_.at(index).pass() : test_passes_.at(index);
+  const Pass& pass = whole ? whole_sets_.at(index)->pass() : test_passes_.at(index);
   metrics_sink_(iteration_, log_outputs("Test", prefix, pass, means->outputs));
   return means->outputs;
 }

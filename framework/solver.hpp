@@ -7,12 +7,15 @@
 #include <future>
 
 #include "framework/config/solver_config.hpp"
-#include "framework/solver_state.hpp"
-#include "framework/trainer.hpp"
 #include "framework/weights.hpp"
-#include "framework/whole_set.hpp"
 
 namespace cortado::framework {
+
+class Trainer;
+class WholeSet;
+struct OutputMeans;
+struct SolverState;
+struct StepSpan;
 
 class Solver {
  public:
@@ -24,12 +27,10 @@ class Solver {
 
   // Checks and records the nets; compiling and allocating wait until they are needed.
   Solver(SolverConfig config, const RunOptions& options);
+  ~Solver();
 
-  Runtime& runtime() { return *runtime_; }
   Net& net() { return *net_; }
   Net& test_net(int index) { return *test_nets_.at(index); }
-  // The training net's recording, whose results are the last step's.
-  const Pass& pass() { return trainer_->pass(); }
   int64_t iteration() const { return iteration_; }
 
   // Asked after each iteration and each test batch. What any rank asks for, all do.
@@ -50,8 +51,14 @@ class Solver {
   std::vector<double> test(int index);
   // Writes the weights and then the state, and returns the state's path.
   std::string snapshot();
+
+  // Internal, from here on.
+
+  Runtime& runtime() { return *runtime_; }
+  // The training net's recording, whose results are the last step's.
+  const Pass& pass();
   // What the device did in the last step, if there are several ranks or the run is traced.
-  std::vector<StepSpan> timeline() const { return trainer_->timeline(); }
+  std::vector<StepSpan> timeline() const;
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -69,7 +76,7 @@ class Solver {
   void write_snapshot(SolverState state, const std::string& path, std::promise<void> logged);
   // Waits for that thread, and throws what it threw.
   void finish_snapshot();
-  std::optional<WholeSet::Means> test_batches(int index);
+  std::optional<OutputMeans> test_batches(int index);
   void iterate();
   void test_all();
   void poll_action();
@@ -86,7 +93,7 @@ class Solver {
   std::vector<std::unique_ptr<Net>> test_nets_;
   // Each test net has one of these two.
   std::map<int, Pass> test_passes_;
-  std::map<int, WholeSet> whole_sets_;
+  std::map<int, std::unique_ptr<WholeSet>> whole_sets_;
   std::unique_ptr<Trainer> trainer_;
   std::function<Action()> action_source_;
   MetricsSink metrics_sink_ = [](int64_t, const Metrics&) {};
@@ -106,7 +113,8 @@ class Solver {
   std::future<void> writing_;  // last, so that its thread ends before the rest goes
 };
 
-// The end of a log line for an output: " (* 1 = 0.5 loss)", or nothing if it has no weight.
+// Internal. The end of a log line for an output: " (* 1 = 0.5 loss)", or nothing if it has no
+// weight.
 std::string weighted_suffix(const Output& output, double value);
 
 }  // namespace cortado::framework

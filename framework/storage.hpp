@@ -1,4 +1,4 @@
-// Device memory that outlives a run of a graph: parameters, inputs, results.
+// Internal. Device memory that outlives a run of a graph: parameters, inputs, results.
 #pragma once
 
 #include <functional>

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "data/feed.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/log.hpp"
 #include "framework/progress.hpp"
@@ -89,7 +90,7 @@ bool WholeSet::run(const Visit& visit) {
   return true;
 }
 
-std::optional<WholeSet::Means> WholeSet::score(const Visit& visit) {
+std::optional<OutputMeans> WholeSet::score(const Visit& visit) {
   for (const Output& output : pass().outputs) {
     require(pass().blobs.at(output.name).sizes == passes_.back().blobs.at(output.name).sizes,
             "the output \"{}\" has values for each sample, so batches of two sizes cannot be "
@@ -97,7 +98,7 @@ std::optional<WholeSet::Means> WholeSet::score(const Visit& visit) {
             output.name, size_);
   }
   Stream& stream = net_.runtime().stream();
-  Means means{std::vector<double>(output_count(pass()))};
+  OutputMeans means{std::vector<double>(output_count(pass()))};
   std::vector<double> totals = means.outputs, by_sample = means.outputs;
   const bool finished = run([&](const Pass& ran, int64_t first, int64_t samples) {
     if (samples == 0) return visit(ran, first, samples);

@@ -8,14 +8,13 @@
 
 namespace cortado::framework {
 
+struct OutputMeans {
+  std::vector<double> outputs;  // the values of all outputs, one after another
+  double loss = 0;
+};
+
 class WholeSet {
  public:
-  // A batch's result weighs as much as the batch has samples or, where a layer leaves some labels
-  // out, as much as it scored.
-  struct Means {
-    std::vector<double> outputs;  // the values of all outputs, one after another
-    double loss = 0;
-  };
   // Hears of each batch once it has run, and returns whether to go on.
   using Visit = std::function<bool(const Pass& pass, int64_t first_sample, int64_t samples)>;
 
@@ -29,8 +28,10 @@ class WholeSet {
   // Returns false if `visit` did. It is called equally often on every rank, with 0 samples on one
   // that has no batch left, and must give the same answer on all.
   bool run(const Visit& visit);
+  // A batch's result weighs as much as the batch has samples or, where a layer leaves some labels
+  // out, as much as it scored.
   // Nothing if `visit` returned false. Throws if an output's size depends on the batch's.
-  std::optional<Means> score(const Visit& visit);
+  std::optional<OutputMeans> score(const Visit& visit);
 
  private:
   // An output that is a mean over some of the labels alone.

@@ -11,9 +11,11 @@
 #include "apps/cortado/study/metrics.hpp"
 #include "apps/cortado/study/output.hpp"
 #include "data/files.hpp"
+#include "framework/exchange.hpp"
 #include "framework/log.hpp"
 #include "framework/solver.hpp"
 #include "framework/solver_state.hpp"
+#include "framework/whole_set.hpp"
 
 namespace cortado::app {
 

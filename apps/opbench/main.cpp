@@ -175,9 +175,13 @@ void write_json(const Json& results, const std::string& path) {
 bool measure_entries(const std::vector<Entry>& entries, const Flags& flags) {
   MeasureOptions options = flags.measure;
   options.candidates_within = flags.candidates ? flags.within : 0;
-  Json results = {{"format", kJsonVersion}, {"cortado", version()},
-                  {"device", ""},           {"cudnn", options.with_peer ? peer_version() : ""},
-                  {"sets", Json::array()},  {"problems", Json::array()}};
+  Json results = {{"format", "cortado-opbench"},
+                  {"version", kJsonVersion},
+                  {"cortado", version()},
+                  {"device", ""},
+                  {"cudnn", options.with_peer ? peer_version() : ""},
+                  {"sets", Json::array()},
+                  {"problems", Json::array()}};
   std::vector<Json> rows;
   size_t set_start = 0;
   const auto on_device = [&](const std::string& name) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "framework/config/expand.hpp"
 #include "framework/log.hpp"
 
 namespace cortado::framework {

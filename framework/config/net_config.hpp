@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "framework/config/expand.hpp"
+#include "framework/config/overrides.hpp"
 #include "framework/proto/net.pb.h"
 
 namespace cortado::framework {
@@ -12,9 +12,6 @@ namespace cortado::framework {
 proto::NetParameter read_net(const std::string& file, Overrides& overrides);
 proto::NetParameter parse_net(const std::string& text);
 
-// Rewrites V1 `layers` and top-level inputs in the current form.
-void upgrade_net(proto::NetParameter& net);
-
 // Adds `state` to the net's own, and keeps the layers whose rules then hold.
 proto::NetParameter select_layers(proto::NetParameter net, const proto::NetState& state);
 proto::NetParameter select_layers(proto::NetParameter net, proto::Phase phase);
@@ -22,6 +19,11 @@ proto::NetParameter select_layers(proto::NetParameter net, proto::Phase phase);
 // The batch size of the first layer that sets one, or 0.
 int64_t batch_size(proto::NetParameter net);
 void set_batch_size(proto::NetParameter& net, int64_t batch);
+
+// Internal, from here on.
+
+// Rewrites V1 `layers` and top-level inputs in the current form.
+void upgrade_net(proto::NetParameter& net);
 
 // Plain Caffe text, with no trace of where it was read from.
 std::string net_text(proto::NetParameter net);

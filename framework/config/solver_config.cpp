@@ -4,6 +4,7 @@
 #include <cmath>
 #include <filesystem>
 
+#include "framework/config/expand.hpp"
 #include "framework/log.hpp"
 #include "framework/spelling.hpp"
 

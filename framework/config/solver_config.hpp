@@ -16,6 +16,8 @@ struct SolverConfig {
   proto::NetParameter train_net;
   std::vector<proto::NetParameter> test_nets;
 
+  // Internal, from here on.
+
   std::string file;
   std::map<std::string, std::string> origins;  // by field
 

@@ -127,8 +127,7 @@ void record_images(Forward& f, ImageSource source) {
           return std::make_shared<data::ImageFeed>(source.open(), sampling);
         }
         const Dims sizes = stand_in_sizes(transform, source.usual_sizes);
-        f.warn(fmt::format("there is no {}; random {} images stand in", source.path,
-                           to_string(sizes)));
+        f.guess_images(source.path, sizes);
         sampling.resize = 0;  // they have the crop's size already
         sampling.min_area = 0;
         return std::make_shared<data::ImageFeed>(data::stand_in_images(sizes), sampling);

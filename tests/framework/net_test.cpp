@@ -204,6 +204,17 @@ TEST(Weights, OldAndForeignBlobsLoad) {
   EXPECT_EQ(all_parameters(*net), (Values{1, 2, 3, 4, 1, -2}));
 }
 
+TEST(StandIns, AreNamedWhenTheirGuessedSizeDoesNotSuitTheNet) {
+  const std::string data = R"(
+    layer { name: "data" type: "Data" top: "x" data_param { source: "absent_lmdb" batch_size: 2 } }
+    layer { name: "flat" type: "Flatten" bottom: "x" top: "flat" })";
+  const std::string loss = R"(
+    layer { name: "loss" type: "EuclideanLoss" bottom: "flat" bottom: "y" top: "loss" })";
+  make_net(data + input("y", {2, 3072}) + loss, {.stand_ins = true});
+  expect_error([&] { make_net(data + input("y", {2, 784}) + loss, {.stand_ins = true}); },
+               "The data is missing: there is no absent_lmdb, and 3x32x32 is only a guess");
+}
+
 // The counts are those that torchvision's documentation gives.
 TEST(Models, HaveThePublishedNumberOfParameters) {
   const std::pair<const char*, int64_t> models[] = {

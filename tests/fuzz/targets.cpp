@@ -4,11 +4,13 @@
 #include <stdexcept>
 
 #include "apps/cortado/study/curves.hpp"
+#include "data/augment.hpp"
 #include "data/datum.hpp"
 #include "data/images.hpp"
 #include "data/safetensors.hpp"
 #include "framework/log.hpp"
 #include "framework/solver.hpp"
+#include "framework/solver_state.hpp"
 
 namespace cortado::fuzz {
 namespace {

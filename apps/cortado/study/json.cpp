@@ -182,7 +182,7 @@ std::string trace_json(const StepRecord& step) {
   }
   for (const Span& span : layers) slice(kStep, kLayers, span, Json::object());
   for (const Span& span : step.timing.spans) slice(kLoop, 3, span, Json::object());
-  const Json trace = {{"traceEvents", events}};
+  const Json trace = {{"traceEvents", events}, {"version", kVersion}};
   return trace.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 

@@ -66,7 +66,7 @@ class Stream {
   void synchronize();
 
   struct State;
-  State& state() const { return *state_; }  // for engines
+  State& state() const { return *state_; }  // internal: for engines
 
  private:
   std::unique_ptr<State> state_;

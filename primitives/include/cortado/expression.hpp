@@ -68,9 +68,9 @@ class Expression {
 
   // The distinct tensors that it reads, in order of first use.
   std::vector<Tensor> tensors() const;
-  // A copy with each tensor replaced by what `replacement` returns for it.
+  // Internal. A copy with each tensor replaced by what `replacement` returns for it.
   Expression substitute(const std::function<Expression(const Tensor&)>& replacement) const;
-  // True if both are the same formula over the same views.
+  // Internal. True if both are the same formula over the same views.
   bool same_as(const Expression& other) const;
 
  private:

@@ -59,8 +59,8 @@ class Graph {
 
   const std::vector<Node>& nodes() const { return nodes_; }
   int parts() const { return part_ + 1; }
-  bool is_external(const Tensor& tensor) const;
-  bool is_kept(const Tensor& tensor) const;
+  bool is_external(const Tensor& tensor) const;  // internal
+  bool is_kept(const Tensor& tensor) const;      // internal
 
  private:
   std::vector<Node> nodes_;

@@ -12,7 +12,7 @@
 
 namespace cortado {
 
-// The library's record of one operation: its fields, checks, reference and engines.
+// Internal, as is each operation(): the record of an operation's fields, checks and engines.
 struct Operation;
 
 enum class Access { read, write, update };
