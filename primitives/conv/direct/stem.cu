@@ -47,6 +47,7 @@ struct Parameters {
   uint32_t split_stride;
   uint32_t filter_column_stride;
   uint32_t filter_channel_stride;
+  bool wide_copies;  // of dy: 16 bytes, or else 4
 
   // Where an element of the depth lies in the patch, from a row's slot, and in the filter.
   CORTADO_DEVICE uint2 locate_depth(uint32_t index) const {
@@ -194,16 +195,17 @@ __global__ void __launch_bounds__(kThreads, kResident)
   }
 }
 
-template <class T>
+template <int kBytes, class T>
 CORTADO_DEVICE void copy_dy(const Parameters& p, const void* data, uint32_t first_column,
                             const PatchRow* rows, T* to) {
-  constexpr int kChunk = 16 / sizeof(T);
+  constexpr int kChunk = kBytes / sizeof(T);
   constexpr int kChunks = kColumns / kChunk;
   const uint32_t column = threadIdx.x % kChunks * kChunk;
   for (uint32_t row = threadIdx.x / kChunks; row < p.tiling.rows; row += kThreads / kChunks) {
-    warp::copy_async<16>(to + row * kDyPitch<T> + column,
-                         static_cast<const T*>(data) + (rows[row].target + first_column + column),
-                         rows[row].present != 0 && first_column + column < p.columns);
+    warp::copy_async<kBytes>(
+        to + row * kDyPitch<T> + column,
+        static_cast<const T*>(data) + (rows[row].target + first_column + column),
+        rows[row].present != 0 && first_column + column < p.columns);
   }
   warp::commit_copies();
 }
@@ -237,7 +239,11 @@ __global__ void __launch_bounds__(kThreads, kResident)
     const PatchTiling::Corner corner = p.tiling.corner(tile);
     list_rows(p, corner, rows);
     __syncthreads();
-    copy_dy(p, operands.target, first_column, rows, dy);
+    if (p.wide_copies) {
+      copy_dy<16>(p, operands.target, first_column, rows, dy);
+    } else {
+      copy_dy<4>(p, operands.target, first_column, rows, dy);
+    }
     gather_patch<T>(p, operands.source, corner, patch);
     warp::wait_for_copies<0>();
     __syncthreads();
@@ -290,9 +296,9 @@ Offer offer_stem(const ConvTask& task, const Device& device) {
   const ImplicitGemm gemm(task);
   const bool is_wgrad = task.pass == ConvPass::wgrad;
   const size_t element_bytes = size_of(task.x.type);
-  const int width = is_wgrad ? 16 / element_bytes : 4;
+  const int width = is_wgrad ? 4 / element_bytes : 4;
   if (!has_small_coordinates(task.shape)) return decline("the image or a stride is too large");
-  if (!moves_in_vectors(task.y, gemm.columns, width) ||
+  if (task.y.strides[1] != 1 || !moves_in_vectors(task.y, gemm.columns, width) ||
       !moves_in_vectors(task.addend, gemm.columns, width)) {
     return decline("the output's channels do not come in aligned runs of " + std::to_string(width));
   }
@@ -335,7 +341,8 @@ Offer offer_stem(const ConvTask& task, const Device& device) {
       .workers = static_cast<uint32_t>(workers),
       .split_stride = static_cast<uint32_t>(split.stride()),
       .filter_column_stride = static_cast<uint32_t>(split.gemm().filter_column_stride),
-      .filter_channel_stride = static_cast<uint32_t>(split.gemm().filter_channel_stride)};
+      .filter_channel_stride = static_cast<uint32_t>(split.gemm().filter_channel_stride),
+      .wide_copies = moves_in_vectors(task.y, gemm.columns, 16 / element_bytes)};
   const auto kernel = dispatch_floating(
       task.x.type, [&]<class T>(T) { return is_wgrad ? stem_wgrad<T> : stem_fprop<T>; });
   const Launch how = {static_cast<unsigned>(kinds * workers), kThreads, shared_bytes, true};
@@ -345,9 +352,10 @@ Offer offer_stem(const ConvTask& task, const Device& device) {
   const double slice_seconds =
       std::max(1.3 * cycle_seconds(device),
                4.0 * kColumns * kSlice * device.processors / (0.6 * device.tensor_flops));
-  const double tile_seconds =
-      tiling->rows * slices * slice_seconds +
-      (tiling->rows * 6 + tiling->slots * gemm.shape.filter[0]) * cycle_seconds(device);
+  const double tile_seconds = tiling->rows * slices * slice_seconds +
+                              (tiling->rows * (p.wide_copies || !is_wgrad ? 6 : 12) +
+                               tiling->slots * gemm.shape.filter[0]) *
+                                  cycle_seconds(device);
   const double rounds = ceil_div(tiling->tiles, workers);
   const double seconds =
       launch_seconds({.blocks = 1.0 * kinds * workers,

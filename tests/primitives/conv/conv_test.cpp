@@ -109,6 +109,8 @@ TEST_P(Conv, PadsEachBorderByItsOwnAmount) {
 TEST_P(Conv, TakesOddChannelsAndAlignments) {
   expect_exact("f16[1x90x8x8]:nhwc", "f16[45x90x2x2]:nhwc", "f16[1x45x5x5]:nhwc",
                "stride=2,2 pad=1,1");
+  expect_exact("bf16[3x1x28x28]:nhwc", "bf16[20x1x5x5]:nhwc", "bf16[3x20x24x24]:nhwc", "");
+  expect_exact("f32[2x3x9x9]:nhwc", "f32[67x3x3x3]:nhwc", "f32[2x67x7x7]:nhwc", "math=tf32");
   expect_exact("f16[2x9x7x7]:nhwc", "f16[9x3x3x3]:nhwc", "f16[2x9x5x5]:nhwc", "groups=3");
   expect_exact("bf16[2x16x7x7]:nhwc@2", "bf16[16x16x3x3]:nhwc@4", "bf16[2x16x5x5]:nhwc@8", "");
 }
