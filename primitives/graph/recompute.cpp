@@ -46,6 +46,7 @@ class Planner {
         value.buffer = tensor.buffer;
         value.kept = !program.is_private(tensor);
         value.bytes = std::max(value.bytes, tensor.offset * size_of(tensor.type) + tensor.bytes());
+        if (!fresh && value.uses[0] == node->position) continue;  // it writes two views of it
         value.uses.push_back(node->position);
         (fresh ? writes_ : reads_)[node->position].push_back(entry->second);
       }
@@ -116,7 +117,10 @@ class Planner {
       longest = value.uses[i] - value.uses[i - 1];
       value.wait_ends = value.uses[i];
     }
+    // A Call's function knows its tensors by name, and a second copy has another.
+    const auto is_call = [&](int position) { return nodes_[position]->as<Call>() != nullptr; };
     value.repeatable = longest > 1 && !value.kept && value.bytes > 0 &&
+                       std::ranges::none_of(value.uses, is_call) &&
                        last_repeat(value.uses[0]) >= value.uses.back();
   }
 

@@ -181,6 +181,29 @@ TEST_P(Graphs, PartsCallsAndKeptTensors) {
   stream.synchronize();
 }
 
+TEST(Graph, ACallReadsTheTensorThatItNames) {
+  const Tensor x = Tensor::packed(f32, {1024});
+  const Tensor y = Tensor::like(x);
+  Graph graph;
+  graph.external(x);
+  graph.external(y);
+  // Dropping `early` and making it again would shrink the arena.
+  const Tensor early = graph.evaluate(x + 1);
+  graph.add(assign(y, graph.evaluate(graph.evaluate(x + 2) + 3) + 4));
+  float seen = 0;
+  graph.add(Call{{early}, {}, [&](const Bindings& at, Stream& /*on*/) {
+                   seen = *static_cast<float*>(at[early]);
+                 }});
+  Executable executable(graph, Device::cpu(), {.fuse = false, .arena_limit = 0});
+  const Buffer arena(Device::cpu(), executable.arena_bytes());
+  std::vector<float> inputs(1024, 10), outputs(1024);
+  executable.bind({{x, inputs.data()}, {y, outputs.data()}}, arena.data());
+  Stream stream(Device::cpu());
+  executable.run(stream);
+  EXPECT_EQ(seen, 11);
+  EXPECT_TRUE(std::ranges::none_of(executable.steps(), &Step::recomputed));
+}
+
 TEST(Graph, RefusesToReadWhatNothingWrote) {
   Graph graph;
   graph.set_label("relu1");
