@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <set>
@@ -18,12 +19,18 @@ class Prefetcher;
 
 namespace cortado::framework {
 
+struct Pass;
+
 // Internal.
 struct PassOptions {
   bool backward = false;
   // Adds to the parameters' gradients, instead of overwriting them.
   bool accumulate = false;
   Tensor loss_scale;  // optional: one f32 that multiplies every gradient
+  // The parameters' gradients live in the arena, for an update that joins the pass's graph.
+  bool transient_gradients = false;
+  // Called once the loss is recorded, before the backward pass is.
+  std::function<void(Pass&)> after_loss;
   // Blobs whose values, and gradients, are wanted besides the outputs.
   std::set<std::string> blobs;
   // Above 0, only this many samples of each batch are used: for the end of a data set.
@@ -64,7 +71,8 @@ class Net {
 
   Array read(const Parameter& parameter);
   void write(const Parameter& parameter, const std::vector<float>& values);
-  // After a pass with `backward`. Zeros for a parameter that does not learn.
+  // After a pass with `backward`. Zeros for a parameter that does not learn. Under a memory limit,
+  // a solver's steps leave none unless snapshot_diff is set.
   Array gradient(const Parameter& parameter);
 
   // Values for a top of an Input layer. The sizes may change from one call to the next.

@@ -17,13 +17,14 @@ std::shared_ptr<Storage> flat_buffer(DataType type = DataType::f32) {
 
 }  // namespace
 
-ParameterStore::ParameterStore(DataType rounded_type)
+ParameterStore::ParameterStore(DataType rounded_type, bool stores_rounded)
     : weights(flat_buffer()),
       rounded(rounded_type == DataType::f32 ? weights : flat_buffer(rounded_type)),
       gradients(flat_buffer()),
       history(flat_buffer()),
       history2(flat_buffer()),
-      statistics(flat_buffer()) {}
+      statistics(flat_buffer()),
+      stores_rounded_(stores_rounded && rounded != weights) {}
 
 ParameterRecord* ParameterStore::find(const std::string& name) {
   return by_name_.contains(name) ? by_name_.at(name) : nullptr;
@@ -57,7 +58,8 @@ Tensor ParameterStore::view_in(const Storage& flat, const Tensor& value) {
 
 void ParameterStore::initialize(Stream& stream, uint64_t seed) {
   if (weights->allocated()) return;
-  for (const auto& buffer : {weights, rounded, statistics}) buffer->allocate(stream);
+  for (const auto& buffer : {weights, statistics}) buffer->allocate(stream);
+  if (stores_rounded_) rounded->allocate(stream);
   for (ParameterRecord& record : records_) {
     write(stream, {record.value, &record},
           record.preset ? record.preset->values
@@ -78,7 +80,7 @@ void ParameterStore::write(Stream& stream, const Parameter& parameter,
     return;
   }
   weights->write(stream, parameter.value, values);
-  if (rounded != weights) rounded->write(stream, view_in(*rounded, parameter.value), values);
+  if (stores_rounded_) rounded->write(stream, view_in(*rounded, parameter.value), values);
 }
 
 }  // namespace cortado::framework

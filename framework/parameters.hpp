@@ -41,8 +41,12 @@ struct Parameter {
 // Internal.
 class ParameterStore {
  public:
-  // `rounded_type` is that of the 16-bit copy of the weights, or f32 for none.
-  explicit ParameterStore(DataType rounded_type);
+  // `rounded_type` is that of the 16-bit copy of the weights, or f32 for none. Unless
+  // `stores_rounded`, that copy has no memory, and each pass makes its own.
+  ParameterStore(DataType rounded_type, bool stores_rounded);
+
+  // Whether there is a 16-bit copy that every write to the weights must keep up.
+  bool stores_rounded() const { return stores_rounded_; }
 
   // The record of this name, or null.
   ParameterRecord* find(const std::string& name);
@@ -64,6 +68,7 @@ class ParameterStore {
   void write(Stream& stream, const Parameter& parameter, const std::vector<float>& values);
 
  private:
+  bool stores_rounded_;
   std::deque<ParameterRecord> records_;
   std::map<std::string, ParameterRecord*> by_name_;
 };

@@ -71,6 +71,7 @@ Pass Recorder::record() {
   graph().set_label("statistics");
   record_updates();
   record_results();
+  if (options.after_loss) options.after_loss(pass);
   if (options.backward) record_backward();
   return std::move(pass);
 }
@@ -212,7 +213,8 @@ void Recorder::record_results() {
 }
 
 void Recorder::record_backward() {
-  pass.program->use(net.runtime().parameters().gradients);
+  const std::shared_ptr<Storage>& gradients = net.runtime().parameters().gradients;
+  if (!options.transient_gradients) pass.program->use(gradients);
   for (Value& value : values_) {
     if (value.loss_weight == 0 || !value.needs_gradient) continue;
     value.gradient =
@@ -229,6 +231,13 @@ void Recorder::record_backward() {
   }
 
   graph().set_label("outputs");
+  // A stored gradient that no loss reaches keeps the zeros that it began with.
+  for (const Parameter& parameter : net.distinct_parameters()) {
+    if (options.transient_gradients && parameter.record->learns() &&
+        !gradients_written.contains(parameter.record)) {
+      graph().add(assign(ParameterStore::view_in(*gradients, parameter.value), 0));
+    }
+  }
   for (const std::string& name : options.blobs) {
     const Value& value = *by_name_.at(name);
     pass.gradients[name] = pass.results->add(Tensor::packed(DataType::f32, value.tensor.sizes));

@@ -54,7 +54,7 @@ void Program::use(const std::shared_ptr<Storage>& storage) {
 Runtime::Runtime(const RunOptions& options)
     : options_(options),
       stream_(options.device.index < 0 ? Device::cpu() : options.device),
-      parameters_(type()),
+      parameters_(type(), options.memory_limit == 0),
       available_bytes_(available_bytes(options)),
       control_(std::make_shared<Storage>()),
       counter_words_(control_->add(Tensor::packed(DataType::i32, {sizeof(CounterWords) / 4}))),
@@ -83,7 +83,12 @@ Math Runtime::math() const {
 std::shared_ptr<Program> Runtime::new_program() {
   auto program = std::make_shared<Program>();
   program->storages = {control_, parameters_.weights, parameters_.statistics};
-  program->use(parameters_.rounded);
+  if (parameters_.stores_rounded()) {
+    program->use(parameters_.rounded);
+  } else if (parameters_.rounded != parameters_.weights) {
+    program->graph.set_label("weights");
+    program->graph.add(assign(parameters_.rounded->front(), parameters_.weights->front()));
+  }
   for (const Tensor& counter : {counters_.key, counters_.pass, counters_.step, counters_.rate}) {
     program->graph.external(counter);
   }

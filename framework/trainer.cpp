@@ -34,20 +34,28 @@ Trainer::Trainer(Net& net, const proto::SolverParameter& settings)
     loss_scale_ = scaling_->add(number(), {kFirstScale});
     steady_steps_ = scaling_->add(number());
   }
-  pass_ = net.record({.backward = true, .accumulate = iter_size_ > 1, .loss_scale = loss_scale_});
-  pass_.program->use(scaling_);
   const auto explain = [passes = iter_size_](int64_t pass, int64_t /*index*/, float value) {
     return fmt::format(
         "the loss is {:g} at iteration {}, so training stopped and no snapshot was written; check "
         "the data, lower base_lr, or set warmup_iter or clip_gradients",
         value, pass / passes);
   };
-  // A step that is only timed makes the same check, but of a value that always passes.
-  const Tensor watched = runtime.options().stand_ins ? runtime.counters().rate : pass_.loss;
-  runtime.guard(pass_.program->graph, {.values = watched}, explain);
-  if (runtime.ranks().count() > 1 || runtime.options().traced) {
-    exchange_.emplace(net, *pass_.program);
-  }
+  const auto check_loss = [&](Pass& pass) {
+    // A step that is only timed makes the same check, but of a value that always passes.
+    const Tensor watched = runtime.options().stand_ins ? runtime.counters().rate : pass.loss;
+    runtime.guard(pass.program->graph, {.values = watched}, explain);
+  };
+  const bool exchanges = runtime.ranks().count() > 1 || runtime.options().traced;
+  const bool needs_all_gradients = exchanges || iter_size_ > 1 || loss_scale_ ||
+                                   settings.clip_gradients() >= 0 || settings.snapshot_diff();
+  pass_ =
+      net.record({.backward = true,
+                  .accumulate = iter_size_ > 1,
+                  .loss_scale = loss_scale_,
+                  .transient_gradients = runtime.options().memory_limit > 0 && !needs_all_gradients,
+                  .after_loss = check_loss});
+  pass_.program->use(scaling_);
+  if (exchanges) exchange_.emplace(net, *pass_.program);
   if (iter_size_ > 1 || exchange_) update_ = runtime.new_program();
   record_update(update_ ? *update_ : *pass_.program, settings);
 }
@@ -75,9 +83,9 @@ void Trainer::record_update(Program& program, const proto::SolverParameter& sett
     histories_.push_back(store.history2);
     update.history2 = store.history2->front();
   }
-  if (store.rounded != store.weights) update.rounded = store.rounded->front();
+  if (store.stores_rounded()) update.rounded = store.rounded->front();
   for (const auto& storage : histories_) program.use(storage);
-  program.use(store.gradients);
+  if (update_) program.use(store.gradients);
   program.use(scaling_);
 
   for (const Parameter& parameter : net_.distinct_parameters()) {

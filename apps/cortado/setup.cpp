@@ -195,9 +195,7 @@ RunOptions run_options(const RunFlags& flags, const proto::NetParameter& net,
 void prepare_within_memory(Runtime& runtime, int64_t batch, const MemoryProbe& need_at) {
   const MemoryNeed need = runtime.compile();
   if (!need.fits()) {
-    RunOptions options = runtime.options();
-    options.memory_limit = need.available;
-    const int64_t fits = largest_fitting_batch(batch, options, need_at);
+    const int64_t fits = largest_fitting_batch(batch, runtime.options(), need_at);
     fail("at batch {} the net needs {} of memory, but {} is available; {}", batch,
          format_bytes(need.needed), format_bytes(need.available),
          fits > 0    ? fmt::format("the largest batch that fits is {0} (-batch {0})", fits)

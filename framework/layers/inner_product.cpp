@@ -34,6 +34,12 @@ void inner_product(Forward& f) {
 
   f.on_backward([=](Backward& b) {
     const Tensor dy = b.reshape(b.top(0), y.sizes);
+    // First, so that a short-lived copy of the weights is gone before their gradient is made.
+    if (b.wants(0)) {
+      const Tensor dx = Tensor::packed(b.type(), x.sizes);
+      b.add(Matmul{.a = dy, .b = w.transpose(0, 1), .c = dx, .math = b.math()});
+      b.set_bottom(0, b.reshape(dx, bottom.sizes));
+    }
     if (bias.value) b.sum_into(bias, dy, 1, 2);
     if (const auto to = b.target(weights)) {
       b.add(Matmul{.a = (transpose ? x : dy).transpose(0, 1),
@@ -42,10 +48,6 @@ void inner_product(Forward& f) {
                    .math = b.math(),
                    .beta = to->beta});
     }
-    if (!b.wants(0)) return;
-    const Tensor dx = Tensor::packed(b.type(), x.sizes);
-    b.add(Matmul{.a = dy, .b = w.transpose(0, 1), .c = dx, .math = b.math()});
-    b.set_bottom(0, b.reshape(dx, bottom.sizes));
   });
 }
 

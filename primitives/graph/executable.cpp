@@ -9,6 +9,7 @@
 #include "graph/fusion.hpp"
 #include "graph/recompute.hpp"
 #include "graph/schedule.hpp"
+#include "graph/split_vectors.hpp"
 
 namespace cortado {
 namespace {
@@ -18,6 +19,7 @@ Schedule compile_within(const Graph& graph, const Device& device, const GraphOpt
   Program program(graph, device, options);
   program.drop_dead_nodes();
   if (options.fuse) fuse(program);
+  split_vectors(program);
   if (live_limit) recompute_to_fit(program, *live_limit);
   return make_schedule(program);
 }
@@ -30,6 +32,13 @@ Schedule compile(const Graph& graph, const Device& device, const GraphOptions& o
     if (best.arena_bytes <= options.arena_limit) break;
     const auto live_limit = static_cast<size_t>(share * static_cast<double>(options.arena_limit));
     Schedule smaller = compile_within(graph, device, options, live_limit);
+    if (smaller.arena_bytes < best.arena_bytes) best = std::move(smaller);
+  }
+  // The second stream holds its steps' tensors for longer, so giving it up is the last resort.
+  if (best.arena_bytes > options.arena_limit && options.overlap && device.is_cuda()) {
+    GraphOptions one_stream = options;
+    one_stream.overlap = false;
+    Schedule smaller = compile(graph, device, one_stream);
     if (smaller.arena_bytes < best.arena_bytes) best = std::move(smaller);
   }
   return best;

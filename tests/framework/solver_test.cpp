@@ -62,11 +62,12 @@ class Training : public test::OnEachDevice {
   Training() { test::put_toy_images(50); }
 
   std::unique_ptr<Solver> solver(const std::string& text, Precision precision = Precision::fp32,
-                                 uint64_t seed = 1) {
+                                 uint64_t seed = 1, size_t memory_limit = 0) {
     return std::make_unique<Solver>(parse_solver(text),
                                     RunOptions{.device = device(),
                                                .precision = precision,
                                                .graph = {.plan = {.deterministic = true}},
+                                               .memory_limit = memory_limit,
                                                .seed = seed});
   }
 
@@ -136,6 +137,70 @@ TEST_P(Training, ResumingChangesNoBit) {
     EXPECT_EQ(all_parameters(second->net()), all_parameters(whole->net()));
     EXPECT_EQ(second->test(0), whole->test(0));
   }
+}
+
+// Beside the toy net: parameters long enough for an update each, one of them shared, a frozen one,
+// and one that no loss reaches.
+std::string with_wide_layers(std::string toy) {
+  const auto wide = [](const char* name, const char* bottom, int outputs, const char* more) {
+    return fmt::format(
+        "layer {{ name: '{0}' type: 'InnerProduct' bottom: '{1}' top: '{0}' {3} "
+        "inner_product_param {{ num_output: {2} weight_filler {{ type: 'xavier' }} }} }}\n",
+        name, bottom, outputs, more);
+  };
+  return toy.insert(toy.rfind('}'), wide("frozen", "c", 1030, "param { lr_mult: 0 }") +
+                                        wide("first", "frozen", 1030, "param { name: 'tied' }") +
+                                        wide("second", "first", 1030, "param { name: 'tied' }") +
+                                        wide("unreached", "y", 5, "") +
+                                        wide("last", "second", 1030, "loss_weight: 1e-4") +
+                                        "layer { type: 'Silence' bottom: 'unreached' }");
+}
+
+TEST_P(Training, AMemoryLimitShortensLivesAndChangesNoBit) {
+  constexpr size_t kRoomy = size_t{1} << 30, kWideBytes = sizeof(float) * 1030 * 1030;
+  const std::tuple<const char*, Precision, bool> variants[] = {
+      {"momentum: 0.9", Precision::fp32, true},
+      {"momentum: 0.9 type: 'Adam'", Precision::bf16, true},
+      {"type: 'LARS'", Precision::bf16, true},
+      {"clip_gradients: 0.1", Precision::bf16, false},
+      {"", Precision::fp16, false}};
+  for (const auto& [settings, precision, transient] : variants) {
+    SCOPED_TRACE(settings);
+    const std::string text =
+        with_wide_layers(kToy) + "base_lr: 0.001 weight_decay: 0.1 " + settings;
+    const auto whole = solver(text, precision);
+    // With no room at all, it says the least that it needs.
+    const size_t least = solver(text, precision, 1, 1)->runtime().compile().needed;
+    whole->step(3);
+    const std::vector<double> scores = whole->test(0);
+    for (const size_t limit : {kRoomy, least + (64 << 10)}) {
+      const auto lean = solver(text, precision, 1, limit);
+      lean->step(3);
+      EXPECT_TRUE(all_parameters(lean->net()) == all_parameters(whole->net())) << limit;
+      EXPECT_EQ(lean->test(0), scores) << limit;
+      const auto updates = std::ranges::count(lean->pass().program->executable->steps(), "update",
+                                              [](const Step& step) { return step.problem.name(); });
+      EXPECT_EQ(updates > 2, transient);
+    }
+    EXPECT_TRUE(!transient || least + kWideBytes / 2 < whole->runtime().compile().needed) << least;
+  }
+}
+
+TEST_P(Training, UnderAMemoryLimitABadLossStillHoldsBackEveryUpdate) {
+  const std::string overflow =
+      "layer { type: 'Exp' bottom: 'y' top: 'huge' loss_weight: 1 exp_param { shift: 1000 } }";
+  std::string text = with_wide_layers(kToy);
+  text.insert(text.rfind('}'), overflow);
+  text += "base_lr: 0.1 weight_decay: 0.1 test_initialization: false";
+  const auto run = solver(text, Precision::bf16, 1, size_t{1} << 30);
+  const auto weights = [&] {
+    const Storage& flat = *run->runtime().parameters().weights;
+    return flat.read(run->runtime().stream(), flat.front()).values;
+  };
+  run->runtime().prepare();
+  const std::vector<float> before = weights();
+  EXPECT_THROW(run->step(2), Error);
+  EXPECT_TRUE(weights() == before);
 }
 
 TEST_P(Training, TheFinalLossLineMakesNoUpdate) {

@@ -33,7 +33,7 @@ struct LayerInfo {
 
 // One call of a primitive.
 struct Launch {
-  std::string layer;  // the main one, or "outputs" or "update"
+  std::string layer;  // the main one, or "weights", "outputs" or "update"
   bool backward = false;
   std::vector<std::string> labels;  // "LAYER" or "LAYER backward", for all that it stands for
   std::string primitive;
