@@ -68,11 +68,11 @@ void run_backward(const PoolBackward& p, const Arguments& args) {
 }  // namespace
 
 Offer general_forward(const PoolForward& p, const Device& device) {
-  return offer_streaming(p, device, run_forward, 0.15);
+  return offer_streaming(p, device, run_forward, 0.06);
 }
 
 Offer general_backward(const PoolBackward& p, const Device& device) {
-  return offer_streaming(p, device, run_backward, 0.1);
+  return offer_streaming(p, device, run_backward, 0.02);
 }
 
 }  // namespace cortado::pool

@@ -32,11 +32,11 @@ struct Elements {
   uint32_t count;
   bool channels_last;
 
-  Elements(const Tensor& x, int h, int w)
+  Elements(const Tensor& x, int64_t images, int h, int w)
       : channels(x.sizes[1]),
         width(w),
         height(h),
-        count(x.sizes[0] * x.sizes[1] * h * w),
+        count(images * x.sizes[1] * h * w),
         channels_last(x.strides[1] == 1) {}
 
   Launch how() const {
@@ -85,36 +85,49 @@ __global__ __launch_bounds__(kThreads) void plane_pool_forward(Plane g, Elements
   if (indices.data != nullptr) indices(o, o.h, o.w) = static_cast<uint8_t>(winner);
 }
 
+// A thread takes its element in several images, which share the search for its windows and wait
+// for their loads together.
+constexpr int kImagesEach = 4;
+
 template <class T>
 __global__ __launch_bounds__(kThreads) void plane_pool_backward(Plane g, Elements inputs,
-                                                                Divisor stride_h, Divisor stride_w,
-                                                                Image<T> dy, Image<uint8_t> indices,
+                                                                int images, Divisor stride_h,
+                                                                Divisor stride_w, Image<T> dy,
+                                                                Image<uint8_t> indices,
                                                                 Image<T> dx) {
   const Site at = inputs[thread_number()];
+  const auto in_image = [&](int k) {
+    return Site{.n = min(at.n * kImagesEach + k, images - 1), .column = at.column};
+  };
   const Range<int> rows = windows_holding(g.h, stride_h, at.h);
   const Range<int> columns = windows_holding(g.w, stride_w, at.w);
   wait_for_previous_kernel();
   if (thread_number() >= inputs.count) return;
-  float sum = 0;
+  const bool routed = g.mode == PoolMode::max;
+  float sums[kImagesEach] = {};
   for (int p = rows.first; p < rows.end; ++p) {
 #pragma unroll 1
     for (int q = columns.first; q < columns.end; ++q) {
-      const float value = dy(at, p, q);
-      if (g.mode == PoolMode::max) {
-        const int position = (at.h - g.h.origin(p)) * g.w.window + at.w - g.w.origin(q);
-        sum += indices(at, p, q) == position ? value : 0;
-      } else {
-        sum += value / (g.h.divisor(g.mode, p) * g.w.divisor(g.mode, q));
+      const int position = (at.h - g.h.origin(p)) * g.w.window + at.w - g.w.origin(q);
+      const float share = routed ? 1 : 1.0F / (g.h.divisor(g.mode, p) * g.w.divisor(g.mode, q));
+#pragma unroll
+      for (int k = 0; k < kImagesEach; ++k) {
+        const float value = dy(in_image(k), p, q);
+        const int winner = routed ? indices(in_image(k), p, q) : position;
+        sums[k] += winner == position ? value * share : 0;
       }
     }
   }
-  dx(at, at.h, at.w) = sum;
+#pragma unroll
+  for (int k = 0; k < kImagesEach; ++k) {
+    if (at.n * kImagesEach + k < images) dx(in_image(k), at.h, at.w) = sums[k];
+  }
 }
 
 template <class T>
 void run_forward(const PoolForward& p, const Arguments& args) {
   const Plane g(p.x, p.y, p.geometry);
-  const Elements outputs(p.x, g.h.output, g.w.output);
+  const Elements outputs(p.x, p.x.sizes[0], g.h.output, g.w.output);
   const auto kernel = g.small_window() == 3   ? plane_pool_forward<T, 3>
                       : g.small_window() == 2 ? plane_pool_forward<T, 2>
                                               : plane_pool_forward<T, 0>;
@@ -125,9 +138,10 @@ void run_forward(const PoolForward& p, const Arguments& args) {
 template <class T>
 void run_backward(const PoolBackward& p, const Arguments& args) {
   const Plane g(p.dx, p.dy, p.geometry);
-  const Elements inputs(p.dx, g.h.input, g.w.input);
-  launch(plane_pool_backward<T>, inputs.how(), args.stream, g, inputs, Divisor(g.h.stride),
-         Divisor(g.w.stride), {args, p.dy}, {args, p.indices}, {args, p.dx});
+  const Elements inputs(p.dx, ceil_div(p.dx.sizes[0], kImagesEach), g.h.input, g.w.input);
+  launch(plane_pool_backward<T>, inputs.how(), args.stream, g, inputs,
+         static_cast<int>(p.dx.sizes[0]), Divisor(g.h.stride), Divisor(g.w.stride), {args, p.dy},
+         {args, p.indices}, {args, p.dx});
 }
 
 std::string obstacle(const Tensor& x, const Tensor& y, const Tensor& indices,
@@ -142,7 +156,7 @@ std::string obstacle(const Tensor& x, const Tensor& y, const Tensor& indices,
 
 // Where the two images' layouts differ, the smaller is moved an element to a sector.
 double layout_share(const Tensor& x, const Tensor& y) {
-  return (x.strides[1] == 1) == (y.strides[1] == 1) ? 1 : 0.6;
+  return (x.strides[1] == 1) == (y.strides[1] == 1) ? 1 : 0.8;
 }
 
 }  // namespace
@@ -151,7 +165,7 @@ Offer plane_forward(const PoolForward& p, const Device& device) {
   if (std::string why = obstacle(p.x, p.y, p.indices, p.geometry); !why.empty())
     return decline(why);
   const auto run = dispatch_floating(p.x.type, []<class T>(T) { return &run_forward<T>; });
-  return offer_streaming(p, device, run, 0.35 * layout_share(p.x, p.y));
+  return offer_streaming(p, device, run, 0.27 * layout_share(p.x, p.y));
 }
 
 Offer plane_backward(const PoolBackward& p, const Device& device) {

@@ -63,7 +63,7 @@ TEST_P(Pool, TakesTheUsualWindows) {
                                 {PoolMode::average, {17, 16}}}) {
     for (const DataType type : {f32, f16, bf16}) {
       for (const auto& c : cases(s, true, type, {2, 16, 17, 16}, g)) expect_matches_reference(c);
-      for (const auto& c : cases(s, false, type, {2, 5, 17, 16}, g)) expect_matches_reference(c);
+      for (const auto& c : cases(s, false, type, {5, 3, 17, 16}, g)) expect_matches_reference(c);
     }
   }
 }

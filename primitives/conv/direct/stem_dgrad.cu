@@ -10,8 +10,8 @@
 // fragments are in the same order. A block's warps take neighbouring lines, which share lines of
 // dy.
 //
-// So few columns leave the tensor cores time to spare, which floats spend on accuracy: they are
-// multiplied in two parts each, and lose nothing to TF32.
+// Floats are multiplied in two parts each, and lose nothing to TF32. Three products in place of one
+// are affordable with so few columns, and callers compare this pass with FP32 kernels.
 //
 // Shared memory: the filter's fragments [r][64 bytes of k][8 columns][lane], then each warp's z.
 // Barriers: one __syncthreads(), once the filter is staged. After it the warps work alone.
