@@ -76,7 +76,9 @@ TEST_F(Ranks, StayEqualWithNoSeedAndWithOverflowingGradients) {
             0)
       << log;
   EXPECT_LT(number_after("Test loss: "), results().front());
-  EXPECT_EQ(data::read_file("cortado.INFO"), log);
+  // MPI may print warnings of its own, which are no part of the log's file.
+  data::write_file("printed", log);
+  EXPECT_EQ(shell("grep -E '^[IWE][0-9]{4} ' printed | diff - cortado.INFO"), 0) << log;
   shell("grep -c iterations_per_second lines; ls cortado.log.* | wc -l");
   EXPECT_EQ(log, "12\n1\n");
   // The first step did overflow, and so changed nothing.
