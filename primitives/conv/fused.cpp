@@ -1,5 +1,7 @@
 #include "conv/fused.hpp"
 
+#include <algorithm>
+
 #include "conv/sm90/engines.hpp"
 #include "core/build_config.hpp"
 #include "core/numeric.hpp"
@@ -12,11 +14,12 @@ namespace {
 
 template <class P>
 void conv_fields(P& p, Fields& fields) {
-  Problem problem = p.conv;
-  problem.operation().fields(problem, fields);
-  p.conv = *problem.as<decltype(p.conv)>();
-  fields.input("source2", p.second.source);
-  fields.input("w2", p.second.w);
+  visit_part(p.conv, fields);
+  if constexpr (requires { p.second; }) {
+    fields.input("source2", p.second.source);
+    fields.input("w2", p.second.w);
+    fields.setting("stride2", p.second.stride);
+  }
 }
 
 // The convolutions that the problem stands for, in order. A second product is the other's addend.
@@ -25,20 +28,36 @@ std::vector<Problem> convolutions(const P& p) {
   if (!p.second.source && !p.second.w) return {p.conv};
   auto last = p.conv;
   last.addend = Tensor::like(ConvTask(p.conv).result());
-  decltype(last) first{p.second.source, p.second.w, last.addend};
+  decltype(last) first{p.second.source, p.second.w, last.addend, {.stride = p.second.stride}};
   first.addend = p.conv.addend;
   return {first, last};
+}
+
+std::vector<Problem> convolutions(const FusedConvBackwardFilter& p) { return {p.conv}; }
+std::vector<Problem> convolutions(const NormalizingConvBackwardFilter& p) {
+  return {p.gradient().conv};
 }
 
 template <class P>
 void validate_convolutions(const P& p) {
   Problem(p.conv).validate();
   if (!p.second.source && !p.second.w) return;
-  for (const Problem& conv : convolutions(p)) {
-    conv.validate();
-    require(is_matrix_product(*ConvTask::of(conv)),
-            "with a second source, both convolutions must be plain 1x1");
-  }
+  const Problem second = convolutions(p)[0];
+  second.validate();
+  require(can_share_sums(ConvTask(p.conv), *ConvTask::of(second)),
+          "the second convolution must be plain 1x1, and the first too unless both are data "
+          "gradients with one stride");
+}
+
+int64_t channel_of(const Tensor& image, size_t element) {
+  const int64_t pixels = image.count() / (image.sizes[0] * image.sizes[1]);
+  return static_cast<int64_t>(element) / pixels % image.sizes[1];
+}
+
+std::vector<double> channel_sums(const Tensor& image, const std::vector<double>& values) {
+  std::vector<double> sums(image.sizes[1]);
+  for (size_t i = 0; i < values.size(); ++i) sums[channel_of(image, i)] += values[i];
+  return sums;
 }
 
 // Calls f(element, the byte of the mask that holds its bit, the bit).
@@ -66,17 +85,27 @@ void forward_fields(FusedConvForward& p, Fields& fields) {
   fields.output("mean", p.mean);
   fields.output("variance", p.variance);
   fields.output("mask", p.mask);
+  fields.input("addend_scale", p.addend_scale);
 }
 
 void validate_forward(const FusedConvForward& p) {
   validate_convolutions(p);
   if (p.mean || p.variance) Problem(Moments{p.conv.y, p.mean, p.variance}).validate();
   require_mask(p.mask, "y", p.conv.y);
+  require_optional("addend_scale", p.addend_scale, DataType::f32, {p.conv.y.sizes[1]});
+  require(p.conv.addend || !p.addend_scale, "there is an addend_scale but no addend");
 }
 
 void forward_reference(const FusedConvForward& p, Values& values) {
   const Tensor& y = p.conv.y;
-  for (const Problem& conv : convolutions(p)) run_reference(conv, values);
+  FusedConvForward scaled = p;
+  if (p.addend_scale) {
+    scaled.conv.addend = Tensor::like(y);
+    std::vector<double>& addend = values[scaled.conv.addend] = values[p.conv.addend];
+    for (size_t i = 0; i < addend.size(); ++i)
+      addend[i] *= values[p.addend_scale][channel_of(y, i)];
+  }
+  for (const Problem& conv : convolutions(scaled)) run_reference(conv, values);
   with_rounded(y, values, [&] {
     if (p.mean) run_reference(Moments{y, p.mean, p.variance}, values);
     if (!p.mask) return;
@@ -123,12 +152,53 @@ void backward_reference(const FusedConvBackwardData& p, Values& values) {
   }
   with_rounded(dx, values, [&] {
     if (p.x) return run_reference(norm_sums(p), values);
-    if (!p.dshift) return;
-    std::vector<double>& sums = values[p.dshift];
-    sums.assign(sums.size(), 0);
-    const size_t pixels = g.size() / (dx.sizes[0] * sums.size());
-    for (size_t i = 0; i < g.size(); ++i) sums[i / pixels % sums.size()] += g[i];
+    if (p.dshift) values[p.dshift] = channel_sums(dx, g);
   });
+}
+
+void filter_fields(FusedConvBackwardFilter& p, Fields& fields) {
+  conv_fields(p, fields);
+  fields.output("dshift", p.dshift);
+}
+
+void validate_filter(const FusedConvBackwardFilter& p) {
+  Problem(p.conv).validate();
+  require_tensor("dshift", p.dshift, DataType::f32, {p.conv.dy.sizes[1]});
+}
+
+void filter_reference(const FusedConvBackwardFilter& p, Values& values) {
+  run_reference(p.conv, values);
+  values[p.dshift] = channel_sums(p.conv.dy, values[p.conv.dy]);
+  for (double& sum : values[p.dshift]) sum *= p.conv.alpha;
+}
+
+void normalizing_fields(NormalizingConvBackwardFilter& p, Fields& fields) {
+  visit_part(p.norm, fields);
+  fields.input("dy", p.dy);
+  fields.output("dw", p.dw);
+  fields.output("dshift", p.dshift);
+  fields.setting("alpha", p.alpha);
+}
+
+void validate_normalizing(const NormalizingConvBackwardFilter& p) {
+  Problem(p.norm).validate();
+  Problem(p.gradient()).validate();
+  require(!p.norm.addend, "it takes no addend");
+  require(ConvTask(p.gradient().conv).shape.taps() == 1, "the filter must be 1x1");
+}
+
+void normalizing_reference(const NormalizingConvBackwardFilter& p, Values& values) {
+  run_reference(p.norm, values);
+  with_rounded(p.norm.y, values, [&] { run_reference(p.gradient(), values); });
+}
+
+// 1x1 and unscaled, with no padding or groups.
+bool mixes_channels_only(const ConvTask& task) {
+  const ConvShape& shape = task.shape;
+  for (int axis = 0; axis < kConvAxes; ++axis) {
+    if (shape.pad[axis] != 0 || shape.pad_after[axis] != 0) return false;
+  }
+  return shape.taps() == 1 && shape.groups == 1 && !shape.unshared && task.alpha == 1;
 }
 
 template <class P>
@@ -154,11 +224,14 @@ Operation define_fused(const char* name, void (*fields)(P&, Fields&), void (*val
 }  // namespace
 
 bool is_matrix_product(const ConvTask& task) {
-  const ConvShape& shape = task.shape;
-  for (int axis = 0; axis < kConvAxes; ++axis) {
-    if (shape.stride[axis] != 1 || shape.pad[axis] != 0 || shape.pad_after[axis] != 0) return false;
-  }
-  return shape.taps() == 1 && shape.groups == 1 && !shape.unshared && task.alpha == 1;
+  return mixes_channels_only(task) && std::ranges::max(task.shape.stride) == 1;
+}
+
+bool can_share_sums(const ConvTask& first, const ConvTask& second) {
+  if (first.pass == ConvPass::fprop) return is_matrix_product(first) && is_matrix_product(second);
+  const bool alike = std::ranges::equal(first.shape.stride, second.shape.stride) &&
+                     first.shape.groups == 1 && first.alpha == 1;
+  return mixes_channels_only(second) && (alike || is_matrix_product(first));
 }
 
 const Operation& FusedConvForward::operation() {
@@ -170,6 +243,18 @@ const Operation& FusedConvForward::operation() {
 const Operation& FusedConvBackwardData::operation() {
   static const Operation op =
       define_fused("conv_dgrad_fused", backward_fields, validate_backward, backward_reference);
+  return op;
+}
+
+const Operation& FusedConvBackwardFilter::operation() {
+  static const Operation op =
+      define_fused("conv_wgrad_fused", filter_fields, validate_filter, filter_reference);
+  return op;
+}
+
+const Operation& NormalizingConvBackwardFilter::operation() {
+  static const Operation op = define_fused("conv_wgrad_normalizing", normalizing_fields,
+                                           validate_normalizing, normalizing_reference);
   return op;
 }
 

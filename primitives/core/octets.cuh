@@ -53,7 +53,13 @@ struct OctetRows {
 template <class T>
 struct Words {
   static constexpr int kCount = 2 * sizeof(T);
+  using Pair = std::conditional_t<std::is_same_v<T, bf16>, __nv_bfloat162, __half2>;
 
+  CORTADO_DEVICE static Pair pair(uint32_t word) {
+    Pair both;
+    memcpy(&both, &word, 4);
+    return both;
+  }
   CORTADO_DEVICE static uint32_t& of(Octet<T>& octet, int i) {
     uint4& four = octet.words[i / 4];
     return i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
@@ -65,15 +71,21 @@ struct Words {
       return pack_pair<T>(value, value);
     }
   }
+  CORTADO_DEVICE static uint32_t times(uint32_t a, uint32_t b) {
+    if constexpr (sizeof(T) == 4) {
+      return __float_as_uint(__uint_as_float(a) * __uint_as_float(b));
+    } else {
+      const Pair product = __hmul2(pair(a), pair(b));
+      memcpy(&a, &product, 4);
+      return a;
+    }
+  }
   // All ones in each channel where a > b or either is NaN.
   CORTADO_DEVICE static uint32_t above(uint32_t a, uint32_t b) {
     if constexpr (sizeof(T) == 4) {
       return __uint_as_float(a) <= __uint_as_float(b) ? 0 : ~0U;
     } else {
-      std::conditional_t<std::is_same_v<T, bf16>, __nv_bfloat162, __half2> left, right;
-      memcpy(&left, &a, 4);
-      memcpy(&right, &b, 4);
-      return __hgtu2_mask(left, right);
+      return __hgtu2_mask(pair(a), pair(b));
     }
   }
   CORTADO_DEVICE static uint32_t select(uint32_t mask, uint32_t a, uint32_t b) {

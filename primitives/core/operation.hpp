@@ -120,6 +120,14 @@ Operation define(Definition<P> typed) {
   return op;
 }
 
+// For a fused problem that holds another as a member: visits that one's fields.
+template <class P>
+void visit_part(P& part, Fields& fields) {
+  Problem problem = part;
+  problem.operation().fields(problem, fields);
+  part = *problem.as<P>();
+}
+
 // The rate at which a device multiplies matrices of this type.
 double matrix_flop_rate(const Device& device, DataType type, Math math);
 

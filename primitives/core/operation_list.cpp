@@ -12,6 +12,8 @@
 #include "cortado/pool.hpp"
 #include "cortado/rnn.hpp"
 #include "cortado/softmax.hpp"
+#include "norm/expansion.hpp"
+#include "norm/repeating.hpp"
 #include "pool/normalized_pool.hpp"
 
 namespace cortado {
@@ -22,17 +24,22 @@ const std::vector<const Operation*>& all_operations() {
       &ConvForward::operation(), &ConvBackwardData::operation(), &ConvBackwardFilter::operation(),
       &FusedConvForward::operation(),
       &FusedConvBackwardData::operation(),
+      &FusedConvBackwardFilter::operation(),
+      &NormalizingConvBackwardFilter::operation(),
       &Pointwise::operation(),
       &Reduce::operation(),
       &CheckRange::operation(),
       &PoolForward::operation(),
       &PoolBackward::operation(),
-      &NormalizedPoolForward::operation(),
+      &PoolWinners::operation(),
       &NormalizedPoolBackward::operation(),
       &Moments::operation(),
       &BatchNormForward::operation(),
       &BatchNormSums::operation(),
       &BatchNormBackward::operation(),
+      &RepeatingNormBackward::operation(),
+      &ExpansionForward::operation(),
+      &ExpansionBackward::operation(),
       &GroupNormForward::operation(),
       &GroupNormBackward::operation(),
       &LrnForward::operation(),

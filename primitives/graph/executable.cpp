@@ -14,25 +14,28 @@
 namespace cortado {
 namespace {
 
-Schedule compile_within(const Graph& graph, const Device& device, const GraphOptions& options,
-                        std::optional<size_t> live_limit) {
+Program fused_program(const Graph& graph, const Device& device, const GraphOptions& options) {
   Program program(graph, device, options);
   program.drop_dead_nodes();
   if (options.fuse) fuse(program);
   split_vectors(program);
-  if (live_limit) recompute_to_fit(program, *live_limit);
-  return make_schedule(program);
+  return program;
 }
 
 Schedule compile(const Graph& graph, const Device& device, const GraphOptions& options) {
-  Schedule best = compile_within(graph, device, options, std::nullopt);
+  Program whole = fused_program(graph, device, options);
+  Schedule best = make_schedule(whole);
   if (!options.reuse_memory) return best;
   // Packing leaves gaps, so the bytes that are live may have to go some way under the limit.
-  for (const double share : {1.0, 0.98, 0.95, 0.9, 0.8, 0.6, 0.0}) {
+  for (const double share : {1.0, 0.995, 0.988, 0.975, 0.95, 0.9, 0.8, 0.6, 0.0}) {
     if (best.arena_bytes <= options.arena_limit) break;
     const auto live_limit = static_cast<size_t>(share * static_cast<double>(options.arena_limit));
-    Schedule smaller = compile_within(graph, device, options, live_limit);
+    Program program = fused_program(graph, device, options);
+    const bool reached = recompute_to_fit(program, live_limit);
+    if (options.fuse) fuse_repeats(program);
+    Schedule smaller = make_schedule(program);
     if (smaller.arena_bytes < best.arena_bytes) best = std::move(smaller);
+    if (!reached) break;
   }
   // The second stream holds its steps' tensors for longer, so giving it up is the last resort.
   if (best.arena_bytes > options.arena_limit && options.overlap && device.is_cuda()) {

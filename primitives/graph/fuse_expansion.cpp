@@ -1,27 +1,18 @@
-// A 1x1 convolution that widens its input, followed by batch norm: the end of a bottleneck block.
-// Its output x is the largest tensor of the block and crosses the memory bus six times, yet it need
-// not exist. With a row for each of the m pixels, x = a W', and all that batch norm wants from x
-// follows from the narrow input's mean u and covariance S. Below, r = 1 / sqrt(variance + epsilon),
-// s = scale * r, and per-channel factors multiply the rows of W.
-//
-//   forward   mean = W u       variance = rowsum(W * (W S))
-//             y = conv(a, s W) + shift - (s W) u
-//   backward  P = g' a - dshift u'      dscale = r rowsum(W * P)      b = s r dscale
-//             dW = s P - b (W S)        da = (g - dshift / m) (s W) - (a - u) (W' b W) / m
-//
-// That leaves a few passes over a, and some twenty launches on matrices of W's size.
+// Finds a widening 1x1 convolution with its batch norm, and rewrites both passes so that the wide
+// tensor between them is never stored. norm/expansion.hpp has the formulas.
 #include <algorithm>
 
 #include "conv/fused.hpp"
 #include "core/engine.hpp"
-#include "cortado/matmul.hpp"
 #include "cortado/norm.hpp"
 #include "cortado/pool.hpp"
 #include "graph/fusion.hpp"
+#include "norm/expansion.hpp"
 
 namespace cortado {
 namespace {
 
+// About what the work on W's size adds, both ways.
 constexpr double kAddedSeconds = 45 * kLaunchSeconds;
 
 // The nodes around x, and their problems.
@@ -107,80 +98,48 @@ std::optional<Expansion> find_expansion(const Program& program, Node& node) {
 }
 
 Tensor floats(const Dims& sizes) { return Tensor::packed(DataType::f32, sizes); }
-Tensor column(const Tensor& vector) { return vector.along(0, 2); }
-Tensor row(const Tensor& vector) { return vector.along(1, 2); }
 Tensor matrix(const Tensor& filter) { return *filter.reshape({filter.sizes[0], filter.sizes[1]}); }
 
-// Writes out the formulas at the top of this file.
 class Rewriter {
  public:
-  explicit Rewriter(const Expansion& expansion) : e_(expansion) {}
+  Rewriter(const Program& program, const Expansion& expansion) : program_(program), e_(expansion) {}
 
   std::vector<Problem> forward() const {
     const Tensor products = filter(DataType::f32, narrow_);
-    const Tensor w_floats = floats({wide_, narrow_});
-    const Tensor variance = floats({wide_});
     const Tensor bias = floats({wide_});
-    const Tensor covariance = floats({narrow_, narrow_});
-    const Expression spread = formula::max(column(variance), 0);
-    // From the filter as it was rounded, so that y's mean is exactly the shift.
-    const Expression offsets = -(matrix(scaled_w_) * row(u_));
-    // What the convolution does not wait for comes early, so that it can run beside the rest.
-    return {
-        assign(w_floats, w_),
-        Reduce{u_.along(1, a_.rank()), a_, Reduction::sum, share_},
-        Reduce{column(e_.moments->mean), w_ * row(u_)},
-        ConvBackwardFilter{.x = a_, .dy = a_, .dw = products, .alpha = share_},
-        assign(covariance, matrix(products) - column(u_) * row(u_)),
-        Matmul{w_floats, covariance, ws_},
-        Reduce{column(variance), w_ * ws_},
-        assign(column(e_.moments->variance), spread),
-        assign(matrix(scaled_w_), w_ * s(spread)),
-        Reduce{column(bias), e_.norm->shift
-                                 ? offsets + column(e_.norm->shift) / static_cast<float>(narrow_)
-                                 : offsets},
-        ConvForward{.x = a_,
-                    .w = scaled_w_,
-                    .y = e_.norm->y,
-                    .bias = bias,
-                    .addend = e_.norm->addend,
-                    .activation = e_.norm->activation},
-    };
+    std::vector<Problem> steps = {
+        Reduce{state_.u.along(1, a_.rank()), a_, Reduction::sum, share_},
+        ConvBackwardFilter{.x = a_, .dy = a_, .dw = products, .alpha = share_}};
+    append(steps,
+           ExpansionForward{state_, matrix(products), e_.norm->shift, e_.moments->mean, bias});
+    steps.emplace_back(ConvForward{.x = a_,
+                                   .w = scaled_w_,
+                                   .y = e_.norm->y,
+                                   .bias = bias,
+                                   .addend = e_.norm->addend,
+                                   .activation = e_.norm->activation});
+    return steps;
   }
 
-  // `known_sum` is the sum of each channel of g, if an earlier node takes it.
-  std::vector<Problem> backward(const Tensor& known_sum) const {
+  std::vector<Problem> backward() const {
     const Tensor& g = e_.sums->dy;
-    const Tensor sum = known_sum ? known_sum : floats({wide_});
+    const Tensor sum = floats({wide_});
     const Tensor products = filter(DataType::f32, wide_);
-    const Tensor bw = Tensor::packed(a_.type, {wide_, narrow_});
     const Tensor mixing = filter(a_.type, narrow_);
     const Tensor offsets = floats({narrow_});
-    const Tensor correction = Tensor::like(a_);
-    const Expression p = matrix(products) - column(sum) * row(u_);
-    const Tensor variance = column(e_.moments->variance);
-    const Expression b = s(variance) * r(variance) * column(e_.sums->dscale);
-    const Expression dw = s(variance) * p - b * ws_;
-    const Tensor old_dw = matrix(e_.wgrad->dw);
     ConvBackwardData dgrad = *e_.dgrad;
     dgrad.dy = g;
     dgrad.w = scaled_w_;
-    dgrad.addend = correction;
+    dgrad.addend = Tensor::like(a_);
 
-    std::vector<Problem> steps = {
-        ConvBackwardFilter{.x = a_, .dy = g, .dw = products},
-        Reduce{column(e_.sums->dscale), r(variance) * w_ * p},
-        Pointwise{
-            {{old_dw, e_.wgrad->beta == 0 ? dw : dw + e_.wgrad->beta * old_dw}, {bw, b * w_}}},
-        Matmul{.a = w_.transpose(0, 1), .b = bw, .c = matrix(mixing), .alpha = -share_},
-        Reduce{row(offsets), column(sum) * matrix(scaled_w_), Reduction::sum, -share_},
-        Reduce{row(offsets), matrix(mixing) * column(u_), Reduction::sum, -1, 1},
-        ConvBackwardData{
-            .dy = a_, .w = mixing, .dx = correction, .bias = offsets, .addend = e_.dgrad->addend},
-        dgrad,
-        assign(e_.sums->dshift, sum),
-    };
-    if (!known_sum) steps.insert(steps.begin(), Reduce{sum.along(1, g.rank()), g});
+    std::vector<Problem> steps = {Reduce{sum.along(1, g.rank()), g},
+                                  ConvBackwardFilter{.x = a_, .dy = g, .dw = products}};
+    append(steps, ExpansionBackward{state_, matrix(products), sum, share_, e_.sums->dscale,
+                                    e_.sums->dshift, matrix(e_.wgrad->dw), e_.wgrad->beta,
+                                    matrix(mixing), offsets});
+    steps.emplace_back(ConvBackwardData{
+        .dy = a_, .w = mixing, .dx = dgrad.addend, .bias = offsets, .addend = e_.dgrad->addend});
+    steps.emplace_back(dgrad);
     return steps;
   }
 
@@ -190,35 +149,29 @@ class Rewriter {
     sizes[0] = filters;
     return Tensor::channels_last(type, sizes);
   }
-  Expression r(const Expression& variance) const {
-    return formula::rsqrt(variance + e_.norm->epsilon);
-  }
-  Expression s(const Expression& variance) const {
-    return e_.norm->scale ? r(variance) * column(e_.norm->scale) : r(variance);
+
+  template <class P>
+  void append(std::vector<Problem>& steps, const P& whole) const {
+    if (program_.estimate(whole).declined.empty()) return steps.push_back(whole);
+    for (const Problem& part : whole.parts()) steps.push_back(part);
   }
 
+  const Program& program_;
   const Expansion& e_;
   const Tensor a_ = e_.conv->x;
-  const Tensor w_ = matrix(e_.conv->w);
-  const int64_t wide_ = w_.sizes[0];
-  const int64_t narrow_ = w_.sizes[1];
+  const int64_t wide_ = e_.conv->w.sizes[0];
+  const int64_t narrow_ = e_.conv->w.sizes[1];
   const float share_ =
       static_cast<float>(static_cast<double>(narrow_) / static_cast<double>(a_.count()));
-  // What the forward pass leaves for the backward one.
-  const Tensor u_ = floats({narrow_});
-  const Tensor ws_ = floats({wide_, narrow_});
   const Tensor scaled_w_ = filter(a_.type, wide_);
+  const ExpansionState state_{.w = matrix(e_.conv->w),
+                              .u = floats({narrow_}),
+                              .scale = e_.norm->scale,
+                              .epsilon = e_.norm->epsilon,
+                              .variance = e_.moments->variance,
+                              .ws = floats({wide_, narrow_}),
+                              .scaled_w = matrix(scaled_w_)};
 };
-
-// A block with a projection sends one g to two batch norms, which can share its sum.
-Tensor earlier_sum(const Program& program, const Expansion& e) {
-  const Tensor& g = e.sums->dy;
-  const Node* node = find_channel_sum(program, g, g);
-  if (node == nullptr || node->position > e.backward_nodes[0]->position) return {};
-  const Reduce& reduce = *node->as<Reduce>();
-  return reduce.alpha == 1 && program.writer(reduce.y) == node ? per_channel(reduce.y, g)
-                                                               : Tensor{};
-}
 
 }  // namespace
 
@@ -226,10 +179,10 @@ bool skip_expanded_output(Program& program, Node& node) {
   const std::optional<Expansion> e = find_expansion(program, node);
   if (!e) return false;
   const std::string what = "batch norm into the widening convolution";
-  const Rewriter rewriter(*e);
+  const Rewriter rewriter(program, *e);
   const std::vector<Problem> forward = rewriter.forward();
   return program.can_replace(e->forward_nodes, forward, what) &&
-         program.replace(e->backward_nodes, rewriter.backward(earlier_sum(program, *e)), what) &&
+         program.replace(e->backward_nodes, rewriter.backward(), what) &&
          program.replace(e->forward_nodes, forward, what);
 }
 

@@ -1,7 +1,9 @@
 // Batch norm is bound by memory traffic, so each of these rules saves it a pass over a tensor.
+#include <utility>
+
 #include "conv/fused.hpp"
+#include "core/overlap.hpp"
 #include "graph/fusion.hpp"
-#include "norm/mask.hpp"
 #include "pool/normalized_pool.hpp"
 
 namespace cortado {
@@ -88,9 +90,9 @@ bool fold_norm_into_filter(Program& program, Node& node) {
       "batch norm into the filter");
 }
 
-// A stem's batch norm, activation and max pooling become one kernel each way. It starts from what
+// A stem's batch norm and activation move behind its max pooling. It starts from what
 // gate_before_pooling() leaves: gate, pooling's gradient, the sums, batch norm's gradient.
-bool normalize_while_pooling(Program& program, Node& node) {
+bool normalize_after_pooling(Program& program, Node& node) {
   const std::string what = "batch norm and pooling";
   const auto* pool = node.as<PoolForward>();
   if (pool == nullptr || program.only_reader(pool->x) != &node) return false;
@@ -98,45 +100,69 @@ bool normalize_while_pooling(Program& program, Node& node) {
   const auto* norm = norm_node->as<BatchNormForward>();
   if (norm == nullptr || norm->addend || norm->mask || pool->geometry.mode != PoolMode::max)
     return false;
-  NormalizedPoolForward forward{norm->x,     norm->mean,       norm->variance,
-                                pool->y,     norm->epsilon,    norm->scale,
-                                norm->shift, norm->activation, pool->geometry};
-  if (!pool->indices || program.read_only_by(pool->indices, {})) {
-    return program.replace({norm_node, &node}, {forward}, what);
-  }
+  BatchNormForward pooled_norm = *norm;
+  pooled_norm.x = Tensor::like(pool->y);
+  pooled_norm.y = pool->y;
+  const std::vector<Problem> forward = {
+      PoolWinners{norm->x, norm->scale, pooled_norm.x, pool->indices, pool->geometry}, pooled_norm};
+  const Nodes spreaders = pool->indices ? program.readers(pool->indices) : Nodes{};
+  if (spreaders.empty()) return program.replace({norm_node, &node}, forward, what);
 
-  Node* spread_node = program.only_reader(pool->indices);
-  const auto* spread = spread_node == nullptr ? nullptr : spread_node->as<PoolBackward>();
-  if (spread == nullptr || program.only_reader(spread->dy) != spread_node ||
-      program.writer(spread->dx) != spread_node || pool->y.sizes[1] % 8 != 0) {
+  const auto* spread = spreaders[0]->as<PoolBackward>();
+  if (spreaders.size() != 1 || spread == nullptr || program.writer(spread->dx) != spreaders[0] ||
+      spread->indices != pool->indices) {
     return false;
   }
-  Node* gate_node = program.writer(spread->dy);
-  const std::optional<Gate> gate = as_gate(*gate_node);
   const Nodes users = program.readers(spread->dx);
-  if (!gate || gate->y != pool->y || gate->activation != norm->activation || users.size() != 2 ||
-      !program.read_only_by(spread->dx, users)) {
-    return false;
-  }
+  if (users.size() != 2 || !program.read_only_by(spread->dx, users)) return false;
   const auto* old_sums = users[0]->as<BatchNormSums>();
   const auto* old = users[1]->as<BatchNormBackward>();
   if (old_sums == nullptr || old == nullptr || old_sums->x != norm->x || old->x != norm->x ||
       old_sums->mask || old_sums->g || old->mask) {
     return false;
   }
-  forward.indices = pool->indices;
-  forward.winners = Tensor::like(pool->y);
-  forward.mask = mask_for(pool->y);
   BatchNormSums sums = *old_sums;
-  sums.x = forward.winners;
-  sums.dy = gate->dy;
-  sums.mask = forward.mask;
-  const NormalizedPoolBackward backward{old->x,        gate->dy,    pool->indices, old->mean,
+  sums.x = pooled_norm.x;
+  sums.dy = spread->dy;
+  const NormalizedPoolBackward backward{old->x,        spread->dy,  pool->indices, old->mean,
                                         old->variance, old->dscale, old->dshift,   old->dx,
                                         old->epsilon,  old->scale,  pool->geometry};
-  return program.can_replace({norm_node, &node}, {forward}, what) &&
-         program.replace({users[1], users[0], spread_node, gate_node}, {sums, backward}, what) &&
-         program.replace({norm_node, &node}, {forward}, what);
+  return program.can_replace({norm_node, &node}, forward, what) &&
+         program.replace({users[1], users[0], spreaders[0]}, {sums, backward}, what) &&
+         program.replace({norm_node, &node}, forward, what);
+}
+
+// Batch norm that adds a convolution's result: the convolution can add batch norm's instead.
+// Folding the mean into the bias costs less than the rounding of a 16-bit x.
+bool normalize_addend_in_convolution(Program& program, Node& node) {
+  const auto* norm = node.as<BatchNormForward>();
+  if (norm == nullptr || !norm->addend || norm->addend == norm->x ||
+      norm->x.type == DataType::f32 || program.only_reader(norm->addend) != &node ||
+      may_overlap(norm->y, norm->x)) {
+    return false;
+  }
+  Node* producer = program.writer(norm->addend);
+  const auto* conv = producer->as<ConvForward>();
+  if (conv == nullptr || conv->addend || conv->activation != Activation::none ||
+      may_overlap(norm->y, conv->x))
+    return false;
+
+  FusedConvForward fused{
+      .conv = *conv, .mask = norm->mask, .addend_scale = Tensor::like(norm->mean)};
+  fused.conv.y = norm->y;
+  fused.conv.bias = Tensor::like(norm->mean);
+  fused.conv.addend = norm->x;
+  fused.conv.activation = norm->activation;
+  Expression factor = formula::rsqrt(norm->variance + norm->epsilon);
+  if (norm->scale) factor = factor * norm->scale;
+  Expression bias = -(factor * norm->mean);
+  for (const Tensor& term : {norm->shift, conv->bias}) {
+    if (term) bias = bias + term;
+  }
+  return program.replace(
+      {producer, &node},
+      {Pointwise{{{fused.addend_scale, factor}, {fused.conv.bias, bias}}}, fused},
+      "the batch norm that it is added to");
 }
 
 bool take_moments_in_convolution(Program& program, Node& node) {
@@ -180,6 +206,44 @@ bool take_sums_in_data_gradient(Program& program, Node& node) {
   fused.dshift = channel_sum_target(bias_sum, dx.sizes[1], then);
   then.insert(then.begin(), fused);
   return program.replace({&node, bias_sum}, then, "the bias's gradient");
+}
+
+// A 1x1 weight gradient waits for memory, so its tensor cores have time to sum dy as well.
+bool take_sums_in_weight_gradient(Program& program, Node& node) {
+  const auto* conv = node.as<ConvBackwardFilter>();
+  if (conv == nullptr || ConvTask(*conv).shape.taps() != 1) return false;
+  Node* sum_node = find_channel_sum(program, conv->dy, conv->dy);
+  if (sum_node == nullptr || program.writers(conv->dy).size() > 1) return false;
+  const Reduce& sum = *sum_node->as<Reduce>();
+  if (sum.alpha != conv->alpha || sum.beta != 0) return false;
+  return program.replace({&node, sum_node},
+                         {FusedConvBackwardFilter{*conv, per_channel(sum.y, conv->dy)}},
+                         "the sums of its channels");
+}
+
+std::optional<NormalizingConvBackwardFilter> normalizing(const BatchNormForward& norm,
+                                                         const Node& reader) {
+  const auto* gradient = reader.as<FusedConvBackwardFilter>();
+  if (gradient == nullptr || gradient->conv.x != norm.y || gradient->conv.beta != 0 ||
+      norm.addend || may_overlap(norm.x, norm.y)) {
+    return std::nullopt;
+  }
+  ConvBackwardFilter conv = gradient->conv;
+  const float alpha = std::exchange(conv.alpha, 1);
+  if (!is_matrix_product(ConvTask(conv))) return std::nullopt;
+  return NormalizingConvBackwardFilter{norm, conv.dy == norm.y ? Tensor{} : conv.dy, conv.dw,
+                                       gradient->dshift, alpha};
+}
+
+// skip_expanded_output() multiplies batch norm's result by itself as soon as it is made.
+bool normalize_in_self_product(Program& program, Node& node) {
+  const auto* norm = node.as<BatchNormForward>();
+  if (norm == nullptr || program.writer(norm->y) != &node) return false;
+  for (Node* reader : program.readers(norm->y)) {
+    if (const auto fused = normalizing(*norm, *reader); fused && !fused->dy)
+      return program.replace({&node, reader}, {*fused}, "the covariance of its result");
+  }
+  return false;
 }
 
 }  // namespace cortado

@@ -81,11 +81,11 @@ bool absorb_second(Program& program, Node& node) {
   if (producer->as<Conv>() == nullptr) return false;
   const ConvTask first(*producer->as<Conv>());
   const ConvTask last(fused.conv);
-  if (!is_matrix_product(first) || !is_matrix_product(last) || first.x.type == DataType::f32 ||
+  if (!can_share_sums(last, first) || first.x.type == DataType::f32 ||
       first.activation != Activation::none || may_overlap(first.source(), last.result())) {
     return false;
   }
-  fused.second = {first.source(), first.w};
+  fused.second = {first.source(), first.w, producer->as<Conv>()->geometry.stride};
   fused.conv.addend = first.addend;
   std::vector<Problem> problems;
   if (first.bias && last.bias) {
@@ -147,7 +147,7 @@ bool absorb_activation(Program& program, Node& node) {
   return false;
 }
 
-// The sum of two 1x1 convolutions is one longer product.
+// The sum of a convolution and a 1x1 one is one longer product.
 bool absorb_second_product(Program& program, Node& node) {
   return absorb_second<FusedConvForward>(program, node) ||
          absorb_second<FusedConvBackwardData>(program, node);

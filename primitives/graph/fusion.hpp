@@ -2,6 +2,7 @@
 // What matches no rule runs as it was recorded.
 #pragma once
 
+#include "conv/fused.hpp"
 #include "cortado/pointwise.hpp"
 #include "graph/program.hpp"
 
@@ -9,6 +10,8 @@ namespace cortado {
 
 // Applies every rule, in the order that lets each find what it needs.
 void fuse(Program& program);
+// The rules for what recompute_to_fit() has added. They change no bit.
+void fuse_repeats(Program& program);
 
 // fuse_outputs.cpp: pointwise work that follows a convolution, a matrix product or batch norm.
 bool absorb_scale(Program& program, Node& node);
@@ -20,9 +23,17 @@ bool absorb_second_product(Program& program, Node& node);
 // fuse_norm.cpp: batch norm with its neighbours.
 bool absorb_scale_gradient(Program& program, Node& node);
 bool fold_norm_into_filter(Program& program, Node& node);
-bool normalize_while_pooling(Program& program, Node& node);
+bool normalize_after_pooling(Program& program, Node& node);
+bool normalize_addend_in_convolution(Program& program, Node& node);
 bool take_moments_in_convolution(Program& program, Node& node);
 bool take_sums_in_data_gradient(Program& program, Node& node);
+bool take_sums_in_weight_gradient(Program& program, Node& node);
+bool normalize_in_self_product(Program& program, Node& node);
+
+// fuse_repeats.cpp: batch norm that is run again to save memory.
+bool trim_repeat(Program& program, Node& node);
+bool repeat_norm_in_weight_gradient(Program& program, Node& node);
+bool repeat_norm_in_backward(Program& program, Node& node);
 
 // fuse_expansion.cpp: a widening 1x1 convolution and its batch norm, forward and backward.
 bool skip_expanded_output(Program& program, Node& node);
@@ -45,6 +56,10 @@ struct Gate {
   Tensor g;
 };
 std::optional<Gate> as_gate(const Node& node);
+
+// The two as one, if the reader is a weight gradient that could normalise its own x.
+std::optional<NormalizingConvBackwardFilter> normalizing(const BatchNormForward& norm,
+                                                         const Node& reader);
 
 // The node's assignment, if it is a Pointwise with one output. `node` may be null.
 const Assignment* single_assignment(const Node* node);

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <ranges>
 
+#include "conv/fused.hpp"
 #include "core/operation.hpp"
 
 namespace cortado {
@@ -58,17 +60,12 @@ class Planner {
   // Drops first the values that free the most for the least work. Each round allows more work for a
   // byte freed, counted in the time that one byte takes to cross the memory bus.
   void drop_until(size_t limit) {
-    std::vector<int> order(values_.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::erase_if(order, [&](int v) { return !values_[v].repeatable; });
-    std::ranges::stable_sort(order, {}, [&](int v) {
-      return seconds(values_[v].uses[0]) / static_cast<double>(values_[v].bytes);
-    });
+    const std::vector<int> order = cheapest_first();
     Outcome now = simulate();
-    for (const double price : {1.8, 2.6, 3.6, 5.0, 8.0, 16.0, 64.0, 1e9, 1e9}) {
+    for (const double price : {1.3, 1.8, 2.2, 2.6, 3.6, 5.0, 8.0, 16.0, 64.0, 1e9, 1e9}) {
       for (const int v : order) {
         if (now.peak <= limit) return;
-        if (dropped_[v]) continue;
+        if (dropped_[v] || (price < 5 && is_side_output(v))) continue;
         dropped_[v] = true;
         Outcome then = simulate();
         const double freed = static_cast<double>(now.peak) - static_cast<double>(then.peak);
@@ -76,6 +73,18 @@ class Planner {
                                        price * freed / program_.device().bytes_per_second;
         if (dropped_[v]) now = std::move(then);
       }
+    }
+  }
+
+  size_t peak() const { return simulate().peak; }
+
+  // The last value to be dropped may have freed far more than was still needed.
+  void keep_what_fits(size_t limit) {
+    for (const std::vector<int> order = cheapest_first();
+         const int v : std::views::reverse(order)) {
+      if (!dropped_[v]) continue;
+      dropped_[v] = false;
+      dropped_[v] = peak() > limit;
     }
   }
 
@@ -108,7 +117,41 @@ class Planner {
   }
 
  private:
-  double seconds(int node) const { return program_.estimate(*nodes_[node]).seconds; }
+  // The values that can be dropped, by the time that it takes to make one of their bytes again.
+  std::vector<int> cheapest_first() const {
+    std::vector<int> order(values_.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::erase_if(order, [&](int v) { return !values_[v].repeatable; });
+    std::ranges::stable_sort(order, {}, [&](int v) {
+      return seconds(values_[v].uses[0]) / static_cast<double>(values_[v].bytes);
+    });
+    return order;
+  }
+
+  // Of a repeat. Where a weight gradient is the first to want batch norm's result, fuse_repeats()
+  // can as a rule make it in a kernel that reads its input anyway.
+  double seconds(int node) const {
+    const Node& original = *nodes_[node];
+    const auto* both = original.as<NormalizingConvBackwardFilter>();
+    const auto* norm = both != nullptr ? &both->norm : original.as<BatchNormForward>();
+    if (norm != nullptr && !norm->addend && !writes_[node].empty() && program_.device().is_cuda()) {
+      const Value& y = values_[writes_[node][0]];
+      const Node& first = *nodes_[y.wait_ends];
+      if (first.as<FusedConvBackwardFilter>() != nullptr ||
+          (first.as<ConvBackwardFilter>() != nullptr && y.wait_ends == y.uses.back())) {
+        return static_cast<double>(y.bytes) / program_.device().bytes_per_second;
+      }
+    }
+    return program_.estimate(*nodes_[node]).seconds;
+  }
+
+  // Such as a mask. It is small, and it is wanted sooner than the main output, whose repeat can
+  // otherwise be fused with a later step.
+  bool is_side_output(int v) const {
+    return std::ranges::any_of(writes_[values_[v].uses[0]], [&](int other) {
+      return values_[other].bytes >= 8 * values_[v].bytes;
+    });
+  }
 
   void find_wait(Value& value) const {
     int longest = 1;
@@ -218,10 +261,13 @@ class Planner {
 
 }  // namespace
 
-void recompute_to_fit(Program& program, size_t limit) {
+bool recompute_to_fit(Program& program, size_t limit) {
   Planner planner(program);
   planner.drop_until(limit);
+  const bool fits = planner.peak() <= limit;
+  if (fits) planner.keep_what_fits(limit);
   planner.rewrite();
+  return fits;
 }
 
 }  // namespace cortado

@@ -8,6 +8,7 @@ namespace cortado {
 // Brings the bytes that are live at any one step down to `limit`, or as near as it can. A tensor
 // with a long wait between two uses, such as an activation between the forward and the backward
 // pass, is freed, and the node that made it runs again. No result changes by a bit.
-void recompute_to_fit(Program& program, size_t limit);
+// Returns whether it reached the limit.
+bool recompute_to_fit(Program& program, size_t limit);
 
 }  // namespace cortado

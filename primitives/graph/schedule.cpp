@@ -1,6 +1,7 @@
 #include "graph/schedule.hpp"
 
 #include <algorithm>
+#include <functional>
 
 #include "core/choice.hpp"
 #include "core/numeric.hpp"
@@ -15,7 +16,10 @@ constexpr size_t kArenaAlignment = 256;
 constexpr int kLongestLead = 6;
 
 // A step this long fills the chip, so running it beside another gains nothing and holds memory.
-constexpr double kLongestBesideSeconds = 60e-6;
+constexpr double kLongestBesideSeconds = 30e-6;
+// Long steps are persistent kernels as a rule, whose blocks each need a whole multiprocessor. One
+// that is kept waiting delays the whole step (H200, ResNet-50 at batch 256: 0.2 ms in all).
+constexpr double kLongestCompanionSeconds = 45e-6;
 
 // Moves to the second stream each short step that the main stream will not need for a while.
 // Works backwards, so that a chain of such steps moves as a whole.
@@ -32,7 +36,9 @@ void choose_streams(const Nodes& nodes, Schedule& schedule) {
       if (conflict(*nodes[i], *nodes[join])) break;
       ++lead;
     }
-    steps[i].beside = lead >= 3;
+    const auto companion =
+        std::find_if(steps.begin() + i + 1, steps.end(), std::not_fn(&Step::beside));
+    steps[i].beside = lead >= 3 && companion->choice.seconds <= kLongestCompanionSeconds;
     schedule.joins[i] = join;
   }
 }

@@ -9,8 +9,9 @@
 namespace cortado {
 namespace {
 
-// Neighbours share a piece, and so a launch, up to this many elements.
+// Neighbours share a piece, and so a launch, up to this many elements or this part of the vector.
 constexpr int64_t kSharedPiece = 1 << 20;
+constexpr int64_t kFewestPieces = 10;
 // Elements. A piece that starts at a multiple of this keeps every view's alignment.
 constexpr int64_t kPieceAlignment = 8;
 
@@ -45,10 +46,11 @@ std::vector<Piece> find_pieces(const Program& program, const Tensor& vector, con
     }
   }
   std::ranges::sort(parts, {}, [](const Piece& part) { return std::pair(part.first, -part.end); });
+  const int64_t most = std::max(kSharedPiece, vector.count() / kFewestPieces);
   std::vector<Piece> pieces;
   for (const Piece& part : parts) {
     if (pieces.empty() ||
-        (part.first >= pieces.back().end && part.end - pieces.back().first > kSharedPiece)) {
+        (part.first >= pieces.back().end && part.end - pieces.back().first > most)) {
       pieces.push_back({part.first, part.end});
     }
     Piece& piece = pieces.back();

@@ -74,8 +74,9 @@ struct Ring {
     }
   }
   CORTADO_DEVICE void skip(uint32_t count) {
-    lap += (stage + count) / stages;
-    stage = (stage + count) % stages;
+#pragma unroll 1
+    for (stage += count; stage >= stages; stage -= stages)
+      ++lap;  // short jobs cannot afford to divide
   }
 };
 

@@ -42,17 +42,6 @@ struct Tiles : Strips {
   }
 };
 
-// Applies the activation, and returns the octet's byte of the mask.
-template <class T>
-CORTADO_DEVICE uint8_t activate_octet(ActivationBounds bounds, Octet<T>& octet) {
-  uint32_t bits = 0;
-#pragma unroll
-  for (int i = 0; i < Words<T>::kCount; ++i) {
-    bits |= Words<T>::mask_bits(i, Words<T>::activate(bounds, Words<T>::of(octet, i)));
-  }
-  return Words<T>::mask_byte(bits);
-}
-
 template <class Access>
 __global__ __launch_bounds__(kBlockThreads) void batch_norm_forward(
     Tiles tiles, typename Access::Rows x, typename Access::Rows addend, typename Access::Rows y,
@@ -84,10 +73,32 @@ __global__ __launch_bounds__(kBlockThreads) void batch_norm_forward(
   });
 }
 
+// The forward pass that RepeatingNormBackward adds. It gives batch_norm_forward's bits.
 template <class Access>
+struct Repeat {
+  typename Access::Rows y;
+  Normalization<Access> normalization;
+  ActivationBounds bounds;
+
+  template <int kDepth>
+  CORTADO_DEVICE void operator()(const Tiles& tiles,
+                                 const Octet<typename Access::Element> (&xs)[kDepth]) const {
+    const auto k = normalization.load(tiles.column());
+    tiles.for_each_row<kDepth>([&](int u, int64_t row) {
+      float values[8];
+      xs[u].unpack(values);
+      k.apply(values);
+      auto result = y.round(values);
+      activate_octet(bounds, result);
+      y.store(row, tiles.column(), result);
+    });
+  }
+};
+
+template <class Access, class... Repeats>
 __global__ __launch_bounds__(kBlockThreads) void batch_norm_backward(
     Tiles tiles, typename Access::Rows x, typename Access::Rows dy, typename Access::Rows dx,
-    typename Access::Mask mask, InputGradient<Access> gradient) {
+    typename Access::Mask mask, InputGradient<Access> gradient, Repeats... repeat) {
   constexpr int kDepth = Access::kDepth;
   const int column = tiles.column();
   wait_for_previous_kernel();
@@ -99,6 +110,7 @@ __global__ __launch_bounds__(kBlockThreads) void batch_norm_backward(
     dys[u] = dy.load(row, column);
     bits[u] = mask ? mask.at(row, column) : 0xff;
   });
+  (repeat(tiles, xs), ...);
   const auto k = gradient.load(column);
   tiles.for_each_row<kDepth>([&](int u, int64_t row) {
     float values[8], g[8];
@@ -128,6 +140,12 @@ Offer offer_backward(const BatchNormBackward& p, const Device& device, double ef
   });
 }
 
+std::string why_not_nhwc(const BatchNormBackward& p) {
+  const std::string why =
+      why_not_octets({p.x, p.dy, p.dx, p.mean, p.variance, p.scale, p.dscale, p.dshift});
+  return why.empty() ? why_not_mask_rows(p.mask) : why;
+}
+
 }  // namespace
 
 Offer nhwc_forward(const BatchNormForward& p, const Device& device) {
@@ -139,12 +157,24 @@ Offer nhwc_forward(const BatchNormForward& p, const Device& device) {
 }
 
 Offer nhwc_backward(const BatchNormBackward& p, const Device& device) {
-  std::string why =
-      why_not_octets({p.x, p.dy, p.dx, p.mean, p.variance, p.scale, p.dscale, p.dshift});
-  if (why.empty()) why = why_not_mask_rows(p.mask);
-  if (!why.empty()) return decline(why);
+  if (const std::string why = why_not_nhwc(p); !why.empty()) return decline(why);
   return dispatch_floating(p.x.type,
                            [&]<class T>(T) { return offer_backward<Nhwc<T>>(p, device, 1); });
+}
+
+Offer nhwc_repeating(const RepeatingNormBackward& both, const Device& device) {
+  std::string why = why_not_nhwc(both.backward);
+  if (why.empty()) why = why_not_octets({both.y, both.shift});
+  if (!why.empty()) return decline(why);
+  return dispatch_floating(both.y.type, [&]<class T>(T) {
+    const Tiles tiles(both.y, Nhwc<T>::kDepth, device);
+    return offer(streaming_seconds(both, device), [both, tiles](const Arguments& args) {
+      const BatchNormBackward& p = both.backward;
+      launch(batch_norm_backward<Nhwc<T>, Repeat<Nhwc<T>>>, tiles.how(), args.stream, tiles,
+             {args, p.x}, {args, p.dy}, {args, p.dx}, {args, p.mask}, {args, p},
+             {{args, both.y}, {args, both.forward()}, ActivationBounds(both.activation)});
+    });
+  });
 }
 
 Offer general_forward(const BatchNormForward& p, const Device& device) {

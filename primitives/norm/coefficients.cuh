@@ -186,6 +186,17 @@ struct InputGradient {
   }
 };
 
+// Applies the activation, and returns the octet's byte of the mask.
+template <class T>
+CORTADO_DEVICE uint8_t activate_octet(ActivationBounds bounds, Octet<T>& octet) {
+  uint32_t bits = 0;
+#pragma unroll
+  for (int i = 0; i < Words<T>::kCount; ++i) {
+    bits |= Words<T>::mask_bits(i, Words<T>::activate(bounds, Words<T>::of(octet, i)));
+  }
+  return Words<T>::mask_byte(bits);
+}
+
 // dy, or 0 where the mask's bit is clear.
 template <class T>
 CORTADO_DEVICE void unpack_gated(const Octet<T>& dy, unsigned mask, float (&g)[8]) {

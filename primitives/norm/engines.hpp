@@ -4,6 +4,7 @@
 
 #include "core/engine.hpp"
 #include "cortado/norm.hpp"
+#include "norm/repeating.hpp"
 
 namespace cortado::norm {
 
@@ -18,6 +19,7 @@ Offer nhwc_moments(const Moments& p, const Device& device);
 Offer nhwc_forward(const BatchNormForward& p, const Device& device);
 Offer nhwc_sums(const BatchNormSums& p, const Device& device);
 Offer nhwc_backward(const BatchNormBackward& p, const Device& device);
+Offer nhwc_repeating(const RepeatingNormBackward& p, const Device& device);
 Offer nhwc_lrn_forward(const LrnForward& p, const Device& device);
 Offer nhwc_lrn_backward(const LrnBackward& p, const Device& device);
 

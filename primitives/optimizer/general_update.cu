@@ -2,7 +2,7 @@
 // chunks and a thread moves four parameters with 16-byte accesses.
 //
 // LARS first needs each segment's norms. With workspace an earlier launch sums them in 32 parts;
-// without, a block takes a whole segment.
+// without, a block takes a whole segment, part by part. Both give the same bits.
 #include <vector>
 
 #include "core/kernel.cuh"
@@ -93,13 +93,12 @@ struct State {
   }
 };
 
-// The block's sums of squared weights and scaled gradients, over one of a segment's `parts`.
-CORTADO_DEVICE float2 sum_squares(const State& s, const UpdateSegment& segment, int part,
-                                  int parts) {
+// The block's sums of squared weights and scaled gradients, over one of a segment's parts.
+CORTADO_DEVICE float2 sum_squares(const State& s, const UpdateSegment& segment, int part) {
   const float scale = s.gradient_scale != nullptr ? *s.gradient_scale : 1;
   float2 sums = {};
 #pragma unroll 8
-  for (int64_t i = part * kThreads + threadIdx.x; i < segment.count; i += parts * kThreads) {
+  for (int64_t i = part * kThreads + threadIdx.x; i < segment.count; i += kNormParts * kThreads) {
     const float w = s.weights[segment.offset + i];
     const float g = s.gradients[segment.offset + i] * scale;
     sums = {fmaf(w, w, sums.x), fmaf(g, g, sums.y)};
@@ -115,8 +114,7 @@ CORTADO_DEVICE float2 sum_squares(const State& s, const UpdateSegment& segment, 
 
 __global__ __launch_bounds__(kThreads) void lars_norms(State s, const UpdateSegment* segments,
                                                        float2* squares) {
-  const float2 sums =
-      sum_squares(s, segments[blockIdx.x / kNormParts], blockIdx.x % kNormParts, kNormParts);
+  const float2 sums = sum_squares(s, segments[blockIdx.x / kNormParts], blockIdx.x % kNormParts);
   if (threadIdx.x == 0) squares[blockIdx.x] = sums;
 }
 
@@ -125,8 +123,13 @@ __global__ __launch_bounds__(kThreads) void lars_whole_segments(State s,
   if (s.skipped()) return;
   const UpdateSegment segment = segments[blockIdx.x];
   Coefficients k = s.coefficients(segment.rate_mult, segment.decay_mult);
-  const float2 sums = sum_squares(s, segment, 0, 1);
-  k.adapt_rate(sums.x, sums.y);
+  float2 own = {};
+  for (int part = 0; part < kNormParts && part * kThreads < segment.count; ++part) {
+    const float2 sums = sum_squares(s, segment, part);
+    if (part == threadIdx.x % kWarpSize) own = sums;
+    __syncthreads();  // before sum_squares() reuses its shared memory
+  }
+  k.adapt_rate(warp_sum(own.x), warp_sum(own.y));
   for (int64_t i = threadIdx.x; i < segment.count; i += kThreads)
     s.update_one(k, segment.offset + i);
 }

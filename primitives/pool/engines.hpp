@@ -14,7 +14,7 @@ Offer cpu_backward(const PoolBackward& p, const Device& device);
 
 Offer nhwc_forward(const PoolForward& p, const Device& device);
 Offer nhwc_backward(const PoolBackward& p, const Device& device);
-Offer nhwc_normalized_forward(const NormalizedPoolForward& p, const Device& device);
+Offer nhwc_winners(const PoolWinners& p, const Device& device);
 Offer nhwc_normalized_backward(const NormalizedPoolBackward& p, const Device& device);
 
 Offer plane_forward(const PoolForward& p, const Device& device);

@@ -1,5 +1,5 @@
-// The fused stem on channels-last tensors: nhwc_pool.cuh's kernels, with batch norm's arithmetic
-// applied as x is loaded and as dx is stored.
+// The fused stem on channels-last tensors: nhwc_pool.cuh's kernels, with the scale's sign applied
+// as x is loaded, and batch norm's arithmetic as dx is stored.
 #include "norm/coefficients.cuh"
 #include "pool/engines.hpp"
 #include "pool/nhwc_pool.cuh"
@@ -11,39 +11,32 @@ namespace {
 constexpr int kBlocksEach = 5;
 
 template <class T, int kWindow>
-__global__ __launch_bounds__(kThreads, kBlocksEach) void normalized_pool_forward(
-    Plane g, Sites outputs, OctetRows<T> x, norm::Normalization<norm::Nhwc<T>> normalization,
-    ActivationBounds bounds, OctetRows<T> y, OctetRows<uint8_t> indices, OctetRows<T> winners,
-    typename norm::Nhwc<T>::Mask mask) {
+__global__ __launch_bounds__(kThreads,
+                             kBlocksEach) void pool_winners(Plane g, Sites outputs, OctetRows<T> x,
+                                                            typename norm::Nhwc<T>::Channels scale,
+                                                            OctetRows<T> winners,
+                                                            OctetRows<uint8_t> indices) {
   using W = Words<T>;
   // From the last output to the first: the end of x is still in L2.
   const Site o = outputs[outputs.count - 1 - thread_number()];
   wait_for_previous_kernel();
   if (thread_number() >= outputs.count) return;
-  const auto k = normalization.load(o.column);
-  Maximum<T> best = find_maximum<kWindow>(g, x, o, [&](const Octet<T>& tap) {
-    float values[8];
-    tap.unpack(values);
-    k.apply(values);
-    return Octet<T>::pack(values);
-  });
-  // The activation can wait until now: it changes the winner only where it passes no gradient.
-  uint32_t bits = 0;
+  float scales[8];
+  scale.load(o.column, scales, 1);
 #pragma unroll
-  for (int i = 0; i < W::kCount; ++i) {
-    const uint32_t passes = W::activate(bounds, W::of(best.value, i));
-    W::of(best.position, i) |= ~passes;
-    W::of(best.source, i) &= passes;
-    bits |= W::mask_bits(i, passes);
-  }
-  y.store(o.pixel, o.column, best.value);
+  for (float& each : scales) each = each > 0 ? 1 : each < 0 ? -1 : 0;
+  Octet<T> signs = Octet<T>::pack(scales);
+  const Maximum<T> best = find_maximum<kWindow>(g, x, o, [&](Octet<T> tap) {
+#pragma unroll
+    for (int i = 0; i < W::kCount; ++i) W::of(tap, i) = W::times(W::of(tap, i), W::of(signs, i));
+    return tap;
+  });
+  winners.store(o.pixel, o.column, best.source);
   if (indices) index_octet(indices, o.pixel, o.column) = best.indices();
-  if (winners) winners.store(o.pixel, o.column, best.source);
-  if (mask) mask.at(o.pixel, o.column) = W::mask_byte(bits);
 }
 
 template <class T, int kWindow>
-__global__ __launch_bounds__(kThreads) void normalized_pool_backward(
+__global__ __launch_bounds__(kThreads, kBlocksEach) void normalized_pool_backward(
     Plane g, Sites cells, OctetRows<T> x, OctetRows<T> dy, OctetRows<uint8_t> indices,
     norm::InputGradient<norm::Nhwc<T>> input_gradient, OctetRows<T> dx) {
   const Site cell = cells[thread_number()];
@@ -67,7 +60,6 @@ __global__ __launch_bounds__(kThreads) void normalized_pool_backward(
 template <class P>
 std::string why_not_stem(const P& p, const Tensor& pooled, std::initializer_list<Tensor> others) {
   std::string why = why_not_nhwc(p.x, pooled, p.indices, p.geometry);
-  if (why.empty()) why = why_not_octets({p.mean, p.variance, p.scale});
   if (why.empty()) why = why_not_octets(others);
   if (why.empty() && !Plane(p.x, pooled, p.geometry).has_cells()) {
     why = "the window is not 2x2 or 3x3 at stride 2";
@@ -77,24 +69,24 @@ std::string why_not_stem(const P& p, const Tensor& pooled, std::initializer_list
 
 }  // namespace
 
-Offer nhwc_normalized_forward(const NormalizedPoolForward& p, const Device& device) {
-  std::string why = why_not_stem(p, p.y, {p.shift, p.winners});
-  if (why.empty()) why = norm::why_not_mask_rows(p.mask);
-  if (!why.empty()) return decline(why);
-  const Plane g(p.x, p.y, p.geometry);
-  return offer(streaming_seconds(p, device, 0.85), [p, g](const Arguments& args) {
+Offer nhwc_winners(const PoolWinners& p, const Device& device) {
+  if (const std::string why = why_not_stem(p, p.winners, {p.scale}); !why.empty())
+    return decline(why);
+  const Plane g(p.x, p.winners, p.geometry);
+  return offer(streaming_seconds(p, device, 0.9), [p, g](const Arguments& args) {
     const Sites outputs = g.outputs(p.x);
     dispatch_floating(p.x.type, [&]<class T>(T) {
-      launch(g.small_window() == 3 ? normalized_pool_forward<T, 3> : normalized_pool_forward<T, 2>,
-             outputs.how(), args.stream, g, outputs, {args, p.x}, {args, p},
-             ActivationBounds(p.activation), {args, p.y}, {args, p.indices}, {args, p.winners},
-             {args, p.mask});
+      launch(g.small_window() == 3 ? pool_winners<T, 3> : pool_winners<T, 2>, outputs.how(),
+             args.stream, g, outputs, {args, p.x}, {args, p.scale}, {args, p.winners},
+             {args, p.indices});
     });
   });
 }
 
 Offer nhwc_normalized_backward(const NormalizedPoolBackward& p, const Device& device) {
-  if (const std::string why = why_not_stem(p, p.dy, {p.dscale, p.dshift, p.dx}); !why.empty()) {
+  if (const std::string why =
+          why_not_stem(p, p.dy, {p.mean, p.variance, p.scale, p.dscale, p.dshift, p.dx});
+      !why.empty()) {
     return decline(why);
   }
   const Plane g(p.x, p.dy, p.geometry);

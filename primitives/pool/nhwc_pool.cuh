@@ -207,6 +207,8 @@ struct CellGradient {
 
   Octet<T> dys[kReach][kReach];
   uint2 winners[kReach][kReach];
+  // A position that no window has, or 0. Applied to the indices, it would wait for their loads.
+  uint32_t absent[kReach][kReach];
 
   CORTADO_DEVICE CellGradient(const Plane& g, const OctetRows<T>& dy,
                               const OctetRows<uint8_t>& indices, const Site& cell) {
@@ -217,10 +219,9 @@ struct CellGradient {
         const int p = clamp_to(cell.h - up, g.h.output);
         const int q = clamp_to(cell.w - back, g.w.output);
         const uint32_t pixel = g.output_pixel(cell.n, p, q);
-        const uint2 stored = index_octet(indices, pixel, cell.column);
-        const uint32_t absent = p == cell.h - up && q == cell.w - back ? 0 : ~0U;
+        absent[up][back] = p == cell.h - up && q == cell.w - back ? 0 : 0xf0;
         dys[up][back] = dy.load(pixel, cell.column);
-        winners[up][back] = {stored.x | absent, stored.y | absent};
+        winners[up][back] = index_octet(indices, pixel, cell.column);
       }
     }
   }
@@ -236,7 +237,7 @@ struct CellGradient {
         const int r = a + 2 * up;
         const int s = b + 2 * back;
         if (r < kWindow && s < kWindow)
-          add_winners(dys[up][back], winners[up][back], r * kWindow + s, sums);
+          add_winners(dys[up][back], winners[up][back], absent[up][back] | (r * kWindow + s), sums);
       }
     }
   }

@@ -1,12 +1,12 @@
-// Batch norm, an activation and max pooling as one operation: a ResNet's stem. The graph puts these
-// in place of their parts when an engine accepts them. Neither the normalised tensor nor its
-// gradient is ever stored.
+// Batch norm, an activation and max pooling: a ResNet's stem. Batch norm and the activation keep or
+// reverse the order of a channel's values, so the winners can be found first, and only they need be
+// normalised. Only they have a gradient, too. The graph puts these steps in place of the recorded
+// ones when an engine accepts them, and then neither the normalised tensor nor its gradient exists:
 //
-// The backward pass has two steps. Only the winners have a gradient, so the first is an ordinary
-// BatchNormSums over the pooled tensors, which does not read x at all:
-//
-//   BatchNormSums{.x = winners, .dy = dy, .mask = mask, ...}  ->  dscale, dshift
-//   NormalizedPoolBackward                                    ->  dx
+//   PoolWinners                                   ->  winners, indices
+//   BatchNormForward{.x = winners, ...}           ->  y
+//   BatchNormSums{.x = winners, .dy = dy, ...}    ->  dscale, dshift
+//   NormalizedPoolBackward                        ->  dx
 #pragma once
 
 #include "cortado/norm.hpp"
@@ -14,25 +14,13 @@
 
 namespace cortado {
 
-// In `indices`: the activation passes no gradient here, so no element is the winner.
-constexpr int kNoWinner = 255;
-
-// y = max_pool(activation(x^ * scale + shift)), with the values rounded to x's type before they
-// compete, so that y and the gradient's route are those of BatchNormForward and PoolForward.
-struct NormalizedPoolForward {
+// The first element of each window at which x * scale is largest.
+struct PoolWinners {
   Tensor x;
-  Tensor mean;
-  Tensor variance;
-  Tensor y;
-  float epsilon = 1e-5F;
-  Tensor scale;  // optional
-  Tensor shift;  // optional
-  Activation activation = Activation::none;
-  PoolGeometry geometry;  // max, with a u8 index type
-  // Optional outputs for the backward pass, all of y's sizes but the mask.
-  Tensor indices;  // u8: as PoolForward's, or kNoWinner
-  Tensor winners;  // x's type: the element of x that won, or 0 where none did
-  Tensor mask;     // as BatchNormForward's, of y: clear where there is no winner
+  Tensor scale;  // optional: f32 [C]
+  Tensor winners;
+  Tensor indices;         // optional: as PoolForward's, u8
+  PoolGeometry geometry;  // max
 
   static const Operation& operation();
 };

@@ -32,7 +32,7 @@ TEST(GpuPlanning, ChannelsLastTakesTheFastEngines) {
              BatchNormSums{x, y, c, c, Tensor::like(c), Tensor::like(c)},
              BatchNormBackward{x, y, c, c, c, c, y}, LrnForward{x, y},
              PoolForward{x, pooled, indices, g}, PoolBackward{pooled, indices, x, g},
-             NormalizedPoolForward{.x = x, .mean = c, .variance = c, .y = pooled, .geometry = g}}) {
+             PoolWinners{x, c, pooled, indices, g}}) {
       EXPECT_EQ(choice_on_h100(problem).engine, "nhwc") << problem.to_string();
       EXPECT_EQ(choice_on_h100(problem, {.workspace_limit = 0}).workspace_bytes, 0);
     }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "norm/repeating.hpp"
 #include "support/sampler.hpp"
 
 namespace cortado::test {
@@ -169,6 +170,24 @@ TEST(NormChecks, NameTheFault) {
       "multiple of 8");
   expect_invalid(LrnForward{x, Tensor::like(x), {.size = 4}}, "size is 4");
   expect_invalid(LrnForward{x, x}, "in place");
+}
+
+using RepeatingNorm = OnEachDevice;
+CORTADO_ON_GPU(RepeatingNorm);
+
+TEST_P(RepeatingNorm, MatchesReference) {
+  Sampler s(9);
+  for (int i = 0; i < 12; ++i) {
+    const Dims sizes = {s.between(1, 5), s.pick({8, 24, 264}), s.between(1, 40), s.between(2, 20)};
+    const DataType type = s.floating();
+    const auto image = [&] { return s.fast_layout(type, sizes); };
+    const auto vector = [&] { return Tensor::packed(DataType::f32, {sizes[1]}); };
+    const BatchNormBackward backward{image(),  image(), vector(), vector(),         vector(),
+                                     vector(), image(), 1e-3F,    s.maybe(vector())};
+    expect_matches_reference(
+        {RepeatingNormBackward{backward, image(), s.maybe(vector()), s.activation()},
+         {{"variance", verify::uniform(0.5, 2)}}});
+  }
 }
 
 }  // namespace

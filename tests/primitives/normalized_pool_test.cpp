@@ -24,28 +24,21 @@ TEST_P(NormalizedPool, MatchesReference) {
     const Dims pooled = pool_output_sizes(sizes, g, s.one_in(2));
     const DataType type = s.floating();
     const auto vector = [&] { return Tensor::packed(f32, {sizes[1]}); };
-    const Tensor mask = s.fast_layout(u8, {pooled[0], pooled[1] / 8, pooled[2], pooled[3]});
-    // Whole numbers are exact in f32, and the large ones round into ties in bf16.
-    const int largest = s.pick({4, 200});
+    const int largest = s.pick({4, 200});  // with many ties, or few
     expect_matches_reference(
-        {NormalizedPoolForward{s.fast_layout(type, sizes), vector(), vector(),
-                               s.fast_layout(type, pooled), 0, vector(), s.maybe(vector()),
-                               s.activation(), g, s.maybe(s.fast_layout(u8, pooled)),
-                               s.maybe(s.fast_layout(type, pooled)), s.maybe(mask)},
-         {{"*", integers(-largest, largest)},
-          {"scale", integers(-2, 2)},
-          {"variance", listed({1, 4, 0.25})}},
+        {PoolWinners{s.fast_layout(type, sizes), s.maybe(vector()), s.fast_layout(type, pooled),
+                     s.maybe(s.fast_layout(u8, pooled)), g},
+         {{"*", integers(-largest, largest)}},
          0});
     expect_matches_reference(
         {NormalizedPoolBackward{s.fast_layout(type, sizes), s.fast_layout(type, pooled),
                                 s.fast_layout(u8, pooled), vector(), vector(), vector(), vector(),
                                 s.fast_layout(type, sizes), 1e-3F, s.maybe(vector()), g},
          {{"variance", verify::uniform(0.5, 2)},
-          {"indices", listed({0, 3, kNoWinner, 1, 8, 2, 4, 5, 7, 6, 3})}}});
+          {"indices", listed({0, 3, 0, 1, 8, 2, 4, 5, 7, 6, 3})}}});
   }
 }
 
-// Rounding would hide a small step in x, so the fused backward pass is held to the unfused one.
 TEST(NormalizedPoolReference, GivesTheGradientsOfItsParts) {
   const PoolGeometry g{PoolMode::max, {3, 3}, {2, 2}, {1, 1}};
   const Tensor x = Tensor::packed(f32, {2, 8, 5, 6});
@@ -76,12 +69,14 @@ TEST(NormalizedPoolReference, GivesTheGradientsOfItsParts) {
            PoolForward{normalized, y, indices, g}, PoolBackward{dy, indices, spread, g},
            BatchNormSums{x, spread, mean, variance, dscale, dshift, 0, mask},
            BatchNormBackward{x, spread, mean, variance, dscale, dshift, dx, 0, scale, mask}});
+  const Tensor gated = Tensor::like(y);
   Values fused = run(
-      {NormalizedPoolForward{x, mean, variance, y, 0, scale, shift, Activation::relu6, g, indices,
-                             winners, pooled_mask},
-       BatchNormSums{winners, dy, mean, variance, dscale, dshift, 0, pooled_mask},
-       NormalizedPoolBackward{x, dy, indices, mean, variance, dscale, dshift, dx, 0, scale, g}});
-  EXPECT_GT(std::ranges::count(fused[indices], kNoWinner), 0);
+      {PoolWinners{x, scale, winners, indices, g},
+       BatchNormForward{
+           winners, mean, variance, y, 0, scale, shift, {}, Activation::relu6, pooled_mask},
+       BatchNormSums{winners, dy, mean, variance, dscale, dshift, 0, pooled_mask, gated},
+       NormalizedPoolBackward{x, gated, indices, mean, variance, dscale, dshift, dx, 0, scale, g}});
+  EXPECT_LT(std::ranges::min(fused[scale]), 0);
   for (const Tensor& output : {y, dscale, dshift, dx}) {
     for (size_t i = 0; i < parts[output].size(); ++i)
       EXPECT_NEAR(fused[output][i], parts[output][i], 1e-6);

@@ -56,31 +56,32 @@ class Epilogue {
   // Call once, with the first tile.
   CORTADO_DEVICE void start(const Place& first) {
 #pragma unroll
+    for (int i = 0; i < kBlocks * kAcross * kPasses; ++i) mask_[i / kPasses][i % kPasses] = 0xff;
+#pragma unroll
     for (int slab = 0; slab < kDepth; ++slab) fetch_operands(first, slab, slab);
   }
 
   // Call before a tile's main loop, which then hides the latency of these two loads.
   CORTADO_DEVICE void fetch_bias(int channel, int channel_end) {
-    if (p_.bias == nullptr) return;
-#pragma unroll
-    for (int across = 0; across < kAcross; ++across) {
-      const int first = channel + (kTransposed ? warp_ % 4 * 16 + lane_index() / 4
-                                               : across * kWidth + lane_index() * 2);
-      const int second = first + (kTransposed ? 8 : 1);
-      bias_[across] = {__ldg(p_.bias + min(first, channel_end - 1)),
-                       __ldg(p_.bias + min(second, channel_end - 1))};
-    }
+    if (p_.bias != nullptr) fetch_channels(bias_, p_.bias, channel, channel_end);
+    if (scales_addend()) fetch_channels(addend_scales_, p_.addend_scales, channel, channel_end);
   }
   CORTADO_DEVICE void fetch_mask(const Place& place) {
     if constexpr (kGates) {
+      if (p_.mask.data == nullptr) return;
+      const uint32_t channel = place.channel + lane_index() % kOctets * 8;
 #pragma unroll
-      for (int slab = 0; slab < kBlocks * kAcross; ++slab) {
+      for (int block = 0; block < kBlocks; ++block) {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-          const Spot at = spot(place, slab, pass);
-          mask_[slab][pass] =
-              load_byte_if(at.inside && p_.mask.data != nullptr,
-                           p_.mask.at(at.pixel, at.channel / 8), at.inside ? 0xff : 0);
+          const char* row =
+              p_.mask.at(max(spot(place, block * kAcross, pass).pixel, 0), channel / 8);
+#pragma unroll
+          for (int across = 0; across < kAcross; ++across) {
+            uint32_t& byte = mask_[block * kAcross + across][pass];
+            byte = load_byte_if(channel + across * kWidth < place.channel_end,
+                                row + across * kOctets, byte);
+          }
         }
       }
     }
@@ -166,6 +167,9 @@ class Epilogue {
   }
 
   CORTADO_DEVICE bool adds() const { return kFetches && p_.addend.data != nullptr; }
+  CORTADO_DEVICE bool scales_addend() const {
+    return kFetches && !kBackward && p_.addend_scales != nullptr;
+  }
   CORTADO_DEVICE bool writes_mask() const { return !kBackward && p_.mask.data != nullptr; }
   CORTADO_DEVICE bool reads_x() const { return kGates && p_.norm_x.data != nullptr; }
   CORTADO_DEVICE uint32_t staging(int slot) const {
@@ -200,9 +204,19 @@ class Epilogue {
     }
   }
 
-  // The biases of a lane's accumulators i to i + 3.
-  CORTADO_DEVICE float4 biases(int slab, int i) const {
-    const float2 held = bias_[slab % kAcross];
+  // A warp holds a value for each channel of its tile, two in each lane for each slab across.
+  CORTADO_DEVICE void fetch_channels(float2 (&held)[kAcross], const float* from, int channel,
+                                     int end) const {
+#pragma unroll
+    for (int across = 0; across < kAcross; ++across) {
+      const int first = channel + (kTransposed ? warp_ % 4 * 16 + lane_index() / 4
+                                               : across * kWidth + lane_index() * 2);
+      const int second = first + (kTransposed ? 8 : 1);
+      held[across] = {__ldg(from + min(first, end - 1)), __ldg(from + min(second, end - 1))};
+    }
+  }
+  // Those for a lane's accumulators i to i + 3.
+  CORTADO_DEVICE static float4 spread(float2 held, int i) {
     if constexpr (kTransposed) return {held.x, held.x, held.y, held.y};
     const float even = __shfl_sync(kAllLanes, held.x, i + lane_index() % 4);
     const float odd = __shfl_sync(kAllLanes, held.y, i + lane_index() % 4);
@@ -225,25 +239,34 @@ class Epilogue {
     if (p_.bias != nullptr || p_.alpha != 1) {
 #pragma unroll
       for (int i = 0; i < kWidth / 2; i += 4) {
-        const float4 bias = biases(slab, i);
+        const float4 bias = spread(bias_[slab % kAcross], i);
         const float each[] = {bias.x, bias.y, bias.z, bias.w};
 #pragma unroll
         for (int j = 0; j < 4; ++j) values[i + j] = fmaf(values[i + j], p_.alpha, each[j]);
       }
     }
-    if (adds()) {
+    const auto add = [&](auto scales_at) {
 #pragma unroll
       for (int i = 0; i < kPairs; i += 4) {
         uint32_t addend[4];
         kTransposed ? load_transposed(addend, matrix(i)) : load_matrix(addend, matrix(i));
 #pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const float2 pair = unpack_pair<T>(addend[j]);
+        for (int j = 0; j < 4; j += 2) {
+          const float4 scales = scales_at(2 * (i + j));
+          const float2 upper = unpack_pair<T>(addend[j]);
+          const float2 lower = unpack_pair<T>(addend[j + 1]);
           float* sum = values + 2 * (i + j);
-          sum[0] = fmaf(pair.x, p_.addend_scale, sum[0]);
-          sum[1] = fmaf(pair.y, p_.addend_scale, sum[1]);
+          sum[0] = fmaf(upper.x, scales.x, sum[0]);
+          sum[1] = fmaf(upper.y, scales.y, sum[1]);
+          sum[2] = fmaf(lower.x, scales.z, sum[2]);
+          sum[3] = fmaf(lower.y, scales.w, sum[3]);
         }
       }
+    };
+    if (scales_addend()) {
+      add([&](int i) { return spread(addend_scales_[slab % kAcross], i); });
+    } else if (const float scale = p_.addend_scale; adds()) {
+      add([&](int) { return float4{scale, scale, scale, scale}; });
     }
     uint32_t pairs[kPairs];
 #pragma unroll
@@ -273,19 +296,25 @@ class Epilogue {
     for (int pass = 0; pass < kPasses; ++pass) {
       const Spot& at = spots[pass];
       uint4& words = octets[pass].words[0];
-      if constexpr (kGates) apply_mask(words, mask_[slab][pass]);
+      if constexpr (kGates) apply_mask(words, at.inside ? mask_[slab][pass] : 0);
       store_if(at.inside, p_.result.at(at.pixel, at.channel * 2), words);
     }
-    if constexpr (kGates) add_gradient_sums(octets, spots, slab % kAcross);
+    if (kGates && p_.partial_sums != nullptr) add_gradient_sums(octets, spots, slab % kAcross);
     if constexpr (kExtras == Extras::moments) add_moments(octets, spots, slab % kAcross);
     if (!writes_mask()) return;
-    const float floor = p_.activation == Activation::none ? NAN : 0;
-    const float ceiling = p_.activation == Activation::relu6 ? 6 : NAN;
+    const auto store_mask = [&](auto passes) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const Spot& at = spots[pass];
-      store_byte_if(at.inside, p_.mask.at(at.pixel, at.channel / 8),
-                    Pairs<T>::mask_between(octets[pass].words[0], floor, ceiling));
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const Spot& at = spots[pass];
+        store_byte_if(at.inside, p_.mask.at(at.pixel, static_cast<uint32_t>(at.channel) / 8),
+                      mask_of(octets[pass].words[0], passes));
+      }
+    };
+    const float floor = p_.activation == Activation::none ? NAN : 0;
+    if (p_.activation == Activation::relu6) {
+      store_mask([](uint32_t pair) { return Pairs<T>::above(pair, 0) & Pairs<T>::below(pair, 6); });
+    } else {
+      store_mask([&](uint32_t pair) { return Pairs<T>::above(pair, floor); });
     }
   }
 
@@ -341,6 +370,7 @@ class Epilogue {
   uint32_t slabs_;  // this warp's
   int slot_ = 0;    // which of the kDepth fetched slabs is due
   float2 bias_[kAcross] = {};
+  float2 addend_scales_[kAcross] = {};
   uint32_t mask_[kBlocks * kAcross][kPasses];
   float first_[kAcross][8] = {};
   float second_[kAcross][8] = {};

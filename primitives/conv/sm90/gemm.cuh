@@ -8,7 +8,8 @@ namespace cortado::sm90 {
 
 // The taps along one axis. In a strided data gradient, the positions of dx that leave the same
 // remainder by the stride form a class: they meet the same taps, as a stride-1 convolution over dy.
-// Otherwise there is one class.
+// A strided SecondProduct makes such classes too, and reaches only the first. Otherwise there
+// is one class.
 struct AxisTaps {
   static constexpr int kMaxClasses = 8;
   struct Class {
@@ -37,12 +38,13 @@ struct GemmParams {
   OutputParams output;
   Windows windows;
   AxisTaps axes[kConvAxes];
-  uint32_t classes;  // over all axes
+  Divisor classes;  // over all axes
   uint32_t tiles;
+  uint32_t last_window;  // the first of the last tile, if tiles run from last to first; else 0
   Divisor column_tiles;  // over all groups
   Divisor column_tiles_in_group;
   int result_channels;  // of one group
-  int chunks;           // of 128 bytes of channels, over both sources
+  int chunks[2];        // of 128 bytes of channels, for each source
   int last_slices;      // of 32 bytes, in the last chunk
   uint32_t stages;
   unsigned* tile_counter;  // null for the fixed schedule

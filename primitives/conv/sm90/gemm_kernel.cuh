@@ -40,10 +40,13 @@ struct GemmJob {
   int group;
   int column;  // within the group
   int remainder[kConvAxes];
+  bool first_class;
 
   CORTADO_DEVICE GemmJob(const GemmParams& p, GemmTile size, uint32_t tile, uint32_t which_class) {
     uint32_t column_tile = p.column_tiles.split(tile);
-    first_window = tile * size.rows();
+    // Past the last tile, either order gives a window that is not there.
+    first_window = p.last_window == 0 ? tile * size.rows() : p.last_window - tile * size.rows();
+    first_class = which_class == 0;
     column = p.column_tiles_in_group.split(column_tile) * size.columns;
     group = column_tile;
 #pragma unroll
@@ -54,7 +57,8 @@ struct GemmJob {
     return p.axes[axis].of[remainder[axis]];
   }
   CORTADO_DEVICE int steps(const GemmParams& p) const {
-    return taps(p, 0).taps * taps(p, 1).taps * taps(p, 2).taps * p.chunks;
+    return taps(p, 0).taps * taps(p, 1).taps * taps(p, 2).taps * p.chunks[0] +
+           (first_class ? p.chunks[1] : 0);
   }
 };
 
@@ -64,11 +68,13 @@ template <class T, bool kBackward>
 constexpr Major kFilterMajor = kBackward && sizeof(T) == 2 ? kMnMajor : kKMajor;
 
 template <class T, int kBlocks, int kColumns, bool kBackward>
-CORTADO_DEVICE void load_job(const GemmParams& p, const GemmSource& source, GemmShared shared,
+CORTADO_DEVICE void load_job(const GemmParams& p, bool second, GemmShared shared,
                              const GemmJob& job, Ring& ring) {
   constexpr GemmTile kTile{kBlocks, kColumns};
   constexpr bool kInBoxes = kFilterMajor<T, kBackward> == kMnMajor;  // of 64 x 64
-  const Pixel origin = p.windows.origin(job.first_window);
+  const GemmSource& source = p.sources[second];
+  const Pixel origin =
+      second ? p.windows.position(job.first_window) : p.windows.origin(job.first_window);
   // TMA is slow to fill in zeros, so the filter's columns past the last are not asked for. What the
   // stage holds in their place is multiplied, but never stored.
   const int columns = min(kColumns, p.result_channels - job.column);
@@ -76,19 +82,20 @@ CORTADO_DEVICE void load_job(const GemmParams& p, const GemmSource& source, Gemm
       kInBoxes || columns == kColumns ? source.filter : source.filter_end;
   const int bytes =
       (kTile.rows() + (kInBoxes ? round_up(columns, kRowElements) : columns)) * kRowBytes;
+  const auto taps = [&](int axis) { return second ? 1 : job.taps(p, axis).taps; };
   const auto offset = [&](int axis, int i) {
-    return job.taps(p, axis).first_offset + i * p.axes[axis].offset_step;
+    return second ? 0 : job.taps(p, axis).first_offset + i * p.axes[axis].offset_step;
   };
   const auto index = [&](int axis, int i) {
     return job.taps(p, axis).first_index + i * p.axes[axis].index_step;
   };
 #pragma unroll 1
-  for (int d = 0; d < job.taps(p, 0).taps; ++d) {
+  for (int d = 0; d < taps(0); ++d) {
 #pragma unroll 1
-    for (int h = 0; h < job.taps(p, 1).taps; ++h) {
+    for (int h = 0; h < taps(1); ++h) {
 #pragma unroll 1
-      for (int w = 0; w < job.taps(p, 2).taps; ++w) {
-        const int tap = index(0, d) + index(1, h) + index(2, w);
+      for (int w = 0; w < taps(2); ++w) {
+        const int tap = second ? 0 : index(0, d) + index(1, h) + index(2, w);
 #pragma unroll 1
         for (int channel = 0; channel < source.channels;
              channel += kRowBytes / sizeof(T), ring.advance()) {
@@ -125,11 +132,11 @@ CORTADO_DEVICE void produce(const GemmParams& p, GemmShared shared) {
     // The counter is drawn once for each tile, so it wraps back to 0 at the end.
     next = gridDim.x + (p.tile_counter != nullptr ? atomicInc(p.tile_counter, p.tiles - 1) : tile);
 #pragma unroll 1
-    for (uint32_t which_class = 0; which_class < (kBackward ? p.classes : 1); ++which_class) {
+    for (uint32_t which_class = 0; which_class < (kBackward ? p.classes.value : 1); ++which_class) {
       const GemmJob job(p, {kBlocks, kColumns}, tile, which_class);
 #pragma unroll 1
-      for (int i = 0; i < 2 && p.sources[i].channels > 0; ++i)
-        load_job<T, kBlocks, kColumns, kBackward>(p, p.sources[i], shared, job, ring);
+      for (int i = 0; i < (job.first_class && p.chunks[1] > 0 ? 2 : 1); ++i)
+        load_job<T, kBlocks, kColumns, kBackward>(p, i == 1, shared, job, ring);
     }
     if (p.tile_counter == nullptr) continue;
     queue.wait_empty();
@@ -149,7 +156,7 @@ CORTADO_DEVICE TilePlace<kBlocks> place_of(const GemmParams& p, const GemmJob& j
     const uint32_t window = job.first_window + block * 64 + warp % 4 * 16 + lane_index() % 16;
     bool inside = window < p.windows.total;
     uint32_t pixel = window;
-    if (kBackward && p.classes > 1) {
+    if (kBackward && p.classes.value > 1) {
       const Pixel at = p.windows.position(window);
       const int positions[] = {at.d, at.h, at.w};
       pixel = at.n;
@@ -174,7 +181,7 @@ CORTADO_DEVICE void multiply_job(const GemmParams& p, GemmShared shared, int ste
   shared.turns().wait(turn);
   Barrier previous{};
 #pragma unroll 1
-  for (int step = 0, chunks_left = p.chunks; step < steps; ++step, ring.advance()) {
+  for (int step = 0, chunks_left = p.chunks[0]; step < steps; ++step, ring.advance()) {
     const uint32_t stage = shared.stage(kTile, ring.stage);
     const uint32_t filter_rows = stage + kTile.rows() * kRowBytes;
     const Descriptor pixels = k_major_rows(stage);
@@ -189,7 +196,7 @@ CORTADO_DEVICE void multiply_job(const GemmParams& p, GemmShared shared, int ste
       }
     };
     const int slices = --chunks_left > 0 ? 4 : p.last_slices;
-    if (chunks_left == 0) chunks_left = p.chunks;
+    if (chunks_left == 0) chunks_left = p.chunks[0];
     ring.wait_full();
     multiply_slices(slices, multiply_slice);
     // This step's products may still be running, but the last step's stage is now free.
@@ -204,7 +211,10 @@ CORTADO_DEVICE void multiply_job(const GemmParams& p, GemmShared shared, int ste
   for (Accumulators<kColumns>& block : sums) block.settle();
   if (kBackward && steps == 0) {  // a class that no tap reaches
 #pragma unroll
-    for (Accumulators<kColumns>& block : sums) block = {};
+    for (Accumulators<kColumns>& block : sums) {
+      block = {};
+      block.settle();  // keeps the branch, where the compiler would select every value
+    }
   }
 }
 
@@ -214,11 +224,12 @@ CORTADO_DEVICE void consume(const GemmParams& p, GemmShared shared, int warp) {
   using Output = std::conditional_t<sizeof(T) == 4, FloatEpilogue<kBlocks, kColumns>,
                                     Epilogue<T, kBlocks, kColumns, kBackward, kExtras>>;
   const uint32_t warpgroup = warp / 4;
-  const uint32_t classes = kBackward ? p.classes : 1;
+  const uint32_t classes = kBackward ? p.classes.value : 1;
   // Where the block's turn-th job goes under the fixed schedule; nowhere, past its last.
   const auto place_at = [&](uint32_t turn) {
-    const uint32_t tile = blockIdx.x + turn / classes * gridDim.x;
-    return place_of<kBlocks, kBackward>(p, GemmJob(p, kTile, tile, turn % classes), warp);
+    const uint32_t which_class = kBackward ? p.classes.split(turn) : 0;
+    const GemmJob job(p, kTile, blockIdx.x + turn * gridDim.x, which_class);
+    return place_of<kBlocks, kBackward>(p, job, warp);
   };
   Output output(p.output, shared.stage(kTile, p.stages), warp);
   typename Output::Place next = place_at(warpgroup);

@@ -6,9 +6,9 @@
 //
 // The pixels are the columns because a product 256 wide reads shared memory least.
 // Warps: 0-3 and 4-7 are two consumer warpgroups that take whole tiles in turn, so one stores its
-//   tile while the other multiplies. One lane of warp 8 has TMA load the patch of each 64 source
-//   channels, row by row. One lane of warp 9 streams the filter, 64 x 64 weights of a tap at a
-//   time.
+//   tile while the other multiplies. One lane of warp 8 streams the filter, 64 x 64 weights of a
+//   tap at a time. One lane each of warps 9-11 has TMA load every third row of the patch of each 64
+//   source channels; one alone would fall behind.
 // Shared memory: the barriers (1 KiB), the stages of patches, those of taps, the epilogue's slabs.
 // Barriers: a Ring of patches, a Ring of taps, and Turns, which keeps the consumers in their order.
 // The grid is persistent: a block takes every gridDim-th tile.
@@ -64,13 +64,16 @@ CORTADO_DEVICE void for_each_patch(const HaloParams& p, F f) {
   }
 }
 
-CORTADO_DEVICE void produce_halo_patches(const HaloParams& p, HaloShared shared) {
+constexpr int kPatchProducers = 3;
+
+CORTADO_DEVICE void produce_halo_patches(const HaloParams& p, HaloShared shared, int first_row) {
   Ring ring = shared.patches();
   for_each_patch(p, [&](const HaloTile& tile, int frame, int channel) {
     ring.wait_empty();
-    ring.full().arrive_expecting(p.patch_rows * p.patch_row_bytes);
-#pragma unroll 2
-    for (int row = 0; row < p.patch_rows; ++row) {
+    ring.full().arrive_expecting(ceil_div(p.patch_rows - first_row, kPatchProducers) *
+                                 p.patch_row_bytes);
+#pragma unroll 1
+    for (int row = first_row; row < p.patch_rows; row += kPatchProducers) {
       uint32_t image = tile.row + row;
       const int h = p.period.split(image) + p.first_h;
       const int d = p.frames.split(image) + p.first_d + frame * p.next_frame;
@@ -190,7 +193,7 @@ __global__ void __launch_bounds__(HaloParams::kThreads, 1)
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.taps().init(1, 4);
   if (threadIdx.x == kWarpSize) {
-    shared.patches().init(1, 4);
+    shared.patches().init(kPatchProducers, 4);
     shared.turns().init();
     prefetch_map(p.image);
     prefetch_map(p.filter);
@@ -201,8 +204,9 @@ __global__ void __launch_bounds__(HaloParams::kThreads, 1)
 
   if (warp >= kConsumerWarps) {
     shrink_registers<40>();
-    if (warp == kConsumerWarps && elect_one()) produce_halo_patches(p, shared);
-    if (warp == kConsumerWarps + 1 && elect_one()) produce_halo_taps<kBackward>(p, shared);
+    if (warp == kConsumerWarps && elect_one()) produce_halo_taps<kBackward>(p, shared);
+    if (warp > kConsumerWarps && elect_one())
+      produce_halo_patches(p, shared, warp - kConsumerWarps - 1);
   } else {
     grow_registers<232>();
     consume_halo<T, kBackward, kExtras>(p, shared, warp);

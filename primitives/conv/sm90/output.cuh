@@ -36,6 +36,7 @@ struct OutputParams {
   PixelRows norm_x;
   PixelRows mask;  // fprop writes it and dgrad reads it
   const float* bias;
+  const float* addend_scales;  // of each channel, in place of addend_scale
   float alpha;
   float addend_scale;
   Activation activation;

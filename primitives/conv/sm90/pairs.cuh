@@ -21,19 +21,24 @@ struct Pairs {
   CORTADO_DEVICE static uint32_t at_most(uint32_t pair, float ceiling) {
     return bits(__hmin2_nan(from(pair), both(ceiling)));
   }
-  // The low byte has a bit for each of 8 values that is neither <= the floor nor >= the ceiling. A
-  // bound that is NaN is none.
-  CORTADO_DEVICE static uint32_t mask_between(const uint4& octet, float floor, float ceiling) {
-    const uint32_t pairs[] = {octet.x, octet.y, octet.z, octet.w};
-    uint32_t mask = 0;  // the even values' bits in the low half, and the odd ones' in the high
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      mask |= __hgtu2_mask(from(pairs[i]), both(floor)) &
-              __hltu2_mask(from(pairs[i]), both(ceiling)) & 0x20001U << 2 * i;
-    }
-    return mask | mask >> 16;
+  // All ones in each half where the comparison holds, or either side is NaN.
+  CORTADO_DEVICE static uint32_t above(uint32_t pair, float floor) {
+    return __hgtu2_mask(from(pair), both(floor));
+  }
+  CORTADO_DEVICE static uint32_t below(uint32_t pair, float ceiling) {
+    return __hltu2_mask(from(pair), both(ceiling));
   }
 };
+
+// The low byte has a bit for each of 8 values whose half of passes(pair) is set.
+template <class F>
+CORTADO_DEVICE uint32_t mask_of(const uint4& octet, F passes) {
+  const uint32_t pairs[] = {octet.x, octet.y, octet.z, octet.w};
+  uint32_t mask = 0;  // the even values' bits in the low half, and the odd ones' in the high
+#pragma unroll
+  for (int i = 0; i < 4; ++i) mask |= passes(pairs[i]) & 0x20001U << 2 * i;
+  return mask | mask >> 16;
+}
 
 // Zeroes those of 8 values whose bit is clear.
 CORTADO_DEVICE void apply_mask(uint4& octet, uint32_t mask) {

@@ -4,8 +4,8 @@
 //
 // Tile: two blocks by kColumns. blockIdx.y picks the columns, whose whole filter stays in shared
 //   memory; blockIdx.x strides over the jobs.
-// Warps: 0-3 and 4-7 are two consumer warpgroups that take jobs alternately. Each later warp is the
-//   producer of one stage.
+// Warps: 0-3 and 4-7 are two consumer warpgroups that take jobs alternately. Each stage has one
+//   of the later warps for its producer.
 // Shared memory: the barriers, the epilogue's slabs, the filter, then an even number of stages.
 // Barriers: one Ring. Each stage has one producer and one consumer, so no turns are needed.
 #pragma once
@@ -68,11 +68,14 @@ __global__ void __launch_bounds__(kPatchThreads, 1)
   wait_for_previous_kernel();
 
   if (warp >= kConsumerWarps) {
+    shrink_registers<104>();
+    if (warp >= kConsumerWarps + p.stages) return;
     produce_patches(p, ring, warp - kConsumerWarps, [&](uint32_t job, const Ring& at) {
       load_source_patches(p, job, group, stages + at.stage * p.stage_bytes, at);
     });
     return;
   }
+  grow_registers<152>();
   load_filter<kColumns, kBackward>(p, group, first_column, filter);
   sync_first_threads(kConsumerThreads);
 
@@ -105,17 +108,28 @@ __global__ void __launch_bounds__(kPatchThreads, 1)
     Accumulators<kColumns> sums[kJobBlocks];
     output.fetch_mask(next);
     ring.wait_full();
+    // These products are short, so only long batches hide the work of describing their operands.
+    int slice = 0;
+    const auto multiply_batches = [&]<int kBatch>() {
 #pragma unroll 1
-    for (int slice = 0; slice < p.slices; ++slice) {
-      const Descriptor pixels{patch.low + p.slice_offsets[slice], patch.high};
-      begin_products();
+      for (; slice + kBatch <= p.slices; slice += kBatch) {
+        begin_products();
 #pragma unroll
-      for (int i = 0; i < kJobBlocks; ++i) {
-        multiply<T, kKMajor, kBackward ? kMnMajor : kKMajor>(
-            sums[i], pixels + i * p.source.bytes(), weights + slice * kSliceBytes, slice > 0);
+        for (int s = 0; s < kBatch; ++s) {
+          const Descriptor pixels{patch.low + p.slice_offsets[slice + s], patch.high};
+#pragma unroll
+          for (int i = 0; i < kJobBlocks; ++i) {
+            multiply<T, kKMajor, kBackward ? kMnMajor : kKMajor>(
+                sums[i], pixels + i * p.source.bytes(),
+                weights + slice * kSliceBytes + s * kSliceBytes, s > 0 || slice > 0);
+          }
+        }
+        commit_products();
       }
-      commit_products();
-    }
+    };
+    multiply_batches.template operator()<7>();
+    multiply_batches.template operator()<2>();
+    multiply_batches.template operator()<1>();
     const TilePlace<kJobBlocks> place = next;
     next = place_of(job + 2 * gridDim.x);
     wait_for_products<0>();

@@ -10,13 +10,24 @@
 namespace cortado::sm90 {
 namespace {
 
+// Cuts a matrix product's pixels into the classes of its second source.
+void follow_second_stride(const Task& task, GemmParams& p, int64_t* reach) {
+  const Dims& strides = task.second.stride;
+  for (int i = 0, axis = kConvAxes - strides.size(); axis < kConvAxes; ++i, ++axis) {
+    AxisTaps& along = p.axes[axis];
+    along.classes = Divisor(strides[i]);
+    for (int r = 0; r < strides[i]; ++r) along.of[r] = {.taps = 1, .first_offset = r};
+    p.windows.count[axis] = Divisor(ceil_div<int64_t>(along.result_size, strides[i]));
+    p.windows.step[axis] = strides[i];
+    reach[axis] = strides[i] - 1;
+  }
+}
+
 // Fills in the windows and taps. Returns false if TMA cannot address them.
 bool describe_taps(const Task& task, GemmParams& p) {
   const ConvShape& shape = task.shape;
   const bool backward = task.pass == ConvPass::dgrad;
   p.windows = forward_windows(shape);
-  p.windows.total = shape.n;
-  p.classes = 1;
   int64_t reach[kConvAxes];
   int64_t index_pitch = shape.taps();
   for (int axis = 0; axis < kConvAxes; ++axis) {
@@ -61,8 +72,15 @@ bool describe_taps(const Task& task, GemmParams& p) {
       p.windows.count[axis] = Divisor(ceil_div(shape.input[axis], classes));
       p.windows.step[axis] = 1;
     }
+  }
+  for (const int64_t stride : task.second.stride) {
+    if (stride > AxisTaps::kMaxClasses) return false;
+  }
+  if (is_matrix_product(task)) follow_second_stride(task, p, reach);
+  p.windows.total = shape.n;
+  for (int axis = 0; axis < kConvAxes; ++axis) {
     p.windows.total *= p.windows.count[axis].value;
-    p.classes *= classes;
+    p.classes = Divisor(p.classes.value * p.axes[axis].classes.value);
   }
   return tma_can_address(p.windows, backward ? shape.output : shape.input, reach);
 }
@@ -83,15 +101,17 @@ double estimate_seconds(const Task& task, const Device& device, const GemmParams
   const double last_loading =
       loading * (p.sources[0].channels * element_bytes % kRowBytes != 0 ? 1.9 : 1);
   const double slice = tile.rows() * tile.columns / 128.0;
-  const double multiplying =
-      task.shape.taps() * ((p.chunks - 1) * std::max(4 * slice, 110 + loading) +
-                           std::max(p.last_slices * slice, 110 + last_loading));
+  // Over all classes. Only a second source's stride makes a tap serve more than one.
+  const double taps = is_matrix_product(task) ? p.classes.value : task.shape.taps();
+  const double whole_steps = taps * (p.chunks[0] - 1) + p.chunks[1];
+  const double multiplying = whole_steps * std::max(4 * slice, 110 + loading) +
+                             taps * std::max(p.last_slices * slice, 110 + last_loading);
   const double storing = epilogue_cycles(task, {tile.blocks, tile.columns});
-  const double longest =
-      ceil_div(p.tiles, blocks) * std::max(multiplying, (multiplying + p.classes * storing) / 2) +
-      storing;
-  const double working = slice * p.tiles * task.shape.taps() *
-                         (4 * (p.chunks - 1) + p.last_slices) / device.processors;
+  const double longest = ceil_div(p.tiles, blocks) *
+                             std::max(multiplying, (multiplying + p.classes.value * storing) / 2) +
+                         storing;
+  const double working =
+      slice * p.tiles * (4 * whole_steps + taps * p.last_slices) / device.processors;
   return 0.6e-6 + sums_seconds(task) + (counted ? 1.2e-6 : 0) +
          (transposes_filter(task) ? kLaunchSeconds : 0) +
          overlapped((0.75 * longest + 0.37 * working) * cycle_seconds(device),
@@ -126,6 +146,7 @@ void map_source(const Task& task, const Tensor& image, const Tensor& w, const Wi
   source.image = windows_map(windows, image, arguments.data(image), tile.rows());
   ConvShape shape = task.shape;
   (task.pass == ConvPass::dgrad ? shape.k : shape.c) = image.sizes[1];
+  if (&w == &task.second.w) std::ranges::fill(shape.filter, 1);
   const void* filter = arguments.data(w);
   if (transposes_filter(task)) {
     const dim3 grid(shape.groups * shape.taps(), ceil_div(shape.group_k(), kTransposedSide),
@@ -155,8 +176,12 @@ Kernel make_kernel(const Task& task, const GemmParams& planned, int tile_index, 
   return [=](const Arguments& arguments) {
     GemmParams p = planned;
     map_source(task, task.source(), task.w, p.windows, tile, arguments, p.sources[0]);
-    if (task.second.source)
-      map_source(task, task.second.source, task.second.w, p.windows, tile, arguments, p.sources[1]);
+    if (task.second.source) {
+      Windows pixels = p.windows;
+      std::ranges::fill(pixels.first, 0);
+      std::ranges::fill(pixels.step, 1);
+      map_source(task, task.second.source, task.second.w, pixels, tile, arguments, p.sources[1]);
+    }
     p.output = output_params(task, {tile.blocks, tile.columns}, arguments);
     p.tile_counter = counted ? stream_counters(arguments.stream) : nullptr;
     const size_t shared_bytes =
@@ -183,11 +208,13 @@ Offer implicit_gemm(const Task& task, const Device& device) {
     return decline("TMA cannot address windows with this stride, padding or reach");
   if (transposes_filter(task) && std::max(p.sources[0].channels, p.result_channels) > (1 << 20))
     return decline("its TF32 data gradient takes up to 2^20 channels");
-  for (const GemmSource& source : p.sources) {
-    const int64_t bytes = source.channels * size_of(task.x.type);
-    p.chunks += ceil_div(bytes, kRowBytes);
-    if (bytes > 0) p.last_slices = (bytes - 1) % kRowBytes / 32 + 1;
-  }
+  const int64_t bytes = p.sources[0].channels * size_of(task.x.type);
+  p.chunks[0] = ceil_div(bytes, kRowBytes);
+  p.chunks[1] = ceil_div(p.sources[1].channels, kRowElements);
+  p.last_slices = task.second.source ? 4 : (bytes - 1) % kRowBytes / 32 + 1;
+  // The end of a residual block follows a kernel that ran from first to last, and precedes another.
+  // Running the other way, it starts on what L2 holds, and leaves there what the next starts on.
+  const bool last_first = !backward && (task.addend || task.second.source);
 
   const Extras extras = extras_of(task);
   Offer offer{.declined = "its fused work needs a multiprocessor for each tile of channels"};
@@ -202,6 +229,7 @@ Offer implicit_gemm(const Task& task, const Device& device) {
     if (task.takes_sums()) blocks -= blocks % p.column_tiles.value;  // a block keeps its channels
     if (blocks == 0 || tiles > INT32_MAX / 2) continue;
     p.tiles = tiles;
+    p.last_window = last_first ? (p.windows.total - 1) / tile.rows() * tile.rows() : 0;
     const size_t room = device.shared_bytes - kGemmBarrierBytes -
                         kConsumerWarps * epilogue_warp_bytes(task, {tile.blocks, tile.columns});
     p.stages = std::min<size_t>(room / tile.stage_bytes(), 12);

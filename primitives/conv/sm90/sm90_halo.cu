@@ -91,6 +91,7 @@ Kernel make_kernel(const Task& task, const HaloParams& planned, int blocks) {
 Offer halo(const Task& task, const Device& device) {
   if (std::string why = obstacle(task, device); !why.empty()) return decline(why);
   const ConvShape& shape = task.shape;
+  if (task.second.source) return decline("it takes one source");
   if (shape.filter[1] * shape.filter[2] == 1) return decline("a 1x1 filter has no halo");
   for (int axis = 0; axis < kConvAxes; ++axis) {
     if (shape.stride[axis] > 1) return decline("it takes stride 1");

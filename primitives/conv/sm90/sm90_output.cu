@@ -92,6 +92,7 @@ OutputParams output_params(const Task& task, Slabs slabs, const Arguments& argum
           .norm_x = pixel_rows(task.norm_x, arguments),
           .mask = pixel_rows(task.mask, arguments),
           .bias = arguments.data<float>(task.bias),
+          .addend_scales = arguments.data<float>(task.addend_scale),
           .alpha = task.alpha,
           .addend_scale = task.beta != 0 ? task.beta : 1,
           .activation = task.activation,

@@ -41,8 +41,7 @@ Kernel make_kernel(const Task& task, const PatchParams& planned, int columns, di
     p.filter = arguments.data<uint16_t>(task.w);
     p.output = output_params(task, {kJobBlocks, columns}, arguments);
     const size_t shared_bytes = fixed_shared_bytes(task, p, columns) + p.stages * p.stage_bytes;
-    launch(kernel, {grid, (kConsumerWarps + p.stages) * kWarpSize, shared_bytes, true},
-           arguments.stream, p);
+    launch(kernel, {grid, kPatchThreads, shared_bytes, true}, arguments.stream, p);
     finish_sums(task, grid.x, arguments);
   };
 }

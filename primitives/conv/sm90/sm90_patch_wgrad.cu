@@ -104,6 +104,7 @@ Offer patch_wgrad(const Task& task, const Device& device) {
   PatchWgradParams p{};
   std::vector<PlacedUnit> units;
   std::string why = obstacle(task, device, Also::narrow_x);
+  if (task.dshift) why = "it does not sum dy";
   if (why.empty()) why = describe_patch(task, p, units);
   if (!why.empty()) return decline(why);
   const int bundles = bundle_units(units, p);

@@ -22,7 +22,7 @@ std::string obstacle(const Task& task, const Device& device, Also also) {
   const ConvShape& shape = task.shape;
   if (device.architecture != 90) return "it needs a Hopper GPU";
   if (task.x.type == DataType::f32) {
-    if (also != Also::tf32 || task.mask || task.takes_sums() || task.second.w)
+    if (also != Also::tf32 || task.mask || task.takes_sums() || task.second.w || task.addend_scale)
       return "it takes bf16 and f16";
     if (task.math != Math::tf32) return "f32 needs math=tf32";
   }
@@ -55,7 +55,7 @@ std::string obstacle(const Task& task, const Device& device, Also also) {
   }
   if (task.mask && pixel_pitch(task.mask) == 0) return "the mask must be channels last";
   for (const Tensor* vector :
-       {&task.bias, &task.mean, &task.variance, &task.dscale, &task.dshift}) {
+       {&task.bias, &task.addend_scale, &task.mean, &task.variance, &task.dscale, &task.dshift}) {
     if (*vector && !vector->is_packed()) return "per-channel vectors must be packed";
   }
   if (task.pass == ConvPass::wgrad) return "";

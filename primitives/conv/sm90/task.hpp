@@ -1,6 +1,7 @@
 // What the Hopper engines are asked to do, and what they all require of it.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "conv/fused.hpp"
@@ -13,7 +14,12 @@ namespace cortado::sm90 {
 struct Task : ConvTask {
   using ConvTask::ConvTask;
   explicit Task(const FusedConvForward& p)
-      : ConvTask(p.conv), mask(p.mask), mean(p.mean), variance(p.variance), second(p.second) {}
+      : ConvTask(p.conv),
+        mask(p.mask),
+        mean(p.mean),
+        variance(p.variance),
+        second(p.second),
+        addend_scale(p.addend_scale) {}
   explicit Task(const FusedConvBackwardData& p)
       : ConvTask(p.conv),
         mask(p.mask),
@@ -24,12 +30,20 @@ struct Task : ConvTask {
         dshift(p.dshift),
         epsilon(p.epsilon),
         second(p.second) {}
+  explicit Task(const FusedConvBackwardFilter& p) : ConvTask(p.conv), dshift(p.dshift) {}
+  explicit Task(const NormalizingConvBackwardFilter& p)
+      : ConvTask(p.gradient().conv),
+        mask(p.norm.mask),
+        norm_x(p.norm.x),
+        dshift(p.dshift),
+        norm(p.norm) {}
 
   bool takes_sums() const { return mean || dshift; }
   double bytes() const {
     return ConvTask::bytes() +
            static_cast<double>(
-               (mask ? mask.count() : 0) + (norm_x ? 2 * norm_x.count() : 0) +
+               (mask ? mask.count() : 0) - (x == y ? 2 * x.count() : 0) +
+               (norm_x ? 2 * norm_x.count() : 0) +
                (second.source ? 2 * (second.source.count() + second.w.count()) : 0));
   }
 
@@ -41,6 +55,8 @@ struct Task : ConvTask {
   Tensor dshift;
   float epsilon = 0;
   SecondProduct second;
+  Tensor addend_scale;
+  std::optional<BatchNormForward> norm;  // of wgrad: what makes its x
 };
 
 // The elements from one pixel to the next, if channels are consecutive and all pixels of all images

@@ -27,6 +27,10 @@ struct WgradTile {
   constexpr int producers() const {
     return halo ? 1 : (rows() > columns() ? rows() : columns()) / kRowElements;
   }
+  // Whether a consumer has the registers to sum dy as well.
+  constexpr bool can_sum() const { return !halo && blocks * width < 256; }
+  // And to apply batch norm to x.
+  constexpr bool can_normalize() const { return can_sum() && columns() <= 128; }
   constexpr int threads() const { return consumers() + producers() * kWarpSize; }
   constexpr int box_bytes() const { return pixels * kRowBytes; }
   constexpr int x_bytes() const {
@@ -45,7 +49,7 @@ constexpr int kWgradBarrierBytes = 1024;
 // How the tiles x steps units of work are dealt to the blocks.
 enum class Sharing {
   whole,     // whole tiles, written straight to dw with no workspace
-  split,     // each tile's steps are cut evenly among the same number of blocks
+  split,     // each tile's steps are dealt out in turn to the same number of blocks
   streamed,  // one even run of units a block, which may cross from one tile into the next
 };
 
@@ -56,8 +60,13 @@ struct WgradParams {
   CUtensorMap x;
   Windows windows;  // with a halo, one for each square
   FilterGradient dw;
-  float4* partial;  // [slot][accumulator / 4][consumer thread]
+  float4* partial;        // [slot][accumulator / 4][consumer thread]
+  float* dshift;          // optional, when split: the sums of dy's channels
+  float* partial_dshift;  // [slot][row]
   Sharing sharing;
+  uint32_t splits;
+  bool x_is_dy;     // and there is one tile, so that the boxes of x serve for both
+  bool last_first;  // the order of the steps
   uint32_t blocks;
   uint32_t tiles;
   uint32_t steps;
@@ -71,6 +80,8 @@ struct WgradParams {
   int dilation[kConvAxes];
   Divisor taps;
   bool flip;
+
+  CORTADO_DEVICE uint32_t step_at(uint32_t i) const { return last_first ? steps - 1 - i : i; }
 };
 
 struct WgradCorner {

@@ -21,6 +21,7 @@ verify::Case with_extras(const Problem& plain, Sampler& sampler) {
       fused.variance = vector_for(conv->y);
     }
     if (!fused.mean || sampler.one_in(4)) fused.mask = mask_for(conv->y);
+    if (conv->addend && sampler.one_in(2)) fused.addend_scale = vector_for(conv->y);
     result.problem = fused;
   } else if (const auto* gradient = plain.as<ConvBackwardData>()) {
     const Tensor& dx = gradient->dx;
@@ -116,6 +117,82 @@ TEST_P(HopperConv, SecondProducts) {
       test_case.problem.as<FusedConvBackwardData>()->second = {second, filter(second, result)};
     }
     EXPECT_GT(check(test_case, small_card(4)), 0) << test_case.problem.to_string();
+  }
+}
+
+TEST_P(HopperConv, StridedSecondProducts) {
+  Sampler s(6);
+  for (int i = 0; i < 60; ++i) {
+    const DataType type = s.pick({DataType::bf16, DataType::f16});
+    Dims sizes = {s.between(1, 4), 8 * s.between(1, 24)};
+    Dims stride;
+    for (int axis = i % 3; axis >= 0; --axis) {
+      sizes.push_back(s.between(1, 13));
+      stride.push_back(s.between(1, 3));
+    }
+    const Tensor dx = s.fast_layout(type, sizes);
+    const auto gradient = [&](int64_t side, const Dims& by) {
+      Dims filter = {8 * s.between(1, 20), sizes[1]};
+      filter.resize(sizes.size(), side);
+      const ConvGeometry geometry{.stride = by, .pad = Dims(stride.size(), side / 2)};
+      return ConvBackwardData{s.fast_layout(type, conv_output_sizes(sizes, filter, geometry)),
+                              Tensor::channels_last(type, filter), dx, geometry};
+    };
+    const ConvBackwardData second = gradient(1, stride);
+    verify::Case test_case =
+        with_extras(s.one_in(2) ? gradient(1, {}) : gradient(s.pick({1, 3}), stride), s);
+    test_case.problem.as<FusedConvBackwardData>()->second = {second.dy, second.w, stride};
+    EXPECT_GT(check(test_case, small_card(4)), 0) << test_case.problem.to_string();
+  }
+}
+
+TEST_P(HopperConv, WeightGradientsSumDy) {
+  Sampler s(7);
+  for (int i = 0; i < 20; ++i) {
+    const DataType type = s.pick({DataType::bf16, DataType::f16});
+    const int64_t groups = s.pick({1, 1, 2});
+    const int64_t side = s.pick({1, 1, 3});
+    const Tensor x = s.fast_layout(
+        type, {s.between(2, 5), groups * 8 * s.between(1, 40 / side / groups), 15, 17});
+    const Tensor dw = Tensor::channels_last(
+        DataType::f32, {groups * 8 * s.between(1, 40 / groups), x.sizes[1] / groups, side, side});
+    const ConvGeometry geometry{.groups = groups};
+    const Tensor dy = s.fast_layout(type, conv_output_sizes(x.sizes, dw.sizes, geometry));
+    const FusedConvBackwardFilter fused{{x, dy, dw, geometry, {}, s.pick({1.0F, 0.25F})},
+                                        vector_for(dy)};
+    EXPECT_GT(check({fused, {{"*", verify::integers(-2, 2)}}, 0}, device()), 0)
+        << Problem(fused).to_string();
+  }
+}
+
+TEST_P(HopperConv, WeightGradientsNormalizeX) {
+  Sampler s(8);
+  for (int i = 0; i < 30; ++i) {
+    const DataType type = s.pick({DataType::bf16, DataType::f16});
+    const Dims sizes = {s.between(2, 9), 8 * s.between(1, i % 2 == 0 ? 16 : 40), 15, 17};
+    const Tensor y = s.fast_layout(type, sizes);
+    const Tensor dy =
+        i % 2 == 0 ? Tensor{} : s.fast_layout(type, {sizes[0], 8 * s.between(1, 40), 15, 17});
+    const int64_t filters = (dy ? dy : y).sizes[1];
+    const BatchNormForward norm{s.fast_layout(type, sizes),
+                                vector_for(y),
+                                vector_for(y),
+                                y,
+                                0,
+                                vector_for(y),
+                                s.maybe(vector_for(y)),
+                                {},
+                                s.activation(),
+                                s.maybe(mask_for(y))};
+    const NormalizingConvBackwardFilter fused{
+        norm, dy, Tensor::channels_last(DataType::f32, {filters, sizes[1], 1, 1}),
+        Tensor::packed(DataType::f32, {filters}), 0.5F};
+    const verify::Case test_case{
+        fused, {{"*", verify::integers(-2, 2)}, {"variance", verify::listed({1, 4, 0.25})}}, 0};
+    EXPECT_GT(check(test_case, i % 3 == 0 ? device() : small_card(30)) +
+                  (dy ? 0 : check(test_case, small_card(2))),
+              0)
+        << Problem(fused).to_string();
   }
 }
 

@@ -125,6 +125,30 @@ TEST_P(Graphs, ABottleneckNeverStoresItsWideOutput) {
   }
 }
 
+TEST_P(Graphs, AStemAndAStridedBottleneck) {
+  Device starved = device();
+  starved.bytes_per_second = 1e8;
+  starved.processors = 2;
+  ToyNet net(bf16, {8, 3, 30, 34}, 8);
+  const Tensor x = net.max_pool(net.activate(net.norm(net.conv(net.input(), 32, 3))));
+  const Tensor narrow = net.activate(net.norm(net.conv(x, 16, 1)));
+  const Tensor branch =
+      net.norm(net.conv(net.activate(net.norm(net.conv(narrow, 16, 3, 2))), 64, 1));
+  net.finish(net.activate(net.add(branch, net.norm(net.conv(x, 64, 1, 2)))));
+
+  const ToyNet::Results got = net.run(starved, {});
+  EXPECT_LE(relative_error(got, net.reference(net.run_and_watch(starved, {}))),
+            2 * errors_of(net, {.fuse = false}).all + 0x1p-8);
+  EXPECT_TRUE(net.run(starved, {.arena_limit = 0}) == got);
+  if (device().architecture != 90) return;
+  std::map<std::string, int> counts = launches(Executable(net.graph(), starved));
+  EXPECT_EQ(counts["conv_dgrad"], 0);  // the shortcut's is a second product
+  for (const char* fused : {"pool_winners", "expansion_fwd", "expansion_bwd"})
+    EXPECT_EQ(counts[fused], 1) << fused;
+  EXPECT_EQ(counts["conv_wgrad_fused"], 1);
+  EXPECT_EQ(counts["batch_norm_fwd"], 3);  // the shortcut's is in the last convolution
+}
+
 TEST_P(Graphs, PartsCallsAndKeptTensors) {
   const Tensor x = Tensor::packed(f32, {2});
   const Tensor copy = Tensor::like(x);
@@ -256,11 +280,10 @@ TEST(Graph, OnHopperBatchNormTakesOnePassEachWay) {
   net.finish(net.activate(net.add(net.norm(net.conv(inner, 64, 3)), x)));
   std::map<std::string, int> counts = launches(Executable(net.graph(), Device::described("h100")));
   EXPECT_EQ(counts["conv_fprop_fused"], 3);
-  EXPECT_EQ(counts["conv_dgrad_fused"], 2);
-  EXPECT_EQ(counts["batch_norm_sums"], 1);  // the stem's, over the pooled tensors
-  EXPECT_EQ(counts["batch_norm_fwd"], 2);
+  EXPECT_EQ(counts["conv_dgrad_fused"], 3);
+  EXPECT_EQ(counts["batch_norm_fwd"], 3);  // the stem's is over the pooled tensor
   EXPECT_EQ(counts["batch_norm_bwd"], 2);
-  for (const char* gone : {"moments", "reduce", "pool_fwd", "pool_bwd"}) {
+  for (const char* gone : {"moments", "batch_norm_sums", "reduce", "pool_fwd", "pool_bwd"}) {
     EXPECT_EQ(counts[gone], 0) << gone;
   }
 }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/numeric.hpp"
 #include "cortado/conv.hpp"
 #include "cortado/norm.hpp"
 #include "cortado/pointwise.hpp"
@@ -113,7 +114,12 @@ Tensor ToyNet::norm(const Tensor& x, bool frozen) {
 Tensor ToyNet::activate(const Tensor& x, Activation activation) {
   Tensor y = graph_.evaluate(formula::activate(activation, x));
   on_backward(y, [=, this](const Tensor& dy) {
-    next_node_decides_by(y);
+    if (const auto pooling = poolings_.find(y.buffer); pooling != poolings_.end()) {
+      decisions_.push_back(
+          {graph_.nodes().size(), pooling->second.dy, pooling->second, activation});
+    } else {
+      next_node_decides_by(y);
+    }
     send(x, graph_.evaluate(formula::activation_gradient(activation, y, dy)));
   });
   return y;
@@ -133,6 +139,7 @@ Tensor ToyNet::max_pool(const Tensor& x) {
   Tensor y = Tensor::channels_last(x.type, pool_output_sizes(x.sizes, geometry, false));
   const Tensor indices = Tensor::like(y, DataType::u8);
   graph_.add(PoolForward{x, y, indices, geometry});
+  poolings_.emplace(x.buffer, PoolBackward{y, indices, x, geometry});
   on_backward(y, [=, this](const Tensor& dy) {
     const Tensor dx = Tensor::like(x);
     next_node_decides_by(indices);
@@ -269,7 +276,15 @@ ToyNet::Results ToyNet::reference(const Results& watched) const {
       if (access != Access::write) values[tensor] = read(tensor);
     }
     if (outputs_.size() + decided < watched.size() && decisions_[decided].node == i) {
-      values[decisions_[decided].by] = watched[outputs_.size() + decided];
+      const Decision& decision = decisions_[decided];
+      values[decision.by] = watched[outputs_.size() + decided];
+      if (decision.through) {
+        // A winner whose gate is open gets 1 from each of its windows, which opens it again.
+        for (double& y : values[decision.by])
+          y = passes_gradient(decision.activation, static_cast<float>(y)) ? 1 : 0;
+        values[decision.through->indices] = watched[outputs_.size() + decided - 1];
+        run_reference(*decision.through, values);
+      }
       ++decided;
     }
     run_reference(node.problem, values);

@@ -4,9 +4,11 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "cortado/graph.hpp"
+#include "cortado/pool.hpp"
 #include "support/sampler.hpp"
 
 namespace cortado::test {
@@ -48,6 +50,10 @@ class ToyNet {
   struct Decision {
     size_t node;
     Tensor by;  // an activation's output, or a pooling's indices
+    // An activation that is pooled is watched through the pooling, since watching its own output
+    // would keep the two apart. Only the winners' gates matter.
+    std::optional<PoolBackward> through;
+    Activation activation = Activation::none;
   };
 
   Results run(const Device& device, const GraphOptions& options,
@@ -66,6 +72,7 @@ class ToyNet {
   std::vector<Tensor> outputs_;
   size_t forward_outputs_ = 0;
   std::vector<Decision> decisions_;
+  std::map<uint64_t, PoolBackward> poolings_;  // by input: from the output back to it
   std::vector<std::function<void()>> tape_;
   std::map<uint64_t, std::vector<Tensor>> gradients_;
 };
