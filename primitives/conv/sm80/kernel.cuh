@@ -348,10 +348,16 @@ class Block {
                            first_column_ * p_.filter_column_stride + tap.other +
                            channel * p_.map.channel_step.other;
     const uint32_t columns = min(p_.columns - first_column_, uint32_t{kColumns});
-#pragma unroll 4
-    for (uint32_t column = threadIdx.x / kRows; column < columns; column += kThreads / kRows) {
-      store_filter(operands_, start + column * p_.filter_column_stride,
-                   staged_sums()[column * kSumsPitch + row]);
+    const auto store_all = [&](auto store) {
+#pragma unroll 8
+      for (uint32_t column = threadIdx.x / kRows; column < columns; column += kThreads / kRows)
+        store(start + column * p_.filter_column_stride, staged_sums()[column * kSumsPitch + row]);
+    };
+    if (operands_.filter_type == DataType::f32 && operands_.beta == 0) {  // as partial sums are
+      auto* filter = static_cast<float*>(operands_.filter);
+      store_all([&](uint32_t offset, float sum) { filter[offset] = operands_.alpha * sum; });
+    } else {
+      store_all([&](uint32_t offset, float sum) { store_filter(operands_, offset, sum); });
     }
   }
 

@@ -119,13 +119,17 @@ struct Filler {
   template <bool kRagged, class T, class Locate>
   CORTADO_DEVICE static void fill(std::byte* tile, const T* data, uint32_t stride, int access,
                                   Locate locate) {
+    // All are located first: a copy that follows a read of shared memory has to wait for it.
+    Chunk chunks[kCopies];
+#pragma unroll
+    for (int copy = 0; copy < kCopies; ++copy) chunks[copy] = locate(copy);
     const auto copy_all = [&]<int kAccess>() {
 #pragma unroll
       for (int copy = 0; copy < kCopies; ++copy) {
         // Rows a multiple of 8 apart are permuted alike, so the second term is a constant.
         copy_chunk<T, kAccess>(
             tile + Tile::offset(row(0), chunk()) + Tile::offset(copy * kRowStep, 0), data, stride,
-            locate(copy));
+            chunks[copy]);
       }
     };
     if (!kRagged || access == kChunkBytes) {
