@@ -10,7 +10,7 @@
 namespace cortado::optimizer {
 
 Offer cpu_update(const Update& p, const Device& device);
-Offer general_update(const Update& p, const Device& device);
+Offer vector_update(const Update& p, const Device& device);
 
 CORTADO_HOST_DEVICE constexpr bool is_adam(UpdateRule rule) {
   return rule == UpdateRule::adam || rule == UpdateRule::adamw;

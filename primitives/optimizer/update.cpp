@@ -199,7 +199,7 @@ const Operation& Update::operation() {
                       .engines = {
                           {"cpu", DeviceKind::cpu, optimizer::cpu_update},
 #if CORTADO_WITH_CUDA
-                          {"general", DeviceKind::cuda, optimizer::general_update},
+                          {"vector", DeviceKind::cuda, optimizer::vector_update},
 #endif
                       }});
   return op;

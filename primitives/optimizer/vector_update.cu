@@ -183,7 +183,7 @@ Kernel build(const Update& p, const Device& device, bool whole_segments) {
 
 }  // namespace
 
-Offer general_update(const Update& p, const Device& device) {
+Offer vector_update(const Update& p, const Device& device) {
   const auto builder = [&](bool whole_segments) {
     return [p, device, whole_segments] { return build(p, device, whole_segments); };
   };
