@@ -3,6 +3,7 @@
 
 #include "conv/sm90/cost.hpp"
 #include "conv/sm90/halo.cuh"
+#include "conv/sm90/sliding.hpp"
 #include "conv/sm90/windows.cuh"
 
 namespace cortado::sm90 {
@@ -10,32 +11,26 @@ namespace {
 
 constexpr int kFewestTapStages = 4;
 
-// A data gradient is a convolution of dy with the reversed filter.
 HaloParams describe(const Task& task) {
   const ConvShape& shape = task.shape;
-  const bool backward = task.pass == ConvPass::dgrad;
-  const int64_t* source = backward ? shape.output : shape.input;
-  const int64_t* result = backward ? shape.input : shape.output;
-  const auto reach = [&](int axis) { return (shape.filter[axis] - 1) * shape.dilation[axis]; };
-  const auto first = [&](int axis) {
-    return backward ? shape.pad[axis] - reach(axis) : -shape.pad[axis];
-  };
+  const auto [source, result, reach, first, source_channels, result_channels, reversed] =
+      Sliding(task);
   HaloParams p{};
   p.frames = Divisor(result[0]);
   p.images = shape.n * result[0];
   p.height = result[1];
   p.width = result[2];
-  p.first_d = first(0);
-  p.first_h = first(1);
-  p.first_w = first(2);
+  p.first_d = first[0];
+  p.first_h = first[1];
+  p.first_w = first[2];
   // The padding under one image is also the padding over the next.
-  const int64_t below = result[1] + reach(1) + first(1) - source[1];
-  const int64_t shared_rows = std::clamp<int64_t>(std::min(-first(1), below), 0, reach(1));
-  p.period = Divisor(result[1] + reach(1) - shared_rows);
+  const int64_t below = result[1] + reach[1] + first[1] - source[1];
+  const int64_t shared_rows = std::clamp<int64_t>(std::min(-first[1], below), 0, reach[1]);
+  p.period = Divisor(result[1] + reach[1] - shared_rows);
   p.tiles_across = Divisor(ceil_div(p.width, p.kTileWidth));
 
-  p.source_channels = backward ? shape.group_k() : shape.group_c();
-  p.result_channels = backward ? shape.group_c() : shape.group_k();
+  p.source_channels = source_channels;
+  p.result_channels = result_channels;
   p.chunks = ceil_div(p.source_channels, kRowElements);
   p.last_slices = ceil_div(p.source_channels - (p.chunks - 1) * kRowElements, 16);
   p.channel_tiles_in_group = Divisor(ceil_div(p.result_channels, 64));
@@ -45,9 +40,9 @@ HaloParams describe(const Task& task) {
   p.next_frame = shape.dilation[0];
   p.taps = shape.filter[1] * shape.filter[2];
   p.filter_width = shape.filter[2];
-  p.reversed = shape.flip != backward;
-  p.patch_rows = p.kTileHeight + reach(1);
-  p.patch_row_bytes = (p.kTileWidth + reach(2)) * kRowBytes;
+  p.reversed = reversed;
+  p.patch_rows = p.kTileHeight + reach[1];
+  p.patch_row_bytes = (p.kTileWidth + reach[2]) * kRowBytes;
   p.patch_bytes = round_up(p.patch_rows * p.patch_row_bytes, 1024);
   p.next_tap = shape.dilation[2] * kRowBytes;
   p.next_tap_row = shape.dilation[1] * p.patch_row_bytes;

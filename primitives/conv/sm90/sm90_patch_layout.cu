@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "conv/sm90/patch.cuh"
+#include "conv/sm90/sliding.hpp"
 
 namespace cortado::sm90 {
 
@@ -19,16 +20,8 @@ std::string describe_patch(const Task& task, PatchCommon& p, std::vector<PlacedU
       return "the patch would be too large";
     }
   }
-  // A data gradient is a convolution of dy with the reversed filter.
-  const int64_t* source_size = backward ? shape.output : shape.input;
-  const int64_t* result_size = backward ? shape.input : shape.output;
-  const auto reach = [&](int axis) {
-    return static_cast<int>((shape.filter[axis] - 1) * shape.dilation[axis]);
-  };
-  const auto first = [&](int axis) {
-    return static_cast<int>(backward ? shape.pad[axis] - reach(axis) : -shape.pad[axis]);
-  };
-  const bool reversed = shape.flip != backward;
+  const auto [source_size, result_size, reach, first, source_channels, result_channels, reversed] =
+      Sliding(task);
 
   p.grid = {.across = Divisor(ceil_div(result_size[2], kBlockSide)),
             .down = Divisor(ceil_div(result_size[1], kBlockSide)),
@@ -38,18 +31,18 @@ std::string describe_patch(const Task& task, PatchCommon& p, std::vector<PlacedU
   p.grid.jobs = ceil_div(p.grid.blocks, kJobBlocks);
   p.tap_step = reversed ? -1 : 1;
   p.taps = shape.taps();
-  p.result_channels = backward ? shape.group_c() : shape.group_k();
+  p.result_channels = result_channels;
 
   PatchLayout& layout = p.source;
   layout.height = source_size[1];
   layout.width = source_size[2];
-  layout.channels = backward ? shape.group_k() : shape.group_c();
+  layout.channels = source_channels;
   layout.stride_h = shape.stride[1];
   layout.stride_w = shape.stride[2];
-  layout.first_h = first(1);
+  layout.first_h = first[1];
   layout.narrow = layout.channels < 8;
   layout.unit_pixels = layout.narrow && shape.dilation[2] == 1 ? 8 / layout.channels : 1;
-  layout.rows = (kBlockSide - 1) * layout.stride_h + reach(1) + 1;
+  layout.rows = (kBlockSide - 1) * layout.stride_h + reach[1] + 1;
   layout.octets = Divisor(ceil_div(layout.channels, 8));
   const int unit_step = layout.unit_pixels * shape.dilation[2];  // in pixels, along a filter row
   layout.phase_step = std::gcd(unit_step, layout.stride_w);
@@ -57,8 +50,8 @@ std::string describe_patch(const Task& task, PatchCommon& p, std::vector<PlacedU
   layout.paired = layout.narrow && task.x.alignment() >= 4 && even(layout.width) &&
                   even(layout.phase_step) && even(layout.unit_pixels);
   // A pixel with no tap, put before each filter row, moves the units to even addresses.
-  const int lead = layout.paired && !even(first(2)) ? 1 : 0;
-  layout.first_w = first(2) - lead;
+  const int lead = layout.paired && !even(first[2]) ? 1 : 0;
+  layout.first_w = first[2] - lead;
   const int row_units = ceil_div(lead + shape.filter[2], layout.unit_pixels);
   if (row_units * shape.filter[1] * layout.octets.value > kMaxUnits)
     return "the filter is too large to keep on the chip";
