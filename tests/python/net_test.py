@@ -143,6 +143,9 @@ class Solver(InScratchFolder):
         self.assertTrue(Path("it_iter_1.caffemodel").exists())
 
     def test_ctrl_c_stops_training(self):
+        # A shell's background jobs start with SIGINT ignored, and Python leaves it so.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.addCleanup(signal.signal, signal.SIGINT, before)
         solver = self.lenet()
         solver.step(1)
         threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
