@@ -85,7 +85,7 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("actions", nargs="+", choices=["make", "train"])
-    parser.add_argument("--iterations", type=int, default=14500)
+    parser.add_argument("--iterations", type=int, default=15600)
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     arguments = parser.parse_args()
     cortado, folder = arguments.build / "cortado", arguments.folder.resolve()
