@@ -10,7 +10,7 @@ constexpr int kRows = 8;  // of W: a block's, one for each warp
 constexpr int kRowThreads = kRows * kWarpSize;
 constexpr int kMixingColumns = 2;  // a block's
 constexpr int kMixingThreads = 512;
-// Beyond these, cuBLAS multiplies faster than it costs to launch the parts.
+// A warp covers a row of W with an octet a lane, and shared memory holds two whole columns.
 constexpr int kMostNarrow = 256;
 constexpr int kMostWide = 2048;
 
