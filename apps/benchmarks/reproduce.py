@@ -19,6 +19,10 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 SUITE = HERE / "suite.json"
 MODES = {"eager": "eager", "graph": "CUDA graph", "compile": "torch.compile + CUDA graph"}
+CONVOLUTION_SETS = (
+    "resnet50,large,resnet50_b1,resnet50_b8,resnet50_b32,alexnet,vgg16,mobilenet_v2,resnext50,"
+    "inception,speech,c3d,resnet20,lenet"
+)
 
 
 class Failed(Exception):
@@ -153,7 +157,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--modes", nargs="+", choices=MODES, default=["eager", "compile"], help="PyTorch's"
     )
-    parser.add_argument("--sets", default="all", help="cortado-opbench's, separated by commas")
+    parser.add_argument("--sets", default=CONVOLUTION_SETS, help="cortado-opbench's, with commas")
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--out", type=Path, default=ROOT / "build/figures")
     options = parser.parse_args()
