@@ -1,6 +1,7 @@
 // Runs any operation on DLPack tensors, where they lie. The interpreter's lock guards the caches.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <map>
@@ -64,10 +65,24 @@ struct Given {
   }
 };
 
+void* pointer(uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python libraries give them as integers
+  return reinterpret_cast<void*>(address);
+}
+
 struct CachedPlan {
   Plan plan;
   std::vector<Tensor> tensors;  // in the order that they were given
   std::vector<Access> accesses;
+  int device = kCpu;
+
+  Bindings bind(const std::vector<uintptr_t>& addresses) const {
+    require(addresses.size() == tensors.size(), "the plan has {} tensors, not {}", tensors.size(),
+            addresses.size());
+    Bindings bindings;
+    for (size_t i = 0; i < tensors.size(); ++i) bindings.bind(tensors[i], pointer(addresses[i]));
+    return bindings;
+  }
 };
 
 CachedPlan make_plan(const std::string& line, const std::string& options,
@@ -85,7 +100,7 @@ CachedPlan make_plan(const std::string& line, const std::string& options,
   }
   return {Plan(problem, device == kCpu ? Device::cpu() : Device::cuda(device),
                capi::parse_plan_options(options.c_str())),
-          tensors, accesses};
+          tensors, accesses, device};
 }
 
 // Neither cache is ever emptied or destroyed: a captured CUDA graph may still use what is in it.
@@ -118,8 +133,7 @@ BorrowedStream& borrow(int device, uintptr_t handle) {
   if (const auto found = streams.find({device, handle}); found != streams.end()) {
     return found->second;
   }
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python libraries give streams as integers
-  Stream stream(Device::cuda(device), reinterpret_cast<void*>(handle));
+  Stream stream(Device::cuda(device), pointer(handle));
   return streams.try_emplace({device, handle}, std::move(stream)).first->second;
 }
 
@@ -144,28 +158,48 @@ void run_on_gpu(const Plan& plan, const Bindings& bindings, int device, uintptr_
   plan.run(bindings, const_cast<void*>(workspace.array.data()), borrowed.stream);
 }
 
-std::string run(const std::string& line, const std::string& options, const nb::dict& tensors,
-                uintptr_t stream, nb::handle allocate) {
+std::vector<Given> take(const nb::dict& tensors) {
   std::vector<Given> given;
   for (const auto [name, object] : tensors) given.emplace_back(nb::cast<std::string>(name), object);
+  return given;
+}
+
+const CachedPlan& prepare(const std::string& line, const std::string& options,
+                          const std::vector<Given>& given) {
   const int device = given.empty() ? kCpu : given[0].device();
   for (const Given& each : given) {
     require(each.device() == device, "{} and {} are on different devices; move one of them",
             given[0].name, each.name);
   }
   const CachedPlan& cached = find_plan(line, options, given, device);
-  Bindings bindings;
   for (size_t i = 0; i < given.size(); ++i) {
     require(given[i].writable || cached.accesses[i] == Access::read,
             "{} is an output, but is read-only; give a writable array", given[i].name);
-    bindings.bind(cached.tensors[i], given[i].array.data());
   }
-  if (device == kCpu) {
-    run_on_cpu(cached.plan, bindings);
+  return cached;
+}
+
+std::string run(const std::string& line, const std::string& options, const nb::dict& tensors,
+                uintptr_t stream, nb::handle allocate) {
+  const std::vector<Given> given = take(tensors);
+  const CachedPlan& cached = prepare(line, options, given);
+  std::vector<uintptr_t> addresses(given.size());
+  std::ranges::transform(given, addresses.begin(), [](const Given& each) {
+    return reinterpret_cast<uintptr_t>(each.array.data());
+  });
+  if (cached.device == kCpu) {
+    run_on_cpu(cached.plan, cached.bind(addresses));
   } else {
-    run_on_gpu(cached.plan, bindings, device, stream, allocate);
+    run_on_gpu(cached.plan, cached.bind(addresses), cached.device, stream, allocate);
   }
   return cached.plan.choice().name();
+}
+
+// For a caller that runs one plan often, and answers for its tensors being like the first ones.
+void run_at(const CachedPlan& cached, const std::vector<uintptr_t>& addresses, uintptr_t workspace,
+            uintptr_t stream) {
+  if (cached.device == kCpu) return run_on_cpu(cached.plan, cached.bind(addresses));
+  cached.plan.run(cached.bind(addresses), pointer(workspace), borrow(cached.device, stream).stream);
 }
 
 }  // namespace
@@ -173,6 +207,16 @@ std::string run(const std::string& line, const std::string& options, const nb::d
 void define_operations(nb::module_& module) {
   module.def("run", run, nb::arg("line"), nb::arg("options"), nb::arg("tensors"), nb::arg("stream"),
              nb::arg("allocate").none());
+  nb::class_<CachedPlan>(module, "Plan")
+      .def_prop_ro("workspace_bytes",
+                   [](const CachedPlan& cached) { return cached.plan.workspace_bytes(); })
+      .def("run", run_at);
+  module.def(
+      "prepare",
+      [](const std::string& line, const std::string& options, const nb::dict& tensors) {
+        return &prepare(line, options, take(tensors));
+      },
+      nb::rv_policy::reference);
 }
 
 }  // namespace cortado::python

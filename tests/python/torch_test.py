@@ -11,6 +11,7 @@ import cortado
 try:
     import cortado.torch
     import torch
+    from cortado._torch_passes import Passes
     from torch import nn
 except ImportError:
     raise unittest.SkipTest("PyTorch is not installed") from None
@@ -59,7 +60,9 @@ class OnCpu(unittest.TestCase):
             with self.subTest(str(module)):
                 module, x = module.to(self.device), self.randn(*shape)
                 exact = results(copy.deepcopy(module).double(), x.double())
-                with mock.patch("cortado.torch.run", wraps=cortado.run) as calls:
+                with mock.patch.object(
+                    Passes, "run", autospec=True, side_effect=Passes.run
+                ) as calls:
                     ours = results(cortado.torch.convert(module), x)
                 self.assertEqual(calls.call_count, 3)
                 self.assertTrue(ours[0].is_contiguous())
@@ -78,6 +81,27 @@ class OnCpu(unittest.TestCase):
         for got, want in zip(ours, exact, strict=True):
             self.assertLess(error_of(got, want), 5e-3)
 
+    def test_a_kept_plan_serves_only_what_it_was_made_for(self):
+        plain = nn.Conv2d(8, 8, 3).to(self.device, memory_format=torch.channels_last)
+        module = cortado.torch.convert(copy.deepcopy(plain))
+        for batch, offset, dtype, biased in [
+            (2, 0, torch.float32, True),
+            (2, 1, torch.float32, True),
+            (3, 0, torch.float32, True),
+            (2, 0, torch.float32, True),
+            (2, 0, torch.float16, True),
+            (2, 3, torch.float16, True),
+            (2, 0, torch.float16, False),
+        ]:
+            if not biased:
+                plain.bias = module.bias = None
+            values = self.randn(offset + batch * 6 * 5 * 8, dtype=dtype)
+            x = values[offset:].view(batch, 6, 5, 8).movedim(-1, 1)
+            want = copy.deepcopy(plain).to(dtype).double()(x.double())
+            got = module.to(dtype)(x)
+            self.assertLess(error_of(got, want), max(torch.finfo(dtype).eps, 1e-5))
+        self.assertEqual(module(x[:0]).shape, (0, 8, 4, 3))
+
     def test_the_state_dict_is_unchanged_and_copies_stand_alone(self):
         net, x = small_net().to(self.device).eval(), self.randn(2, 3, 8, 8)
         before = copy.deepcopy(net.state_dict())
@@ -90,7 +114,7 @@ class OnCpu(unittest.TestCase):
 
     def test_bad_inputs_raise(self):
         module = cortado.torch.convert(nn.Conv2d(3, 4, 3).to(self.device))
-        for x in self.randn(1, 4, 5, 5), self.randn(1, 3, 2, 2), self.randn(5, 5):
+        for x in self.randn(1, 4, 5, 5), self.randn(1, 3, 2, 2), self.randn(5, 5), self.randn(1)[0]:
             self.assertRaises(RuntimeError, module, x)
         self.assertRaisesRegex(RuntimeError, "weight", module, self.randn(1, 3, 5, 5).half())
 

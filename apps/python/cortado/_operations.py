@@ -15,6 +15,24 @@ def _text(value: object) -> str:
     return str(int(value)) if isinstance(value, bool) else str(value).replace(" ", "")
 
 
+def _request(
+    operation: str, options: dict[str, object], fields: dict[str, object]
+) -> tuple[str, str, dict[str, object]]:
+    """The problem's line, the options' line, and the tensors."""
+
+    def words(settings: dict[str, object]) -> list[str]:
+        return [f"{name}={_text(value)}" for name, value in settings.items() if value is not None]
+
+    tensors = {name: value for name, value in fields.items() if _is_tensor(value)}
+    settings = {name: value for name, value in fields.items() if name not in tensors}
+    return " ".join([operation, *words(settings)]), " ".join(words(options)), tensors
+
+
+def prepare(operation: str, options: dict[str, object], fields: dict[str, object]) -> _native.Plan:
+    """The plan that run() would use. It takes the tensors' addresses, in the order given here."""
+    return _native.prepare(*_request(operation, options, fields))
+
+
 def run(
     operation: str,
     /,
@@ -39,16 +57,10 @@ def run(
     comes from `allocate(bytes)`, which returns a tensor that may be freed in the stream's order;
     without that, each stream keeps one.
     """
-    tensors = {}
-    line = operation
-    for name, value in fields.items():
-        if _is_tensor(value):
-            tensors[name] = value
-        elif value is not None:
-            line += f" {name}={_text(value)}"
-    options = f"deterministic={deterministic:d} tune={tune:d}"
-    if engine is not None:
-        options += f" engine={engine}"
-    if workspace_limit is not None:
-        options += f" workspace_limit={workspace_limit}"
-    return _native.run(line, options, tensors, stream, allocate)
+    options: dict[str, object] = {
+        "deterministic": deterministic,
+        "tune": tune,
+        "engine": engine,
+        "workspace_limit": workspace_limit,
+    }
+    return _native.run(*_request(operation, options, fields), stream, allocate)

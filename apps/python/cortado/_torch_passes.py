@@ -1,0 +1,93 @@
+"""The three passes of one convolution, on channels-last PyTorch tensors."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined, unused-ignore]
+
+from ._native import Plan
+from ._operations import prepare
+
+Sizes = tuple[int, ...]
+
+
+@functools.cache
+def _strides(sizes: Sizes) -> Sizes:
+    strides, step = [1] * len(sizes), sizes[1]
+    for axis in [*range(len(sizes) - 1, 1, -1), 0]:
+        strides[axis], step = step, step * sizes[axis]
+    return tuple(strides)
+
+
+def empty(beside: Tensor, sizes: Sizes, dtype: torch.dtype) -> Tensor:
+    """An uninitialised channels-last tensor of any rank, on the device of `beside`."""
+    return beside.new_empty_strided(sizes, _strides(sizes), dtype=dtype)
+
+
+def channels_last(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.dtype == dtype and (x.stride() == _strides(x.shape) or x.movedim(1, -1).is_contiguous()):
+        return x
+    return empty(x, x.shape, dtype).copy_(x)
+
+
+def _allows_tf32() -> bool:
+    cudnn: Any = torch.backends.cudnn
+    try:
+        return bool(cudnn.allow_tf32)
+    except RuntimeError:  # the program has used the newer setting, and made the two disagree
+        return bool(cudnn.conv.fp32_precision == "tf32")
+
+
+class Passes:
+    """For one geometry and one shape of each operand. It keeps the plans that it has made."""
+
+    def __init__(
+        self,
+        geometry: tuple[Sizes, Sizes, Sizes, Sizes, int],
+        transposed: bool,
+        output_padding: Sizes,
+        x: Sizes,
+        w: Sizes,
+    ) -> None:
+        stride, dilation, before, after, groups = geometry
+        self.transposed = transposed
+        self._fields: dict[str, object] = dict(
+            zip(("stride", "dilation", "pad", "pad_after", "groups"), geometry, strict=True)
+        )
+        self._plans: dict[object, Plan] = {}
+        sizes = []
+        for axis, size in enumerate(x[-len(stride) :]):
+            shrinks = dilation[axis] * (w[2 + axis] - 1) - before[axis] - after[axis]
+            if transposed:
+                sizes.append((size - 1) * stride[axis] + 1 + shrinks + output_padding[axis])
+            else:
+                sizes.append((size - 1 - shrinks) // stride[axis] + 1)
+        self.y_sizes = (x[0], w[1] * groups if transposed else w[0], *sizes)
+
+    def run(self, operation: str, **tensors: Tensor) -> None:
+        """Runs on the current stream, with PyTorch's allocator and its settings for cuDNN."""
+        first = next(iter(tensors.values()))
+        on_gpu, cudnn = first.is_cuda, torch.backends.cudnn
+        deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        tune = on_gpu and cudnn.benchmark
+        tf32 = on_gpu and first.dtype == torch.float32 and _allows_tf32()
+        addresses = [tensor.data_ptr() for tensor in tensors.values()]
+        # The layouts follow from the shapes. A plan also depends on types, devices and alignments.
+        kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors.values()]
+        key = (operation, deterministic, tune, tf32, *kinds, *[at % 16 for at in addresses])
+        plan = self._plans.get(key)
+        if plan is None:
+            fields = {name: to_dlpack(tensor.detach()) for name, tensor in tensors.items()}
+            plan = self._plans[key] = prepare(
+                operation,
+                {"deterministic": deterministic, "tune": tune},
+                {**self._fields, "math": "tf32" if tf32 else "exact", **fields},
+            )
+        if not on_gpu:
+            return plan.run(addresses, 0, 0)
+        size = plan.workspace_bytes
+        workspace = first.new_empty(size, dtype=torch.uint8) if size else None
+        stream = torch.cuda.current_stream(first.get_device()).cuda_stream
+        plan.run(addresses, 0 if workspace is None else workspace.data_ptr(), stream)
