@@ -117,6 +117,11 @@ struct Octet {
   }
 };
 
+// 0 <= place < size, in one comparison.
+CORTADO_DEVICE bool within(int place, int size) {
+  return static_cast<uint32_t>(place) < static_cast<uint32_t>(size);
+}
+
 // Division by a constant as a multiply and a shift, for dividends below 2^31.
 struct Divisor {
   uint32_t value = 1;

@@ -60,6 +60,11 @@ struct Words {
     memcpy(&both, &word, 4);
     return both;
   }
+  CORTADO_DEVICE static uint32_t bits_of(Pair both) {
+    uint32_t bits;
+    memcpy(&bits, &both, 4);
+    return bits;
+  }
   CORTADO_DEVICE static uint32_t& of(Octet<T>& octet, int i) {
     uint4& four = octet.words[i / 4];
     return i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
@@ -75,10 +80,15 @@ struct Words {
     if constexpr (sizeof(T) == 4) {
       return __float_as_uint(__uint_as_float(a) * __uint_as_float(b));
     } else {
-      const Pair product = __hmul2(pair(a), pair(b));
-      memcpy(&a, &product, 4);
-      return a;
+      return bits_of(__hmul2(pair(a), pair(b)));
     }
+  }
+  // For 16-bit types. NaN stays NaN.
+  CORTADO_DEVICE static uint32_t at_least(uint32_t a, float floor) {
+    return bits_of(__hmax2_nan(pair(a), pair(splat(floor))));
+  }
+  CORTADO_DEVICE static uint32_t at_most(uint32_t a, float ceiling) {
+    return bits_of(__hmin2_nan(pair(a), pair(splat(ceiling))));
   }
   // All ones in each channel where a > b or either is NaN.
   CORTADO_DEVICE static uint32_t above(uint32_t a, uint32_t b) {

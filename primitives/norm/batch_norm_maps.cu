@@ -85,11 +85,8 @@ struct Repeat {
                                  const Octet<typename Access::Element> (&xs)[kDepth]) const {
     const auto k = normalization.load(tiles.column());
     tiles.for_each_row<kDepth>([&](int u, int64_t row) {
-      float values[8];
-      xs[u].unpack(values);
-      k.apply(values);
-      auto result = y.round(values);
-      activate_octet(bounds, result);
+      auto result = xs[u];
+      normalize_octet(k, bounds, result);
       y.store(row, tiles.column(), result);
     });
   }

@@ -197,6 +197,18 @@ CORTADO_DEVICE uint8_t activate_octet(ActivationBounds bounds, Octet<T>& octet) 
   return Words<T>::mask_byte(bits);
 }
 
+// Batch norm's forward pass without an addend, in place, for kernels that do it on their way.
+// Returns the octet's byte of the mask.
+template <class T>
+CORTADO_DEVICE uint8_t normalize_octet(const typename Normalization<Nhwc<T>>::Coefficients& k,
+                                       ActivationBounds bounds, Octet<T>& octet) {
+  float values[8];
+  octet.unpack(values);
+  k.apply(values);
+  octet = Octet<T>::pack(values);
+  return activate_octet(bounds, octet);
+}
+
 // dy, or 0 where the mask's bit is clear.
 template <class T>
 CORTADO_DEVICE void unpack_gated(const Octet<T>& dy, unsigned mask, float (&g)[8]) {

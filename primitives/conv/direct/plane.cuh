@@ -41,10 +41,6 @@ struct PlaneStrides {
   uint32_t outer, channel, d, h, w;
 };
 
-CORTADO_DEVICE bool within(int place, int size) {
-  return static_cast<uint32_t>(place) < static_cast<uint32_t>(size);
-}
-
 // How many blocks of each kind to launch, where `slots` blocks run at once and each of `kinds`
 // kinds of block needs its own weights. Blocks stay, and take every `workers`-th item.
 inline int64_t count_workers(int64_t items, int64_t kinds, int64_t slots) {

@@ -17,8 +17,8 @@
 // instructions. Hence no branch depends on a row: its accesses are predicated instead.
 #pragma once
 
+#include "conv/sm90/branchless.cuh"
 #include "conv/sm90/output.cuh"
-#include "conv/sm90/pairs.cuh"
 #include "hopper/barrier.cuh"
 #include "hopper/wgmma.cuh"
 
@@ -273,10 +273,10 @@ class Epilogue {
     for (int i = 0; i < kPairs; ++i) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
     if (!kBackward && p_.activation != Activation::none) {
 #pragma unroll
-      for (uint32_t& pair : pairs) pair = Pairs<T>::at_least(pair, 0);
+      for (uint32_t& pair : pairs) pair = Words<T>::at_least(pair, 0);
       if (p_.activation == Activation::relu6) {
 #pragma unroll
-        for (uint32_t& pair : pairs) pair = Pairs<T>::at_most(pair, 6);
+        for (uint32_t& pair : pairs) pair = Words<T>::at_most(pair, 6);
       }
     }
 #pragma unroll
@@ -307,14 +307,15 @@ class Epilogue {
       for (int pass = 0; pass < kPasses; ++pass) {
         const Spot& at = spots[pass];
         store_byte_if(at.inside, p_.mask.at(at.pixel, static_cast<uint32_t>(at.channel) / 8),
-                      mask_of(octets[pass].words[0], passes));
+                      mask_of<T>(octets[pass].words[0], passes));
       }
     };
-    const float floor = p_.activation == Activation::none ? NAN : 0;
+    using W = Words<T>;
+    const uint32_t floor = W::splat(p_.activation == Activation::none ? NAN : 0);
     if (p_.activation == Activation::relu6) {
-      store_mask([](uint32_t pair) { return Pairs<T>::above(pair, 0) & Pairs<T>::below(pair, 6); });
+      store_mask([](uint32_t pair) { return W::above(pair, 0) & W::above(W::splat(6), pair); });
     } else {
-      store_mask([&](uint32_t pair) { return Pairs<T>::above(pair, floor); });
+      store_mask([&](uint32_t pair) { return W::above(pair, floor); });
     }
   }
 

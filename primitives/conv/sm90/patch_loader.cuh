@@ -36,10 +36,6 @@ CORTADO_DEVICE uint32_t patch_items(const PatchLayout& layout) {
   return kJobBlocks * layout.columns.value * layout.phases.value * layout.octets.value;
 }
 
-CORTADO_DEVICE bool within(int value, int size) {
-  return static_cast<unsigned>(value) < static_cast<unsigned>(size);
-}
-
 // Starts copies of the channels from `first` on; those from `end` on are zero.
 CORTADO_DEVICE void load_wide_patches(const PatchLayout& layout, const BlockGrid& grid,
                                       uint32_t job, int first, int end, uint32_t patches) {

@@ -5,7 +5,7 @@
 // channels, whose coefficients it holds in registers.
 #pragma once
 
-#include "conv/sm90/pairs.cuh"
+#include "conv/sm90/branchless.cuh"
 #include "conv/sm90/wgrad.cuh"
 #include "hopper/barrier.cuh"
 #include "norm/coefficients.cuh"
@@ -65,11 +65,8 @@ class Normalizer<T, kTile, NormOnLoad<T>> {
     for (int pass = 0; pass < kPasses; ++pass) {
       const uint32_t pixel = step * kTile.pixels + pass * kRowsAtOnce + row_;
       const bool inside = pixel < p_.windows.total;
-      float values[8];
-      octets[pass].unpack(values);
-      coefficients_.apply(values);
-      Octet<T> y = Octet<T>::pack(values);
-      const uint8_t bits = norm::activate_octet(norm_.bounds, y);
+      Octet<T>& y = octets[pass];
+      const uint8_t bits = norm::normalize_octet(coefficients_, norm_.bounds, y);
       shared_at<uint4>(own + pass * kRowsAtOnce * kRowBytes) = select(inside, y, {}).words[0];
       store_if(inside && stores_, norm_.y.at(pixel, column_), y.words[0]);
       store_byte_if(inside && stores_ && norm_.mask, &norm_.mask.at(pixel, column_), bits);

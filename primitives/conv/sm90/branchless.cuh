@@ -1,43 +1,18 @@
-// What the epilogue does to packed 16-bit values, and its accesses to global memory. None of it
-// branches.
+// Masks and conditional accesses to global memory, for warps that cannot afford a branch.
 #pragma once
 
-#include "core/kernel.cuh"
+#include "core/octets.cuh"
 
 namespace cortado::sm90 {
 
-// Arithmetic on two 16-bit values at once.
-template <class T>
-struct Pairs {
-  using Pair = std::conditional_t<std::is_same_v<T, bf16>, __nv_bfloat162, __half2>;
-
-  CORTADO_DEVICE static Pair from(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
-  CORTADO_DEVICE static uint32_t bits(Pair pair) { return reinterpret_cast<const uint32_t&>(pair); }
-  CORTADO_DEVICE static Pair both(float value) { return from(pack_pair<T>(value, value)); }
-
-  CORTADO_DEVICE static uint32_t at_least(uint32_t pair, float floor) {
-    return bits(__hmax2_nan(from(pair), both(floor)));
-  }
-  CORTADO_DEVICE static uint32_t at_most(uint32_t pair, float ceiling) {
-    return bits(__hmin2_nan(from(pair), both(ceiling)));
-  }
-  // All ones in each half where the comparison holds, or either side is NaN.
-  CORTADO_DEVICE static uint32_t above(uint32_t pair, float floor) {
-    return __hgtu2_mask(from(pair), both(floor));
-  }
-  CORTADO_DEVICE static uint32_t below(uint32_t pair, float ceiling) {
-    return __hltu2_mask(from(pair), both(ceiling));
-  }
-};
-
 // The low byte has a bit for each of 8 values whose half of passes(pair) is set.
-template <class F>
+template <class T, class F>
 CORTADO_DEVICE uint32_t mask_of(const uint4& octet, F passes) {
   const uint32_t pairs[] = {octet.x, octet.y, octet.z, octet.w};
-  uint32_t mask = 0;  // the even values' bits in the low half, and the odd ones' in the high
+  uint32_t bits = 0;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) mask |= passes(pairs[i]) & 0x20001U << 2 * i;
-  return mask | mask >> 16;
+  for (int i = 0; i < 4; ++i) bits |= Words<T>::mask_bits(i, passes(pairs[i]));
+  return Words<T>::mask_byte(bits);
 }
 
 // Zeroes those of 8 values whose bit is clear.
