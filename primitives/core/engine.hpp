@@ -3,7 +3,8 @@
 //   Offer name(const SomeProblem& problem, const Device& device);
 //
 // listed in its operation's definition (operation.hpp). It sees only valid, non-empty problems.
-// It must not call CUDA, since the device may be a described one; Candidate::build may.
+// The planner calls it many times, so it must be quick. It may call CUDA only if the device is
+// present (index >= 0), not merely described; Candidate::build always may.
 #pragma once
 
 #include <cstddef>

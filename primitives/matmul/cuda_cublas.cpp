@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <tuple>
 
 #include "core/backend.hpp"
 #include "core/choice.hpp"
@@ -47,6 +48,8 @@ struct Stored {
   int64_t rows, columns, pitch, batch_stride;
   bool transposed;  // what is stored is the operand's transpose
   uint32_t alignment;
+
+  auto operator<=>(const Stored&) const = default;
 };
 
 // `flip` takes the operand's transpose for the operand.
@@ -79,15 +82,21 @@ std::optional<Stored> stored_form(const Tensor& tensor, const Tensor& c, bool fl
 struct Call {
   Stored left, right, result;
   bool swapped;
+  int32_t batch;
+  bool tf32;
+
+  auto operator<=>(const Call&) const = default;
 };
 
 std::optional<Call> call_for(const Matmul& p, const Tensor& c) {
+  const auto batch = static_cast<int32_t>(Shape(p).batch);
+  const bool tf32 = p.a.type == DataType::f32 && p.math == Math::tf32;
   for (const bool swapped : {true, false}) {
     const auto result = stored_form(c, c, swapped);
     const auto left = stored_form(swapped ? p.b : p.a, c, swapped);
     const auto right = stored_form(swapped ? p.a : p.b, c, swapped);
     if (result && !result->transposed && left && right)
-      return Call{*left, *right, *result, swapped};
+      return Call{*left, *right, *result, swapped, batch, tf32};
   }
   return std::nullopt;
 }
@@ -112,24 +121,23 @@ void describe(cublasLtMatrixLayout_t layout, const Stored& x, int32_t batch) {
 }
 
 // Null if cuBLASLt has no kernel for the call.
-std::shared_ptr<Descriptors> prepare(const Matmul& p, const Device& device, const Call& call,
-                                     uint64_t workspace_bytes) {
+std::shared_ptr<Descriptors> ask_library(const Device& device, const Call& call,
+                                         uint64_t workspace_bytes) {
   const DeviceScope scope(device);
   auto d = std::make_shared<Descriptors>();
-  const bool tf32 = p.a.type == DataType::f32 && p.math == Math::tf32;
-  check(cublasLtMatmulDescInit(
-            &d->operation, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
-        "an operation");
+  check(
+      cublasLtMatmulDescInit(
+          &d->operation, call.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
+      "an operation");
   for (const auto& [attribute, x] : {std::pair{CUBLASLT_MATMUL_DESC_TRANSA, call.left},
                                      {CUBLASLT_MATMUL_DESC_TRANSB, call.right}}) {
     const int32_t value = x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
     check(cublasLtMatmulDescSetAttribute(&d->operation, attribute, &value, sizeof(value)),
           "an operation");
   }
-  const auto batch = static_cast<int32_t>(Shape(p).batch);
-  describe(&d->left, call.left, batch);
-  describe(&d->right, call.right, batch);
-  describe(&d->result, call.result, batch);
+  describe(&d->left, call.left, call.batch);
+  describe(&d->right, call.right, call.batch);
+  describe(&d->result, call.result, call.batch);
 
   cublasLtMatmulPreferenceOpaque_t preference;
   check(cublasLtMatmulPreferenceInit(&preference), "a preference");
@@ -152,6 +160,17 @@ std::shared_ptr<Descriptors> prepare(const Matmul& p, const Device& device, cons
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return nullptr;
   check(status, "cublasLtMatmulAlgoGetHeuristic");
   return found > 0 ? d : nullptr;
+}
+
+// The same, asked once for each call.
+std::shared_ptr<Descriptors> prepare(const Device& device, const Call& call,
+                                     uint64_t workspace_bytes) {
+  static std::mutex mutex;
+  static std::map<std::tuple<int, Call, uint64_t>, std::shared_ptr<Descriptors>> answers;
+  const std::lock_guard lock(mutex);
+  const std::tuple key(device.index, call, workspace_bytes);
+  if (!answers.contains(key)) answers.emplace(key, ask_library(device, call, workspace_bytes));
+  return answers.at(key);
 }
 
 // A 16-bit c is blended here too, since some of cuBLASLt's kernels round the product first.
@@ -228,7 +247,7 @@ Offer cublas_matmul(const Matmul& p, const Device& device) {
   Offer offered = decline("cuBLASLt has no kernel for these types, sizes and alignments");
   const auto add = [&](const char* config, size_t library_bytes, double estimate) {
     const bool present = device.index >= 0;  // a described card is taken to have a kernel
-    const auto d = present ? prepare(p, device, *call, library_bytes) : nullptr;
+    const auto d = present ? prepare(device, *call, library_bytes) : nullptr;
     if (present && d == nullptr) return;
     offered.candidates.push_back(
         {.config = config,
