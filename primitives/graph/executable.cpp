@@ -14,23 +14,18 @@
 namespace cortado {
 namespace {
 
-Program fused_program(const Graph& graph, const Device& device, const GraphOptions& options) {
-  Program program(graph, device, options);
-  program.drop_dead_nodes();
-  if (options.fuse) fuse(program);
-  split_vectors(program);
-  return program;
-}
-
 Schedule compile(const Graph& graph, const Device& device, const GraphOptions& options) {
-  Program whole = fused_program(graph, device, options);
+  Program whole(graph, device, options);
+  whole.drop_dead_nodes();
+  if (options.fuse) fuse(whole);
+  split_vectors(whole);
   Schedule best = make_schedule(whole);
   if (!options.reuse_memory) return best;
   // Packing leaves gaps, so the bytes that are live may have to go some way under the limit.
   for (const double share : {1.0, 0.995, 0.988, 0.975, 0.95, 0.9, 0.8, 0.6, 0.0}) {
     if (best.arena_bytes <= options.arena_limit) break;
     const auto live_limit = static_cast<size_t>(share * static_cast<double>(options.arena_limit));
-    Program program = fused_program(graph, device, options);
+    Program program = whole;
     const bool reached = recompute_to_fit(program, live_limit);
     if (options.fuse) fuse_repeats(program);
     Schedule smaller = make_schedule(program);

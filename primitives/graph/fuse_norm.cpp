@@ -23,6 +23,12 @@ Tensor normalized_input(const Program& program, const BatchNormBackward& backwar
   return {};
 }
 
+// What batch norm multiplies each channel by, along the first of `rank` axes.
+Expression gain(const BatchNormForward& norm, int rank = 1) {
+  const Expression inverse = formula::rsqrt(norm.variance.along(0, rank) + norm.epsilon);
+  return norm.scale ? inverse * norm.scale.along(0, rank) : inverse;
+}
+
 }  // namespace
 
 // Recorded apart, a scale's gradient takes sum(g) and sum(g * x^) and passes g * scale on to batch
@@ -71,23 +77,18 @@ bool fold_norm_into_filter(Program& program, Node& node) {
   const auto* norm = norm_node == nullptr ? nullptr : norm_node->as<BatchNormForward>();
   if (norm == nullptr || norm->x != old->y || norm->addend == old->y || norm->mask) return false;
 
-  const auto factor = [&](int rank) {
-    const Expression inverse = formula::rsqrt(norm->variance.along(0, rank) + norm->epsilon);
-    return norm->scale ? inverse * norm->scale.along(0, rank) : inverse;
-  };
   const Expression centred = old->bias ? old->bias - norm->mean : -Expression(norm->mean);
+  const Expression bias = centred * gain(*norm);
   ConvForward conv = *old;
   conv.w = Tensor::like(old->w);
   conv.bias = Tensor::like(norm->mean);
   conv.y = norm->y;
   conv.addend = norm->addend;
   conv.activation = norm->activation;
-  return program.replace(
-      {&node, norm_node},
-      {assign(conv.w, old->w * factor(old->w.rank())),
-       assign(conv.bias, norm->shift ? centred * factor(1) + norm->shift : centred * factor(1)),
-       conv},
-      "batch norm into the filter");
+  return program.replace({&node, norm_node},
+                         {assign(conv.w, old->w * gain(*norm, old->w.rank())),
+                          assign(conv.bias, norm->shift ? bias + norm->shift : bias), conv},
+                         "batch norm into the filter");
 }
 
 // A stem's batch norm and activation move behind its max pooling. It starts from what
@@ -153,8 +154,7 @@ bool normalize_addend_in_convolution(Program& program, Node& node) {
   fused.conv.bias = Tensor::like(norm->mean);
   fused.conv.addend = norm->x;
   fused.conv.activation = norm->activation;
-  Expression factor = formula::rsqrt(norm->variance + norm->epsilon);
-  if (norm->scale) factor = factor * norm->scale;
+  const Expression factor = gain(*norm);
   Expression bias = -(factor * norm->mean);
   for (const Tensor& term : {norm->shift, conv->bias}) {
     if (term) bias = bias + term;

@@ -14,6 +14,16 @@ const BatchNormForward* repeated_norm(const Node& node) {
 
 }  // namespace
 
+// The conditions of the last two rules here, as far as they are known before there is a repeat.
+bool repeat_may_fuse(const Program& program, const Node& original, const Node& reader,
+                     bool last_reader) {
+  const auto* both = original.as<NormalizingConvBackwardFilter>();
+  const auto* norm = both != nullptr ? &both->norm : original.as<BatchNormForward>();
+  return norm != nullptr && !norm->addend && program.device().is_cuda() &&
+         (reader.as<FusedConvBackwardFilter>() != nullptr ||
+          (reader.as<ConvBackwardFilter>() != nullptr && last_reader));
+}
+
 // A repeat writes all that the original did, wanted or not.
 bool trim_repeat(Program& program, Node& node) {
   if (!node.recomputed) return false;

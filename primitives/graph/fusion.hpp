@@ -12,6 +12,9 @@ namespace cortado {
 void fuse(Program& program);
 // The rules for what recompute_to_fit() has added. They change no bit.
 void fuse_repeats(Program& program);
+// Whether fuse_repeats() is likely to absorb a repeat of `original` that is made for `reader`.
+bool repeat_may_fuse(const Program& program, const Node& original, const Node& reader,
+                     bool last_reader);
 
 // fuse_outputs.cpp: pointwise work that follows a convolution, a matrix product or batch norm.
 bool absorb_scale(Program& program, Node& node);

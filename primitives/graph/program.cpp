@@ -61,6 +61,11 @@ Program::Program(const Graph& graph, Device device, const GraphOptions& options)
   renumber();
 }
 
+Program::Program(const Program& other)
+    : graph_(other.graph_), device_(other.device_), options_(other.options_) {
+  for (const Node* node : other.order_) order_.push_back(&adopt(*node));
+}
+
 Nodes Program::readers(const Tensor& tensor) const {
   const auto uses = uses_.find(tensor.buffer);
   return uses == uses_.end() ? Nodes{} : in_order(uses->second.readers);

@@ -40,6 +40,8 @@ class Program {
  public:
   // Throws if a virtual tensor is read before it is written.
   Program(const Graph& graph, Device device, const GraphOptions& options);
+  Program(const Program& other);
+  Program& operator=(const Program&) = delete;
 
   const Device& device() const { return device_; }
   const GraphOptions& options() const { return options_; }

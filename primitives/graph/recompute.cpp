@@ -5,8 +5,8 @@
 #include <numeric>
 #include <ranges>
 
-#include "conv/fused.hpp"
 #include "core/operation.hpp"
+#include "graph/fusion.hpp"
 
 namespace cortado {
 namespace {
@@ -128,17 +128,12 @@ class Planner {
     return order;
   }
 
-  // Of a repeat. Where a weight gradient is the first to want batch norm's result, fuse_repeats()
-  // can as a rule make it in a kernel that reads its input anyway.
+  // Of a repeat. One that joins a kernel which reads its input anyway only has to write.
   double seconds(int node) const {
-    const Node& original = *nodes_[node];
-    const auto* both = original.as<NormalizingConvBackwardFilter>();
-    const auto* norm = both != nullptr ? &both->norm : original.as<BatchNormForward>();
-    if (norm != nullptr && !norm->addend && !writes_[node].empty() && program_.device().is_cuda()) {
+    if (!writes_[node].empty()) {
       const Value& y = values_[writes_[node][0]];
-      const Node& first = *nodes_[y.wait_ends];
-      if (first.as<FusedConvBackwardFilter>() != nullptr ||
-          (first.as<ConvBackwardFilter>() != nullptr && y.wait_ends == y.uses.back())) {
+      if (repeat_may_fuse(program_, *nodes_[node], *nodes_[y.wait_ends],
+                          y.wait_ends == y.uses.back())) {
         return static_cast<double>(y.bytes) / program_.device().bytes_per_second;
       }
     }
