@@ -30,7 +30,10 @@ def main() -> None:
     shapes = [text(10, 22, f"Training speed over torch.compile + CUDA graph (bf16, {card})")]
     for i, run in enumerate(runs):
         model, batch = run["name"].rsplit("_b", 1)
-        ratio = theirs[f"{model} {batch} bf16 compile cuda"]["seconds"] / run["seconds"]
+        peer = theirs.get(f"{model} {batch} bf16 compile cuda")
+        if peer is None:
+            sys.exit(f"{sys.argv[2]} lacks {run['name']}; run `reproduce.py training` to its end")
+        ratio = peer["seconds"] / run["seconds"]
         top, width = 40 + ROW * i, UNIT * ratio
         shapes += [
             text(LEFT - 8, top + 15, f"{MODELS[model]}, {batch}", "end"),

@@ -4,8 +4,8 @@ Usage: torch_convolutions.py accuracy|speed [bf16|fp16|tf32|fp32 [BATCH]]
 
 accuracy: each convolution's three passes, on the operands of a real step, against double precision.
     Fails if an error of ours is over twice cuDNN's.
-speed: the training step on each, in one process. cuDNN chooses by timing, and we by cost model.
-    Fails unless ours is faster.
+speed: the training step on each, in one process: eager, which a slow host can hold back, and as a
+    CUDA graph. cuDNN chooses by timing, and we by cost model. Fails unless ours is faster in both.
 """
 
 import copy
@@ -68,13 +68,14 @@ def compare_accuracy(precision: str, batch: int) -> bool:
 
 
 def compare_speed(precision: str, batch: int) -> bool:
-    times = []
+    modes, times = ("eager", "graph"), []
+    print(f"{'ms':<8}" + "".join(f"{mode:>8}" for mode in modes))
     for name, prepare in (("Cortado", cortado.torch.convert), ("cuDNN", lambda net: net)):
         torch.backends.cudnn.benchmark = name == "cuDNN"
         step = make_step("resnet50", batch, precision, "eager", "cuda", prepare)
-        times.append(measure_on_gpu(step, "eager")["seconds"])
-        print(f"{name:<8}{1e3 * times[-1]:8.2f} ms", flush=True)
-    return bool(times[0] < times[1])
+        times.append([measure_on_gpu(step, mode)["seconds"] for mode in modes])
+        print(f"{name:<8}" + "".join(f"{1e3 * time:8.2f}" for time in times[-1]), flush=True)
+    return all(ours < theirs for ours, theirs in zip(*times, strict=True))
 
 
 def main() -> None:

@@ -46,7 +46,7 @@ def compare(title, name, folder, images, weights, state, *flags):
     model.load_state_dict(state)
     with torch.no_grad():
         theirs = model(images).log_softmax(1)
-    flags = [*flags, "-set", "resize=224", "-top", classes, "-format", "json"]
+    flags = [*flags, "-precision", "fp32", "-set", "resize=224", "-top", classes, "-format", "json"]
     net = MODELS / name / "net.prototxt"
     found = json.loads(cortado("predict", "-model", net, "-weights", weights, *flags, folder))
     ours = torch.zeros_like(theirs)
