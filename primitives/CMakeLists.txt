@@ -46,7 +46,7 @@ endif()
 
 # libcortado_c: the same library behind cortado.h, shared.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/capi/exports.map)
-add_library(cortado_c SHARED capi/api.cpp capi/named.cpp)
+add_library(cortado_c SHARED capi/aliases.cpp capi/api.cpp capi/named.cpp)
 target_include_directories(cortado_c PUBLIC include)
 target_link_libraries(cortado_c PRIVATE cortado cortado_internals
   $<$<BOOL:${CORTADO_WITH_CUDA}>:CUDA::cudart_static>)

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "apps/python/module.hpp"
+#include "capi/aliases.hpp"
 #include "capi/named.hpp"
 #include "core/require.hpp"
 
@@ -72,15 +73,15 @@ void* pointer(uintptr_t address) {
 
 struct CachedPlan {
   Plan plan;
-  std::vector<Tensor> tensors;  // in the order that they were given
-  std::vector<Access> accesses;
+  std::vector<Operand> operands;  // in the order that they were given
   int device = kCpu;
 
   Bindings bind(const std::vector<uintptr_t>& addresses) const {
-    require(addresses.size() == tensors.size(), "the plan has {} tensors, not {}", tensors.size(),
+    require(addresses.size() == operands.size(), "the plan has {} tensors, not {}", operands.size(),
             addresses.size());
     Bindings bindings;
-    for (size_t i = 0; i < tensors.size(); ++i) bindings.bind(tensors[i], pointer(addresses[i]));
+    for (size_t i = 0; i < operands.size(); ++i)
+      bindings.bind(operands[i].tensor, pointer(addresses[i]));
     return bindings;
   }
 };
@@ -90,17 +91,20 @@ CachedPlan make_plan(const std::string& line, const std::string& options,
                      int device) {
   const nb::gil_scoped_release unlocked;
   capi::Draft draft(line);
-  for (size_t i = 0; i < given.size(); ++i) draft.set(given[i].name, tensors[i]);
+  std::vector<Operand> operands;
+  for (size_t i = 0; i < given.size(); ++i) {
+    draft.set(given[i].name, tensors[i]);
+    operands.push_back({given[i].name, tensors[i], Access::read});
+  }
   const Problem problem = draft.finish();
-  std::vector<Access> accesses(tensors.size(), Access::read);
   for (const Operand& operand : problem.operands()) {
-    const auto place = std::ranges::find(tensors, operand.tensor);
-    require(place != tensors.end(), "{} must be an array or a tensor", operand.name);
-    accesses[place - tensors.begin()] = operand.access;
+    const auto place = std::ranges::find(operands, operand.tensor, &Operand::tensor);
+    require(place != operands.end(), "{} must be an array or a tensor", operand.name);
+    place->access = operand.access;
   }
   return {Plan(problem, device == kCpu ? Device::cpu() : Device::cuda(device),
                capi::parse_plan_options(options.c_str())),
-          tensors, accesses, device};
+          operands, device};
 }
 
 // Neither cache is ever emptied or destroyed: a captured CUDA graph may still use what is in it.
@@ -173,7 +177,7 @@ const CachedPlan& prepare(const std::string& line, const std::string& options,
   }
   const CachedPlan& cached = find_plan(line, options, given, device);
   for (size_t i = 0; i < given.size(); ++i) {
-    require(given[i].writable || cached.accesses[i] == Access::read,
+    require(given[i].writable || cached.operands[i].access == Access::read,
             "{} is an output, but is read-only; give a writable array", given[i].name);
   }
   return cached;
@@ -187,10 +191,12 @@ std::string run(const std::string& line, const std::string& options, const nb::d
   std::ranges::transform(given, addresses.begin(), [](const Given& each) {
     return reinterpret_cast<uintptr_t>(each.array.data());
   });
+  const Bindings bindings = cached.bind(addresses);
+  capi::require_no_aliases(cached.plan.problem(), cached.operands, bindings);
   if (cached.device == kCpu) {
-    run_on_cpu(cached.plan, cached.bind(addresses));
+    run_on_cpu(cached.plan, bindings);
   } else {
-    run_on_gpu(cached.plan, cached.bind(addresses), cached.device, stream, allocate);
+    run_on_gpu(cached.plan, bindings, cached.device, stream, allocate);
   }
   return cached.plan.choice().name();
 }

@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstdio>
 
+#include "capi/aliases.hpp"
 #include "capi/named.hpp"
 #include "core/build_config.hpp"
 #include "core/require.hpp"
@@ -30,6 +31,7 @@ struct cortado_problem {
 struct cortado_plan {
   Plan plan;
   capi::NamedTensors tensors;
+  std::vector<Operand> operands;
   std::string description;
 };
 struct cortado_graph {
@@ -39,6 +41,7 @@ struct cortado_graph {
 struct cortado_executable {
   Executable executable;
   capi::NamedTensors externals;
+  std::vector<Operand> operands;
   std::string description;
 };
 
@@ -274,7 +277,8 @@ cortado_status cortado_plan_create(const cortado_problem* problem, int device, c
   return create(__func__, plan, [&] {
     const capi::Draft& draft = present(problem, "problem")->draft;
     const Plan made(draft.finish(), device_at(device), capi::parse_plan_options(options));
-    return cortado_plan{made, draft.tensors(), describe(made.problem(), made.choice())};
+    return cortado_plan{made, draft.tensors(), capi::operands_of(made.problem(), draft.tensors()),
+                        describe(made.problem(), made.choice())};
   });
 }
 
@@ -295,6 +299,7 @@ cortado_status cortado_plan_run(const cortado_plan* plan, const cortado_binding*
     present(plan, "plan");
     present(stream, "stream");
     const Bindings bound = capi::bind_all(plan->tensors, as_span(bindings, count));
+    capi::require_no_aliases(plan->plan.problem(), plan->operands, bound);
     require_scratch("workspace", workspace, workspace_bytes, plan->plan.workspace_bytes());
     plan->plan.run(bound, workspace, stream->stream);
   });
@@ -342,7 +347,8 @@ cortado_status cortado_executable_create(const cortado_graph* graph, int device,
     Executable made(graph->graph, device_at(device), capi::parse_graph_options(options));
     std::string description;
     for (const Step& step : made.steps()) description += describe(step.problem, step.choice) + "\n";
-    return cortado_executable{std::move(made), graph->externals, description};
+    return cortado_executable{std::move(made), graph->externals,
+                              capi::operands_of(graph->graph, graph->externals), description};
   });
 }
 
@@ -365,6 +371,7 @@ cortado_status cortado_executable_bind(cortado_executable* executable,
   return guarded(__func__, [&] {
     present(executable, "executable");
     const Bindings bound = capi::bind_all(executable->externals, as_span(bindings, count));
+    capi::require_no_aliases(executable->operands, bound);
     require_scratch("arena", arena, arena_bytes, executable->executable.arena_bytes());
     executable->executable.bind(bound, arena);
   });

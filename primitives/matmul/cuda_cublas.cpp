@@ -231,8 +231,8 @@ Offer cublas_matmul(const Matmul& p, const Device& device) {
   if (s.k == 0) return decline("the sum is empty");
   if (s.batch > 65535) return decline("the batch is larger than 65535");
   if (p.a.type == DataType::bf16 && device.architecture < 80) return decline("bf16 needs Ampere");
-  const bool staged =
-      needs_second_pass(p) && (p.c.type != DataType::f32 || p.addend.buffer == p.c.buffer);
+  // Any addend may turn out to be bound to c's address.
+  const bool staged = needs_second_pass(p) && (p.c.type != DataType::f32 || p.addend);
   const std::optional<Call> call =
       call_for(p, staged ? Tensor::packed(DataType::f32, p.c.sizes) : p.c);
   if (!call)

@@ -127,6 +127,31 @@ cortado_graph* conv_relu(Caller& c, const char* x_text, const char* w_text, cons
   return graph;
 }
 
+TEST_P(CApi, RefusesAnOutputThatIsBoundOverAnotherTensor) {
+  Caller c(index());
+  std::vector<cortado_binding> bindings = conv_operands(c);
+  bindings[2].data = static_cast<const float*>(bindings[0].data) + 4;
+  const cortado_plan* plan = c.plan(c.problem(kConv), "workspace_limit=0");
+  const char* words = "y is written, but overlaps x";
+  EXPECT_TRUE(refused(cortado_plan_run(plan, bindings.data(), 3, nullptr, 0, c.stream), words));
+  cortado_executable* graph =
+      c.compile(conv_relu(c, "f32[1x1x3x3]", "f32[1x1x2x2]", "f32[1x1x2x2]"));
+  EXPECT_TRUE(refused(cortado_executable_bind(graph, bindings.data(), 3, nullptr, 0), words));
+}
+
+TEST_P(CApi, AnAddendMayBeBoundToTheOutput) {
+  Caller c(index());
+  const cortado_problem* sum = c.problem("matmul a=f32[2x2] b=f32[2x2] c=f32[2x2] addend=f32[2x2]");
+  for (const char* options : {"", device().is_cuda() ? "engine=cublas" : "workspace_limit=0"}) {
+    const cortado_binding result = c.upload("c", {100, 200, 300, 400});
+    EXPECT_EQ(c.run(c.plan(sum, options), {c.upload("a", {1, 2, 3, 4}),
+                                           c.upload("b", {5, 6, 7, 8}),
+                                           {"addend", result.data, result.bytes},
+                                           result}),
+              (Floats{119, 222, 343, 450}));
+  }
+}
+
 TEST(CApiVersion, MatchesTheLibrary) {
   int built_for = -1;
   int found = -1;

@@ -53,6 +53,25 @@ class Run(unittest.TestCase):
         cortado.run("pointwise", f="add(in0, in1)", in0=small, in1=large, y=y)
         assert_array_equal(y, [0, 101, 202, 303])
 
+    def test_outputs_share_memory_only_where_an_operation_works_in_place(self):
+        a, b, c = normal(4, 4), normal(4, 4), normal(4, 4)
+        expected = a @ b + c
+        cortado.run("matmul", a=a, b=b, c=c, addend=c)
+        cortado.run("pointwise", f="add(in0,in0)", in0=c, y=c)
+        assert_allclose(c, 2 * expected, atol=1e-5)
+        cortado.run("pointwise", f="in0", in0=c[:, :2], y=c[:, 2:])
+        assert_array_equal(c[:, :2], c[:, 2:])
+        before = c.copy()
+        for operation, fields in [
+            ("matmul", {"a": c, "b": b, "c": c}),
+            ("matmul", {"a": a, "b": b, "c": c, "addend": c.T}),
+            ("pointwise", {"f": "in0", "in0": c[1:], "y": c[:-1]}),
+            ("softmax_fwd", {"x": c, "y": c}),
+        ]:
+            with self.subTest(operation), self.assertRaisesRegex(cortado.Error, "overlaps"):
+                cortado.run(operation, **fields)
+        assert_array_equal(c, before)
+
     def test_threads_get_their_own_results(self):
         def product(size):
             a, c = np.full((size, size), 2, np.float32), np.zeros((size, size), np.float32)
