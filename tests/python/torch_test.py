@@ -70,6 +70,12 @@ class OnCpu(unittest.TestCase):
                     self.assertEqual(got.shape, want.shape)
                     self.assertLess(error_of(got, want), 1e-5)
 
+    def test_output_padding_beyond_the_stride_is_left_to_pytorch(self):
+        module = nn.ConvTranspose1d(2, 2, 3, dilation=2, output_padding=1).to(self.device)
+        x = self.randn(1, 2, 5)
+        expected = module(x)
+        torch.testing.assert_close(cortado.torch.convert(module)(x), expected)
+
     def test_autocast_and_channels_last(self):
         module = nn.Conv2d(16, 32, 3).to(self.device, memory_format=torch.channels_last)
         x = self.randn(4, 16, 9, 9)

@@ -53,6 +53,9 @@ def _transposed_forward(module: Any, input: Tensor, output_size: list[int] | Non
     extra = module._output_padding(
         input, output_size, stride, pad, module.kernel_size, len(pad), module.dilation
     )
+    # PyTorch allows this under a larger dilation, but it is then no convolution's data gradient.
+    if any(more >= step for more, step in zip(extra, stride, strict=True)):
+        return type(module).forward(module, input, output_size)
     return _convolve(module, input, weight, module.bias, pad, pad, tuple(extra))
 
 
