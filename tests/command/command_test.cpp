@@ -1,6 +1,8 @@
 // The real command, run as a user would run it.
 #include "command/command.hpp"
 
+#include <algorithm>
+
 #include "cortado/device.hpp"
 #include "data/dataset.hpp"
 

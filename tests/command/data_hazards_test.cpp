@@ -1,4 +1,5 @@
 // Data as people really save it. A net of just a data layer logs what it reads.
+#include <algorithm>
 #include <cstdio>  // jpeglib.h needs FILE declared first
 //
 #include <jpeglib.h>

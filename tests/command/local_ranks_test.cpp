@@ -1,5 +1,7 @@
 // Ranks that the command starts itself: CPU processes, or NCCL ranks that share GPU 0 over
 // loopback.
+#include <algorithm>
+
 #include "command/ranks.hpp"
 #include "support/gpu.hpp"
 

@@ -1,6 +1,7 @@
 // Views of images, and the random changes of training.
 #include "data/augment.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <random>
 

@@ -1,4 +1,5 @@
 // Sampling and prefetching.
+#include <algorithm>
 #include <numeric>
 #include <set>
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "data/files.hpp"
 #include "framework/learning_rate.hpp"
 #include "framework/nets.hpp"

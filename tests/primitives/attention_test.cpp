@@ -1,5 +1,6 @@
 #include "cortado/attention.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "cortado/pointwise.hpp"

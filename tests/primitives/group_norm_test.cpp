@@ -1,5 +1,6 @@
 #include "cortado/group_norm.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "support/sampler.hpp"

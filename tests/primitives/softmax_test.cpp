@@ -1,5 +1,6 @@
 #include "cortado/softmax.hpp"
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 

@@ -1,5 +1,6 @@
 #include "support/sampler.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 

@@ -2,6 +2,8 @@
 // every block busy for many tiles.
 #include "conv/fused.hpp"
 
+#include <algorithm>
+
 #include "norm/mask.hpp"
 #include "primitives/conv/random_problems.hpp"
 #include "support/sampler.hpp"

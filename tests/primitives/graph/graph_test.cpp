@@ -1,5 +1,6 @@
 #include "cortado/graph.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/build_config.hpp"
