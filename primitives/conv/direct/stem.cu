@@ -6,7 +6,9 @@
 //
 // Tile: a rectangle of pixels (patch.cuh) by 64 filters. A block stays while tiles go by.
 // Warps: four. Each computes 32 pixels at a time, or 40 of the weight gradient's taps and channels.
+// Shared memory: the filter (forward) or the tile of dy, a table of rows, and the patch.
 // Barriers: a __syncthreads() before a tile's patch is gathered, and one before it is multiplied.
+//   The weight gradient has a third after that, and a last one once its sums are staged.
 #include "conv/cost.hpp"
 #include "conv/direct/direct.hpp"
 #include "conv/direct/patch.cuh"

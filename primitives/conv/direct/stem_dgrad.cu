@@ -13,6 +13,8 @@
 // Floats are multiplied in two parts each, and lose nothing to TF32. Three products in place of one
 // are affordable with so few columns, and callers compare this pass with FP32 kernels.
 //
+// Tile: one line of dx, as far as 64 pixels of dy reach. Blocks stay while tiles go by.
+// Warps: 4 to 12, as many as shared memory allows. Each takes whole tiles.
 // Shared memory: the filter's fragments [r][64 bytes of k][8 columns][lane], then each warp's z.
 // Barriers: one __syncthreads(), once the filter is staged. After it the warps work alone.
 #include "conv/cost.hpp"

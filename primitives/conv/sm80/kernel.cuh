@@ -7,7 +7,7 @@
 //   and a ring for the depth, to which each thread adds an entry every few steps. The sums leave
 //   through the stages' memory, so that stores are whole chunks.
 // Barriers: one __syncthreads() a step, which says that this step's stage has landed and that the
-//   last step's is free; two more around the staging of the sums.
+//   last step's is free; one once the tables are made, and two around the staging of the sums.
 #pragma once
 
 #include "conv/epilogue.cuh"

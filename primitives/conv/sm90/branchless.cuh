@@ -12,7 +12,7 @@ CORTADO_DEVICE uint32_t mask_of(const uint4& octet, F passes) {
   uint32_t bits = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) bits |= Words<T>::mask_bits(i, passes(pairs[i]));
-  return Words<T>::mask_byte(bits);
+  return bits | bits >> 16;  // as mask_byte(), less the instruction that clears the rest
 }
 
 // Zeroes those of 8 values whose bit is clear.

@@ -1,7 +1,7 @@
 // From accumulators to global memory, for fprop and dgrad.
 //
 // Each warp works alone on its 16 rows of each 64-row block, a slab of up to 64 channels at a time,
-// so the only synchronisation is __syncwarp(). A slab goes through two layouts:
+// so as a rule __syncwarp() is enough. A slab goes through two layouts:
 //
 //   1. As accumulators, in FP32: scale, bias, addend. Then it is rounded, activated and staged in
 //      the warp's shared memory.

@@ -11,7 +11,7 @@
 //   source channels; one alone would fall behind.
 // Shared memory: the barriers (1 KiB), the stages of patches, those of taps, the epilogue's slabs.
 // Barriers: a Ring of patches, a Ring of taps, and Turns, which keeps the consumers in their order.
-// The grid is persistent: a block takes every gridDim-th tile.
+//   Each warpgroup also meets in its epilogue. A block stays, and takes every gridDim-th tile.
 #pragma once
 
 #include "conv/sm90/epilogue.cuh"

@@ -7,7 +7,7 @@
 // Warps: 0-3 and 4-7 are two consumer warpgroups that take jobs alternately. Each stage has one
 //   of the later warps for its producer.
 // Shared memory: the barriers, the epilogue's slabs, the filter, then an even number of stages.
-// Barriers: one Ring. Each stage has one producer and one consumer, so no turns are needed.
+// Barriers: one among the consumers, for the filter; and a Ring, with one consumer a stage.
 #pragma once
 
 #include "conv/sm90/epilogue.cuh"
