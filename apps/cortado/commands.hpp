@@ -29,7 +29,7 @@ struct RunFlags {
   uint64_t memory_limit = 0;
 };
 
-// As in Caffe, train, test and time take one set of flags, so that scripts may pass any of them.
+// The flags of train, test, time and device_query.
 struct NetFlags {
   RunFlags run;
   std::string solver;
@@ -52,6 +52,7 @@ struct NetFlags {
   int cpu_ranks = 1;
   bool reduce_bf16 = false;
   std::string trace;
+  std::vector<std::string> warnings;  // of flags that were given but are ignored
 };
 
 void train(const NetFlags& flags);

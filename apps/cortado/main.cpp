@@ -4,6 +4,9 @@
 #include <csignal>
 #include <filesystem>
 #include <iostream>
+#include <set>
+#include <string>
+#include <vector>
 
 #include "apps/cortado/commands.hpp"
 #include "apps/cortado/convert_weights.hpp"
@@ -22,10 +25,14 @@ void add_config_flags(CLI::App& command, RunFlags& flags) {
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
 }
 
-void add_run_flags(CLI::App& command, RunFlags& flags) {
+void add_device_flags(CLI::App& command, RunFlags& flags) {
   CLI::Option* gpu = command.add_option(
       "--gpu", flags.gpu, "The GPU to run on, such as 0; train also takes 0,1,2,3 or all");
   command.add_flag("--cpu", flags.cpu, "Runs on the CPU even if there is a GPU")->excludes(gpu);
+}
+
+void add_run_flags(CLI::App& command, RunFlags& flags) {
+  add_device_flags(command, flags);
   command.add_option("--precision", flags.precision, "fp32, tf32, bf16 or fp16");
   add_config_flags(command, flags);
   command.add_option("--batch", flags.batch, "Overrides the batch size")
@@ -54,9 +61,25 @@ void add_run_flags(CLI::App& command, RunFlags& flags) {
   tuning.add_flag("--no_overlap", flags.no_overlap, "Uses one stream");
 }
 
-// Flags outside `shown` are accepted, as Caffe accepts them, but left out of the help.
+// Caffe takes each of these with any command, so its scripts may pass one where it does nothing.
+const std::set<std::string> kCaffeFlags = {"solver",        "model",        "weights", "snapshot",
+                                           "phase",         "iterations",   "stage",   "level",
+                                           "sigint_effect", "sighup_effect"};
+
+// Takes a flag from a command that has no use for it. One of Caffe's stays, hidden from the help.
+void withdraw(CLI::App& command, CLI::Option* option) {
+  if (kCaffeFlags.contains(option->get_lnames()[0])) {
+    option->group("");
+  } else {
+    command.remove_option(option);
+  }
+}
+
+bool is_hidden(const CLI::Option& option) { return option.get_group().empty(); }
+
+// `used` names the flags that the command reads, beyond those for every net.
 void add_net_command(CLI::App& app, const char* name, const char* summary, NetFlags& flags,
-                     void (*run)(const NetFlags&), const std::vector<std::string>& shown) {
+                     void (*run)(const NetFlags&), const std::set<std::string>& used) {
   CLI::App& command = *app.add_subcommand(name, summary);
   const CLI::IsMember effects({"stop", "snapshot", "none"});
   for (CLI::Option* option :
@@ -94,16 +117,29 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
             ->check(effects),
         command.add_option("--sighup_effect", flags.sighup_effect, "snapshot by default")
             ->check(effects)}) {
-    if (std::find(shown.begin(), shown.end(), option->get_lnames()[0]) == shown.end())
-      option->group("");
+    if (!used.contains(option->get_lnames()[0])) withdraw(command, option);
   }
   command.add_option("--log_dir", flags.log_dir, "Also writes the log to a file in this folder")
       ->envname("GLOG_log_dir");
-  add_run_flags(command, flags.run);
-  command.get_option("--cpu_ranks")->needs("--cpu");
-  command.callback([&flags, run] {
-    // Training starts its own copy, once it knows its rank.
-    if (!flags.log_dir.empty() && run != train) framework::copy_log_to(flags.log_dir);
+  if (run == device_query) {
+    add_device_flags(command, flags.run);
+    for (const char* flag : {"--stage", "--level"}) withdraw(command, command.add_option(flag));
+  } else {
+    add_run_flags(command, flags.run);
+  }
+  if (run == train) command.get_option("--cpu_ranks")->needs("--cpu");
+  command.callback([&command, &flags, name, run] {
+    for (const CLI::Option* option : command.get_options()) {
+      if (option->count() == 0 || !is_hidden(*option)) continue;
+      flags.warnings.push_back(
+          fmt::format("{0} ignores -{1}; leave it out, or see cortado {0} --help", name,
+                      option->get_lnames()[0]));
+    }
+    // Training does both itself, once it knows its rank.
+    if (run != train) {
+      if (!flags.log_dir.empty()) framework::copy_log_to(flags.log_dir);
+      for (const std::string& warning : flags.warnings) framework::log_warning(warning);
+    }
     run(flags);
   });
 }
@@ -266,6 +302,20 @@ std::vector<std::string> normalized(const CLI::App& app, int argc, char** argv) 
   return words;
 }
 
+// Each with one dash.
+std::vector<std::string> flags_of(CLI::App& command, bool with_hidden) {
+  std::vector<CLI::App*> groups = command.get_subcommands({});
+  groups.push_back(&command);
+  std::vector<std::string> flags;
+  for (CLI::App* group : groups) {
+    for (const CLI::Option* option : group->get_options()) {
+      if (is_hidden(*option) && !with_hidden) continue;
+      for (const std::string& name : option->get_lnames()) flags.push_back("-" + name);
+    }
+  }
+  return flags;
+}
+
 // Throws with a suggestion if the subcommand or a flag is unknown.
 void check_names(CLI::App& app, const std::vector<std::string>& words) {
   if (words.empty() || words[0].starts_with('-')) return;
@@ -276,21 +326,20 @@ void check_names(CLI::App& app, const std::vector<std::string>& words) {
                                framework::suggest(words[0], known));
   }
   CLI::App& command = *app.get_subcommand(words[0]);
-  std::vector<CLI::App*> groups = command.get_subcommands({});
-  groups.push_back(&command);
-  known.clear();
-  for (CLI::App* group : groups) {
-    for (const CLI::Option* option : group->get_options()) {
-      for (const std::string& name : option->get_lnames()) known.push_back("-" + name);
-    }
-  }
   for (const std::string& word : words) {
     if (!word.starts_with("--") || word == "--") continue;
     const std::string flag = word.substr(1, word.find('=') - 1);
-    if (std::find(known.begin(), known.end(), flag) != known.end()) continue;
+    if (std::ranges::count(flags_of(command, /*with_hidden=*/true), flag) > 0) continue;
+    std::vector<std::string> owners;
+    for (CLI::App* other : app.get_subcommands({})) {
+      if (std::ranges::count(flags_of(*other, /*with_hidden=*/false), flag) > 0)
+        owners.push_back(other->get_name());
+    }
+    const std::string help = "See cortado " + words[0] + " --help";
     throw CLI::ValidationError(
         words[0] + " has no flag " + flag + ". " +
-        framework::suggest(flag, known, "See cortado " + words[0] + " --help"));
+        (owners.empty() ? framework::suggest(flag, flags_of(command, /*with_hidden=*/false), help)
+                        : "It is for " + framework::join(owners) + ". " + help));
   }
 }
 
