@@ -111,6 +111,7 @@ void train_among(const std::shared_ptr<LaunchedRanks>& ranks, const NetFlags& fl
   RunOptions options;
   ranks->together([&] {
     if (writes && !flags.log_dir.empty()) copy_log_to(flags.log_dir);
+    for (const std::string& warning : flags.warnings) log_warning(warning);
     if (writes) require_outputs({flags.trace});
     config = read_training(flags);
     RunFlags own = flags.run;
