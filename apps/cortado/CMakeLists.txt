@@ -8,5 +8,5 @@ add_custom_target(cortado_embed BYPRODUCTS ${embedded}
 add_executable(cortado_command ${sources} ${embedded})
 set_target_properties(cortado_command PROPERTIES OUTPUT_NAME cortado)
 target_compile_options(cortado_command PRIVATE -O0)
-target_link_libraries(cortado_command PRIVATE cortado_framework CLI11::CLI11
+target_link_libraries(cortado_command PRIVATE cortado_framework cortado_internals CLI11::CLI11
   nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <charconv>
 #include <random>
+#include <set>
 #include <sstream>
+#include <string>
+#include <vector>
 
+#include "core/operation.hpp"
 #include "framework/log.hpp"
 #include "framework/spelling.hpp"
 
@@ -89,20 +93,35 @@ Precision choose_precision(const RunFlags& flags, const proto::NetParameter& net
   return device.is_cuda() ? Precision::tf32 : Precision::fp32;
 }
 
+// The graph passes over a preference that it cannot follow, and so would pass over a misspelt one.
+void require_engine(const std::string& choice) {
+  std::set<std::string> known = {"reference"};
+  std::vector<const Operation*> operations = all_operations();
+  operations.push_back(&Call::operation());
+  for (const Operation* operation : operations) {
+    for (const auto& engine : operation->engines) known.insert(engine.name);
+  }
+  const std::string name = choice.substr(0, choice.find(':'));
+  framework::require(known.contains(name), "this build has no engine \"{}\". {}", name,
+                     suggest(name, {known.begin(), known.end()}));
+}
+
 // Reads a list such as "sm90,conv1=general".
 void choose_engines(const std::string& list, const proto::NetParameter& net, GraphOptions& graph) {
   std::vector<std::string> layers;
   for (const proto::LayerParameter& layer : net.layer()) layers.push_back(layer.name());
   for (const std::string& item : split_commas(list)) {
     const size_t equals = item.rfind('=');
+    const std::string engine = equals == std::string::npos ? item : item.substr(equals + 1);
+    within("-engine " + item, [&] { require_engine(engine); });
     if (equals == std::string::npos) {
-      graph.plan.engine = item;
+      graph.plan.engine = engine;
       continue;
     }
     const std::string layer = item.substr(0, equals);
     require(std::find(layers.begin(), layers.end(), layer) != layers.end(),
             "-engine {}: the net has no layer \"{}\". {}", item, layer, suggest(layer, layers));
-    graph.engines[layer] = graph.engines[layer + " backward"] = item.substr(equals + 1);
+    graph.engines[layer] = graph.engines[layer + " backward"] = engine;
   }
 }
 

@@ -51,7 +51,8 @@ class Explain(CommandTest):
             ("-layer conv3", "Did you mean"),
             ("-engine cnv2=im2col", 'Did you mean "conv2"'),
             ("-engine fc=im2col", "it runs nothing in that layer"),
-            ("-engine sm91", "it runs nothing in this net"),
+            ("-engine caller", "it runs nothing in this net"),
+            ("-engine sm91", 'has no engine "sm91"'),
             ("-target h1000", "choose h100"),
             ("-json missing/step.json", "cannot write in the folder missing"),
         ]:
