@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "framework/config/expand.hpp"
+#include "framework/config/unread.hpp"
 #include "framework/log.hpp"
 
 namespace cortado::framework {
@@ -107,6 +108,7 @@ proto::NetParameter net_from(const std::vector<Entry>& entries, const std::strin
   fill_message(entries, net);
   net.set_origin(file);
   upgrade_net(net);
+  warn_of_unread_settings(net);
   return net;
 }
 

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "framework/config/expand.hpp"
+#include "framework/config/unread.hpp"
 #include "framework/log.hpp"
 #include "framework/spelling.hpp"
 
@@ -90,6 +91,30 @@ void check_settings(const SolverConfig& config) {
     check(batches >= 0, "test_iter", "must be 1 or more, or 0 for the whole set");
 }
 
+// Each of these fields defaults to 0, which Caffe accepts but which is seldom meant.
+void warn_of_missing_rate_fields(const SolverConfig& config) {
+  const Settings& s = config.settings;
+  const std::string& policy = s.lr_policy();
+  const auto needs = [&](bool given, const char* field, const char* effect) {
+    if (given) return;
+    log_warning(fmt::format("{}: lr_policy \"{}\" has no {}, so the rate {}; add one",
+                            config.origin("lr_policy"), policy, field, effect));
+  };
+  const char* constant = "stays at base_lr";
+  const bool steps = !s.stepvalue().empty() || !s.step_epochs().empty();
+  if (s.has_lr_policy()) needs(s.has_base_lr(), "base_lr", "starts from 0");
+  if (policy == "multistep") needs(steps, "stepvalue", constant);
+  if (policy == "step" || (policy == "multistep" && steps))
+    needs(s.has_gamma(), "gamma", "falls to 0 at its first drop");
+  if (policy == "exp") needs(s.has_gamma(), "gamma", "is 0 after the first iteration");
+  if (policy == "inv") needs(s.has_gamma(), "gamma", constant);
+  if (policy == "inv" || policy == "poly") needs(s.has_power(), "power", constant);
+  if (policy == "sigmoid") {
+    needs(s.has_gamma(), "gamma", "stays at half of base_lr");
+    needs(s.has_stepsize(), "stepsize", "starts halfway along its curve");
+  }
+}
+
 void read_nets(SolverConfig& config, Overrides& overrides, const proto::NetState& extra) {
   const Settings& s = config.settings;
   const auto from_file = [&](const std::string& field, const std::string& path) {
@@ -102,6 +127,7 @@ void read_nets(SolverConfig& config, Overrides& overrides, const proto::NetState
   };
   const auto inline_net = [](proto::NetParameter net) {
     upgrade_net(net);
+    warn_of_unread_settings(net);
     return net;
   };
   // The phase is only a default: the net's own state comes before it, and the solver's before that.
@@ -163,6 +189,7 @@ SolverConfig solver_from(std::vector<Entry> entries, const std::string& file, Ov
     s.set_snapshot_prefix(s.snapshot_prefix() / path.stem());
   }
   check_settings(config);
+  warn_of_missing_rate_fields(config);
   read_nets(config, overrides, state);
   return config;
 }

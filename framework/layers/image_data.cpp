@@ -249,8 +249,6 @@ void memory_data(Forward& f) {
   const Dims sizes = {s.batch_size(), s.channels(), s.height(), s.width()};
   require(product(sizes) > 0,
           "give memory_data_param a batch_size, channels, height and width above 0");
-  if (f.config().has_transform_param())
-    f.warn("transform_param does not apply to arrays in memory");
   const std::vector<Tensor> fields =
       f.feed([&] { return std::make_shared<AwaitedFeed>(sizes, f.wants_stand_ins()); });
   f.set_top(0, fields[0]);
