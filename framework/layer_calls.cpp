@@ -18,6 +18,21 @@ size_t room_for_set(const RunOptions& options) {
   return std::min(kMostBytes, std::min(limit, options.device.memory_bytes) / kShare);
 }
 
+// Folders that nothing else names are numbered in order, so a missing one shifts those after it.
+void check_class_folders(Recorder& recorder, const Recorder::Value& labels, int64_t classes) {
+  if (labels.feed_layer < 0 || !recorder.net.config().class_name().empty()) return;
+  Forward source(recorder, labels.feed_layer);
+  const data::Feed& feed = *recorder.net.layers()[labels.feed_layer].feed;
+  const int64_t folders = std::ssize(feed.class_names());
+  const bool one_each = labels.tensor.count() == feed.batch_size();
+  if (folders == 0 || folders == classes || !one_each || source.wants_stand_ins()) return;
+  source.warn(fmt::format(
+      "it has {} class folders, but the net scores {} classes. Folders are numbered in the order "
+      "of their names, so a missing one gives those after it the wrong labels; list all classes in "
+      "order as class_name entries at the top of the net, or correct the number of scores",
+      folders, classes));
+}
+
 }  // namespace
 
 const proto::LayerParameter& LayerCalls::config() const {
@@ -173,6 +188,7 @@ Tensor Forward::indices(int i, const Dims& sizes, int64_t count, std::optional<i
   const std::string& name = config().bottom(i);
   require(source.tensor.count() == product(sizes), "\"{}\" is {}, but {} values ({}) are needed",
           name, to_string(source.tensor.sizes), product(sizes), to_string(sizes));
+  check_class_folders(recorder_, source, count);
   Tensor values = reshape(source.tensor, sizes);
   if (values.type != DataType::f32) values = compute(values, values, DataType::f32);
 
