@@ -177,8 +177,14 @@ void Recorder::record_results() {
     if (!value->read) outputs[name] = value;
   }
   const auto weighs = [](const Value& value) { return value.loss_weight != 0; };
-  if (net.runtime().options().stand_ins && std::none_of(values_.begin(), values_.end(), weighs)) {
+  const bool has_loss = std::any_of(values_.begin(), values_.end(), weighs);
+  if (!has_loss && net.runtime().options().stand_ins) {
     for (const auto& [name, value] : outputs) value->loss_weight = 1.0F / value->tensor.count();
+  } else if (!has_loss && options.backward && !layers.empty()) {
+    Forward(*this, static_cast<int>(layers.size()) - 1)
+        .warn(
+            "the net ends here with no loss, so every gradient is 0; add a loss layer such as "
+            "SoftmaxWithLoss, or give a top a loss_weight");
   }
 
   graph().set_label("outputs");
