@@ -12,6 +12,7 @@
 #include "framework/solver_state.hpp"
 #include "framework/spelling.hpp"
 #include "framework/trainer.hpp"
+#include "framework/untyped_fillers.hpp"
 #include "framework/whole_set.hpp"
 
 namespace cortado::framework {
@@ -200,6 +201,7 @@ void Solver::solve() {
 
 void Solver::step(int64_t iterations) {
   runtime_->prepare();
+  if (iteration_ == 0 && iterations > 0) warn_of_untyped_fillers(*net_);
   stopping_ = false;
   first_iteration_ = displayed_iteration_ = iteration_;
   displayed_at_ = Clock::now();
