@@ -109,7 +109,8 @@ def jpeg(cortado: Path, folder: Path) -> None:
         layer {{ name: "pool" type: "Pooling" bottom: "data" top: "corners"
                  pooling_param {{ pool: MAX kernel_size: 1 stride: 223 }} }}
         layer {{ name: "fc" type: "InnerProduct" bottom: "corners" top: "scores"
-                 inner_product_param {{ num_output: {CLASSES} }} }}
+                 inner_product_param {{ num_output: {CLASSES}
+                                        weight_filler {{ type: "constant" }} }} }}
         layer {{ name: "loss" type: "SoftmaxWithLoss" bottom: "scores" bottom: "label" }}""")
     ours = training_rate(cortado, folder, net, LOADER_BATCH, f"train_data={folder / 'jpeg'}")
     print(f"Cortado from JPEGs on {CORES} cores: {ours:.0f} images/s", flush=True)
