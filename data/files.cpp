@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "data/outputs.hpp"
 #include "data/require.hpp"
 
 namespace cortado::data {
@@ -40,6 +41,7 @@ bool flush_to_disk(const std::string& path) {
 bool path_exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
 std::string read_file(const std::string& path, size_t limit) {
+  require_not_output(path);
   const File file(std::fopen(path.c_str(), "rb"), std::fclose);
   check_system(file != nullptr, "read", path);
   std::error_code unknown;
@@ -59,6 +61,7 @@ std::string read_file(const std::string& path, size_t limit) {
 std::string read_unzipped(const std::string& path) {
   constexpr size_t kLimit = size_t{16} << 30;
   const std::string found = !path_exists(path) && path_exists(path + ".gz") ? path + ".gz" : path;
+  require_not_output(found);
   const std::unique_ptr<gzFile_s, int (*)(gzFile)> file(gzopen(found.c_str(), "rb"), gzclose);
   check_system(file != nullptr, "read", found);
   std::string bytes;

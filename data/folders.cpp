@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 
+#include "data/outputs.hpp"
 #include "data/require.hpp"
 
 namespace cortado::data {
@@ -22,6 +23,7 @@ struct Listing {
 };
 
 Listing list_folder(const std::string& folder, const FileKind& kind) {
+  require_not_output(folder);
   Listing listing;
   std::error_code error, ignored;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end;

@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "data/files.hpp"
+#include "data/outputs.hpp"
 #include "data/require.hpp"
 
 #ifdef CORTADO_WITH_HDF5
@@ -48,6 +49,7 @@ Hdf5File::Hdf5File(std::string path, Mode mode) : lock_(library_mutex), path_(st
   H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);  // or the library prints a stack of its own
   if (mode == Mode::read) {
     require(path_exists(path_), "cannot read {}: No such file or directory", path_);
+    require_not_output(path_);
     file_ = H5Fopen(path_.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT);
     require(file_ >= 0, "{} is not a whole, readable HDF5 file", path_);
   } else {

@@ -187,7 +187,7 @@ class Bench(CommandTest):
             self.refuses(self.LINE, "old.json: ", status=2)
 
     def test_the_baseline_is_not_overwritten(self):
-        self.refuses(self.LINE + "-json ./old.json", "would overwrite the baseline")
+        self.refuses(self.LINE + "-json ./old.json", "would overwrite the input old.json")
 
     def test_suite_with_a_net_that_has_no_data_or_loss(self):
         Path("deploy").write_text("""

@@ -2,13 +2,13 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "apps/cortado/study/baseline.hpp"
 #include "apps/cortado/study/embedded.hpp"
 #include "apps/cortado/study/json.hpp"
 #include "apps/cortado/study/measure.hpp"
 #include "apps/cortado/study/output.hpp"
+#include "data/outputs.hpp"
 #include "framework/log.hpp"
 #include "framework/spelling.hpp"
 
@@ -140,13 +140,11 @@ std::string junit(const BenchRun& run, std::vector<Verdict> verdicts) {
 }  // namespace
 
 int bench(const StudyFlags& flags) {
-  const std::vector<SuiteEntry> entries = entries_of(flags);
   require_outputs({flags.json, flags.markdown, flags.junit});
+  data::require_not_output(flags.baseline);  // or it would count as a damaged baseline below
+  const std::vector<SuiteEntry> entries = entries_of(flags);
   std::optional<BenchRun> baseline;
   if (!flags.baseline.empty()) {
-    std::error_code absent;
-    require(!std::filesystem::equivalent(flags.json, flags.baseline, absent),
-            "-json would overwrite the baseline; name another file, or leave -baseline out");
     try {
       baseline = read_bench(flags.baseline);
     } catch (const Error& error) {

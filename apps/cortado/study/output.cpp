@@ -3,17 +3,18 @@
 #include <algorithm>
 
 #include "data/files.hpp"
+#include "data/outputs.hpp"
 #include "data/require.hpp"
 
 namespace cortado::app {
 
 void require_outputs(std::initializer_list<std::string> paths) {
   for (const std::string& path : paths) {
-    if (path.empty()) continue;
-    data::require(std::ranges::count(paths, path) == 1, "two outputs would go to {}; name one anew",
-                  path);
-    if (path != "-") data::require_writable(path);
+    if (path.empty() || path == "-") continue;
+    data::declare_output(path);
+    data::require_writable(path);
   }
+  data::require(std::ranges::count(paths, "-") <= 1, "two outputs would go to -; name one anew");
 }
 
 void write_output(const std::string& path, const std::string& text) {

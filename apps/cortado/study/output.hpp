@@ -8,6 +8,7 @@
 namespace cortado::app {
 
 // Throws now, instead of after the measuring, unless each of the named files can be written.
+// Call it before reading anything: from then on an input that one would overwrite is refused.
 void require_outputs(std::initializer_list<std::string> paths);
 // Writes the file, or to stdout for "-", or nowhere for "".
 void write_output(const std::string& path, const std::string& text);
