@@ -11,6 +11,7 @@
 #include "data/dataset.hpp"
 #include "data/datum.hpp"
 #include "data/files.hpp"
+#include "data/outputs.hpp"
 #include "data/require.hpp"
 
 namespace cortado::data {
@@ -60,6 +61,8 @@ std::shared_ptr<const Database> Database::open(const std::string& folder) {
   const std::string canonical = std::filesystem::canonical(folder, error);
   require(!error, "cannot open the database {}: {}. Relative paths start at the working directory",
           folder, error.message());
+  require_not_output(folder);
+  require_not_output(folder + "/data.mdb");  // which may be a link
   const std::lock_guard lock(mutex);
   std::shared_ptr<const Database> database = opened[canonical].lock();
   if (!database) {
@@ -107,6 +110,7 @@ void DatabaseWriter::put(std::string key, std::string value) {
 
 void DatabaseWriter::finish() {
   commit();
+  within(folder_, [&] { store_->finish(); });
   store_.reset();
 }
 

@@ -35,6 +35,8 @@ class DatabaseWriter {
    public:
     virtual ~Store() = default;
     virtual void commit(const Entries& entries) = 0;
+    // After the last commit.
+    virtual void finish() {}
   };
 
   // Throws if the folder exists.

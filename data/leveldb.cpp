@@ -18,6 +18,8 @@ void check(const leveldb::Status& status) {
 std::unique_ptr<leveldb::DB> open_folder(const std::string& folder, bool create) {
   leveldb::Options options;
   options.create_if_missing = create;
+  options.paranoid_checks = true;                 // or a damaged log is dropped without a word
+  options.compression = leveldb::kNoCompression;  // some builds of Caffe cannot read Snappy
   options.block_size = size_t{64} << 10;
   options.max_open_files = 100;
   leveldb::DB* raw = nullptr;
@@ -28,11 +30,17 @@ std::unique_ptr<leveldb::DB> open_folder(const std::string& folder, bool create)
   return std::unique_ptr<leveldb::DB>(raw);
 }
 
+leveldb::ReadOptions checked_reads() {
+  leveldb::ReadOptions options;
+  options.verify_checksums = true;
+  return options;
+}
+
 // LevelDB keeps no count and has no access by position, so opening reads through it for the keys.
 class LevelReader : public Database {
  public:
   explicit LevelReader(const std::string& folder) : database_(open_folder(folder, false)) {
-    const std::unique_ptr<leveldb::Iterator> entry(database_->NewIterator({}));
+    const std::unique_ptr<leveldb::Iterator> entry(database_->NewIterator(checked_reads()));
     for (entry->SeekToFirst(); entry->Valid(); entry->Next()) {
       keys_.push_back(entry->key().ToString());
     }
@@ -42,9 +50,7 @@ class LevelReader : public Database {
   int64_t size() const override { return static_cast<int64_t>(keys_.size()); }
   std::string_view key(int64_t index) const override { return keys_[index]; }
   std::string_view value(int64_t index, std::string& scratch) const override {
-    leveldb::ReadOptions options;
-    options.verify_checksums = true;
-    check(database_->Get(options, keys_[index], &scratch));
+    check(database_->Get(checked_reads(), keys_[index], &scratch));
     return scratch;
   }
 
@@ -55,7 +61,8 @@ class LevelReader : public Database {
 
 class LevelStore : public DatabaseWriter::Store {
  public:
-  explicit LevelStore(const std::string& folder) : database_(open_folder(folder, true)) {}
+  explicit LevelStore(const std::string& folder)
+      : folder_(folder), database_(open_folder(folder, true)) {}
 
   void commit(const DatabaseWriter::Entries& entries) override {
     leveldb::WriteBatch batch;
@@ -65,7 +72,15 @@ class LevelStore : public DatabaseWriter::Store {
     check(database_->Write(options, &batch));
   }
 
+  // LevelDB takes a log that is cut short for a write that never finished, and drops its records.
+  // Opening moves them into a table, where a cut shows. Unlike CompactRange(), it reports failure.
+  void finish() override {
+    database_.reset();
+    database_ = open_folder(folder_, false);
+  }
+
  private:
+  std::string folder_;
   std::unique_ptr<leveldb::DB> database_;
 };
 
