@@ -223,6 +223,11 @@ Array read_blob_file(const std::string& path) {
 }
 
 LoadReport load_weights(const std::vector<Net*>& nets, const std::vector<std::string>& paths) {
+  return load_weights(nets, paths, "To train this layer afresh, rename it");
+}
+
+LoadReport load_weights(const std::vector<Net*>& nets, const std::vector<std::string>& paths,
+                        const std::string& remedy) {
   LoadReport report;
   std::set<std::string> loaded;
   for (const std::string& path : paths) {
@@ -250,8 +255,8 @@ LoadReport load_weights(const std::vector<Net*>& nets, const std::vector<std::st
           try {
             load_layer(*net, layer.parameters, stored, by_key);
           } catch (const Error& error) {
-            fail("{}: cannot load it from {}: {}. To train this layer afresh, rename it",
-                 place_of(net->config().layer(i)), path, error.what());
+            fail("{}: cannot load it from {}: {}. {}", place_of(net->config().layer(i)), path,
+                 error.what(), remedy);
           }
           if (loaded.insert(layer.key).second) report.loaded.push_back(layer.key);
         }

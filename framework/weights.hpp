@@ -31,6 +31,10 @@ std::vector<std::string> read_class_names(const std::string& path);
 
 // Internal, from here on.
 
+// With other advice for a layer that does not fit.
+LoadReport load_weights(const std::vector<Net*>& nets, const std::vector<std::string>& paths,
+                        const std::string& remedy);
+
 // Throws if the blob's values do not fill its shape.
 Array to_array(const proto::BlobProto& blob);
 void to_blob(const Array& array, proto::BlobProto& blob);

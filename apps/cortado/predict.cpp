@@ -10,10 +10,10 @@
 
 #include "apps/cortado/classes.hpp"
 #include "apps/cortado/setup.hpp"
+#include "apps/cortado/trained_weights.hpp"
 #include "data/files.hpp"
 #include "data/images.hpp"
 #include "framework/log.hpp"
-#include "framework/spelling.hpp"
 #include "framework/weights.hpp"
 #include "framework/whole_set.hpp"
 
@@ -205,9 +205,7 @@ void predict(const PredictFlags& flags) {
           "the net's scores are {}, but predict needs one for each image and class",
           to_string(sizes));
   net.runtime().prepare();
-  const LoadReport report = load_weights({&net}, weights);
-  require(report.fresh.empty(), "{} lacks the layers {}; repeat the -set flags of the training run",
-          flags.weights, join(report.fresh, 8));
+  load_trained_weights(net, flags.weights, full);
 
   Printer printer(flags, net.class_names());
   const bool shares_terminal = isatty(STDOUT_FILENO) != 0;

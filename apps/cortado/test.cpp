@@ -3,7 +3,8 @@
 
 #include "apps/cortado/classes.hpp"
 #include "apps/cortado/setup.hpp"
-#include "data/files.hpp"
+#include "apps/cortado/study/output.hpp"
+#include "apps/cortado/trained_weights.hpp"
 #include "framework/log.hpp"
 #include "framework/solver.hpp"
 #include "framework/whole_set.hpp"
@@ -45,20 +46,16 @@ void test_whole_set(Net& net, WholeSet& all, const std::vector<std::string>& blo
     }
   }
   if (flags.per_class) std::fputs(confusion.per_class().c_str(), stdout);
-  if (flags.confusion == "-") {
-    std::fputs(confusion.csv().c_str(), stdout);
-  } else if (!flags.confusion.empty()) {
-    data::write_file(flags.confusion, confusion.csv());
-  }
+  if (!flags.confusion.empty()) write_output(flags.confusion, confusion.csv());
 }
 
 }  // namespace
 
 void test(const NetFlags& flags) {
+  require_outputs({flags.confusion});
   proto::NetParameter config = read_model(flags.model, proto::TEST, flags.run);
   require(!flags.weights.empty(), "name the weights to score with -weights");
   adopt_class_names(config, split_commas(flags.weights));
-  if (!flags.confusion.empty() && flags.confusion != "-") data::require_writable(flags.confusion);
   const bool by_class = flags.per_class || !flags.confusion.empty();
   const auto blobs = by_class ? confusion_blobs(config) : std::vector<std::string>();
   Net net(config, std::make_shared<Runtime>(run_options(flags.run, config)));
@@ -75,7 +72,7 @@ void test(const NetFlags& flags) {
                           smaller.forward_pass();
                           return smaller.runtime().compile();
                         });
-  log_report(load_weights({&net}, split_commas(flags.weights)));
+  load_trained_weights(net, flags.weights, config);
   if (all) return test_whole_set(net, *all, blobs, flags);
 
   log_info(fmt::format("Running for {} iterations.", flags.iterations));

@@ -1,16 +1,18 @@
 // Caffe's tools, with their arguments.
 #include <algorithm>
+#include <deque>
 #include <filesystem>
 #include <numeric>
 #include <random>
 
 #include "apps/cortado/setup.hpp"
+#include "apps/cortado/trained_weights.hpp"
 #include "data/database.hpp"
 #include "data/datum.hpp"
 #include "data/files.hpp"
 #include "data/images.hpp"
+#include "data/outputs.hpp"
 #include "framework/log.hpp"
-#include "framework/weights.hpp"
 
 namespace cortado::app {
 
@@ -109,6 +111,7 @@ void convert_imageset(const ToolFlags& flags) {
 }
 
 void compute_image_mean(const ToolFlags& flags) {
+  if (flags.arguments.size() == 2) data::declare_output(flags.arguments[1]);
   const auto dataset = data::open_datums(flags.arguments[0]);
   const Dims sizes = dataset->read(0).sizes;
   std::vector<double> sums(product(sizes));
@@ -162,6 +165,7 @@ void extract_features(const ToolFlags& flags) {
                                  folders = split_commas(arguments[3]);
   require(blobs.size() == folders.size(), "there are {} blobs but {} databases; name one for each",
           blobs.size(), folders.size());
+  for (const std::string& folder : folders) data::declare_output(folder);
   const int batches = parse_count(arguments[4], "the number of batches");
   RunFlags run = flags.run;
   if (arguments.size() > 6) {
@@ -174,7 +178,7 @@ void extract_features(const ToolFlags& flags) {
   const proto::NetParameter config = read_model(arguments[1], proto::TEST, run);
   Net net(config, std::make_shared<Runtime>(run_options(run, config)));
   for (const std::string& blob : blobs) net.keep(blob);
-  log_report(load_weights({&net}, split_commas(arguments[0])));
+  load_trained_weights(net, arguments[0], config);
   std::deque<data::DatabaseWriter> databases;
   for (const std::string& folder : folders)
     databases.emplace_back(folder, backend_of(arguments[5]));
@@ -206,6 +210,7 @@ void extract_features(const ToolFlags& flags) {
 }
 
 void upgrade_net_proto_text(const ToolFlags& flags) {
+  data::declare_output(flags.arguments[1]);
   Overrides overrides = overrides_of(flags.run);
   const proto::NetParameter net = read_net(flags.arguments[0], overrides);
   overrides.require_all_used();
