@@ -386,7 +386,8 @@ std::string Solver::begin_snapshot() {
                         SolverState{.iteration = iteration_,
                                     .weights_path = path_of("caffemodel"),
                                     .rate_drops = rate_drops_,
-                                    .seed = runtime_->options().seed},
+                                    .seed = runtime_->options().seed,
+                                    .type = settings_.type()},
                         path, std::move(logged));
   return path;
 }
@@ -420,6 +421,11 @@ void Solver::restore(const std::string& path) {
   const SolverState state = read_solver_state(path);
   const std::vector<Parameter> parameters = net_->distinct_parameters();
   const auto& histories = trainer_->histories();
+  require(
+      state.type.empty() || state.type == settings_.type(),
+      "{} has the history blobs of {}, but the solver's type is {}; set that type again. To keep "
+      "only the weights, use -weights",
+      path, state.type, settings_.type());
   require(state.history.size() == parameters.size() * histories.size(),
           "{} has {} history blobs, but {} on this net needs {}; it is cut short, or from another "
           "net or solver type. To keep only the weights, use -weights",

@@ -54,6 +54,8 @@ class Solver {
 
   // Internal, from here on.
 
+  // With epochs turned into iterations.
+  const proto::SolverParameter& settings() const { return settings_; }
   Runtime& runtime() { return *runtime_; }
   // The training net's recording, whose results are the last step's.
   const Pass& pass();

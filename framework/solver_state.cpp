@@ -1,9 +1,6 @@
 #include "framework/solver_state.hpp"
 
-#include <cerrno>
-#include <charconv>
 #include <climits>
-#include <csignal>
 #include <filesystem>
 
 #include "data/files.hpp"
@@ -15,11 +12,6 @@ namespace cortado::framework {
 namespace {
 
 constexpr int kVersion = 1;
-
-// Such a file is not damaged, so resuming must not pass over it.
-struct LaterVersion : Error {
-  using Error::Error;
-};
 
 void require_known_version(const std::string& path, int64_t version) {
   if (version <= kVersion) return;
@@ -50,6 +42,7 @@ SolverState read_binary(const std::string& path) {
   }
   if (file.has_weights_checksum()) state.weights_checksum = file.weights_checksum();
   if (file.has_seed()) state.seed = file.seed();
+  state.type = file.type();
   state.loss_scaling.assign(file.loss_scale().begin(), file.loss_scale().end());
   return state;
 }
@@ -67,6 +60,7 @@ SolverState read_hdf5(const std::string& path) {
     state.weights_checksum = static_cast<uint32_t>(file.read_integer("/weights_checksum"));
   }
   if (file.contains("/seed")) state.seed = file.read_integer("/seed");
+  if (file.contains("/type")) state.type = file.read_text("/type");
   if (file.contains("/loss_scale")) state.loss_scaling = file.read("/loss_scale").values;
   return state;
 }
@@ -74,6 +68,7 @@ SolverState read_hdf5(const std::string& path) {
 void write_binary(const SolverState& state, const std::string& path) {
   proto::SolverState file;
   file.set_version(kVersion);
+  file.set_type(state.type);  // here, since its number would put it after the checksum
   std::string bytes = file.SerializeAsString();
   file.Clear();
   file.set_weights_checksum(data::file_checksum(state.weights_path));
@@ -102,28 +97,11 @@ void write_hdf5(const SolverState& state, const std::string& path) {
     file.write(fmt::format("/history/{}", i), state.history[i]);
   }
   if (state.seed) file.write_integer("/seed", static_cast<int64_t>(*state.seed));
+  if (!state.type.empty()) file.write_text("/type", state.type);
   if (!state.loss_scaling.empty()) {
     file.write("/loss_scale", {{std::ssize(state.loss_scaling)}, state.loss_scaling});
   }
   file.save();
-}
-
-// Removes the number from the start of the text, and returns it, or -1.
-int64_t take_number(std::string_view& text) {
-  int64_t number = -1;
-  text.remove_prefix(std::from_chars(text.data(), text.data() + text.size(), number).ptr -
-                     text.data());
-  return number;
-}
-
-// Whether this is the name of a file that was being written aside by a process that is gone.
-bool is_abandoned(const std::filesystem::path& path) {
-  const std::string suffix = path.stem().extension();
-  if (path.extension() != ".partial" || suffix.empty()) return false;
-  std::string_view digits = std::string_view(suffix).substr(1);
-  const int64_t writer = take_number(digits);
-  return writer > 0 && writer <= INT_MAX && digits.empty() &&
-         kill(static_cast<pid_t>(writer), 0) != 0 && errno == ESRCH;
 }
 
 }  // namespace
@@ -140,39 +118,6 @@ std::string weights_of(const SolverState& state, const std::string& path) {
           "run. To start from it all the same, use -weights",
           weights, path);
   return weights;
-}
-
-std::optional<std::string> newest_whole_snapshot(const std::string& prefix) {
-  namespace fs = std::filesystem;
-  const fs::path start = prefix + "_iter_";
-  const std::string stem = start.filename();
-  std::set<std::pair<int64_t, std::string>, std::greater<>> states;
-  std::error_code error, ignored;
-  const fs::path folder = start.has_parent_path() ? start.parent_path() : ".";
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    const std::string name = entry.path().filename();
-    if (!name.starts_with(stem)) continue;
-    std::string_view rest = std::string_view(name).substr(stem.size());
-    const int64_t iteration = take_number(rest);
-    if (iteration < 0) continue;
-    if (rest == ".solverstate" || rest == ".solverstate.h5") {
-      states.emplace(iteration, fs::path(start).replace_filename(name));
-    } else if (is_abandoned(entry.path())) {
-      fs::remove(entry.path(), ignored);
-    }
-  }
-  require(!error, "cannot look for snapshots in {}: {}", folder.string(), error.message());
-  for (const auto& [iteration, path] : states) {
-    try {
-      weights_of(read_solver_state(path), path);
-      return path;
-    } catch (const LaterVersion&) {
-      throw;
-    } catch (const Error& damage) {
-      log_warning(fmt::format("Passing over a snapshot: {}", damage.what()));
-    }
-  }
-  return std::nullopt;
 }
 
 SolverState read_solver_state(const std::string& path) {

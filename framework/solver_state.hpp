@@ -16,8 +16,14 @@ struct SolverState {
   std::vector<Array> history;
   // Caffe's own states lack these.
   std::optional<uint64_t> seed;
+  std::string type;
   std::vector<float> loss_scaling;
   std::optional<uint32_t> weights_checksum;
+};
+
+// Thrown for a state of a later Cortado. It is not damaged, so resuming must not pass over it.
+struct LaterVersion : Error {
+  using Error::Error;
 };
 
 SolverState read_solver_state(const std::string& path);
@@ -27,9 +33,5 @@ void write_solver_state(const SolverState& state, const std::string& path, Weigh
 // The file of weights that belongs to the state read from `path`. Throws if it is missing, or is
 // not the one that was written with the state.
 std::string weights_of(const SolverState& state, const std::string& path);
-
-// The state of the latest iteration that is whole, as are its weights, among the snapshots with
-// this prefix. Warns of those that it passes over, and removes what killed runs left half written.
-std::optional<std::string> newest_whole_snapshot(const std::string& prefix);
 
 }  // namespace cortado::framework

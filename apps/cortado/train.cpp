@@ -5,13 +5,14 @@
 
 #include "apps/cortado/launch.hpp"
 #include "apps/cortado/setup.hpp"
+#include "apps/cortado/starting_point.hpp"
 #include "apps/cortado/study/json.hpp"
 #include "apps/cortado/study/metrics.hpp"
 #include "apps/cortado/study/output.hpp"
+#include "data/outputs.hpp"
 #include "framework/exchange.hpp"
 #include "framework/log.hpp"
 #include "framework/solver.hpp"
-#include "framework/solver_state.hpp"
 
 namespace cortado::app {
 
@@ -67,31 +68,6 @@ SolverConfig read_training(const NetFlags& flags) {
   return config;
 }
 
-// Resumes or loads weights, as the flags and the solver's settings ask.
-void set_starting_point(Solver& solver, const NetFlags& flags,
-                        const proto::SolverParameter& settings) {
-  Ranks& ranks = solver.runtime().ranks();
-  std::string weights = flags.weights;
-  if (weights.empty()) {
-    for (const std::string& listed : settings.weights()) weights += listed + ",";
-  }
-  std::string snapshot = flags.snapshot;
-  ranks.together([&] {
-    if (!flags.resume || ranks.rank() > 0) return;
-    snapshot = newest_whole_snapshot(settings.snapshot_prefix()).value_or("");
-    if (snapshot.empty()) log_info("There is no snapshot to resume from, so the run starts afresh");
-  });
-  const std::string first_ranks = ranks.gather(snapshot)[0];
-  if (flags.resume) snapshot = first_ranks;
-  ranks.together([&] {
-    if (!snapshot.empty()) {
-      solver.restore(snapshot);
-    } else if (!weights.empty()) {
-      solver.load_weights(split_commas(weights));
-    }
-  });
-}
-
 // In Chrome's trace format, with a row for the step's own stream and one for the collectives.
 std::string timeline_json(const std::vector<StepSpan>& spans) {
   std::string events;
@@ -112,7 +88,11 @@ void train_among(const std::shared_ptr<LaunchedRanks>& ranks, const NetFlags& fl
   ranks->together([&] {
     if (writes && !flags.log_dir.empty()) copy_log_to(flags.log_dir);
     for (const std::string& warning : flags.warnings) log_warning(warning);
-    if (writes) require_outputs({flags.trace});
+    if (writes) {
+      require_outputs({flags.trace});
+      data::declare_output(flags.metrics);
+      data::declare_output(flags.tensorboard);
+    }
     config = read_training(flags);
     RunFlags own = flags.run;
     const bool cpu_asked = own.cpu || config.settings.solver_mode() == proto::SolverParameter::CPU;
@@ -132,14 +112,17 @@ void train_among(const std::shared_ptr<LaunchedRanks>& ranks, const NetFlags& fl
   std::optional<Solver> solver;
   ranks->together([&] {
     solver.emplace(config, options);
-    if (writes) solver->set_metrics_sink(MetricsWriter(flags.metrics, flags.tensorboard));
     prepare_within_memory(solver->runtime(), batch_size(config.train_net),
                           [&](int64_t batch, const RunOptions& limited) {
                             set_batch_size(config.train_net, batch);
                             return Solver(config, limited).runtime().compile();
                           });
   });
-  set_starting_point(*solver, flags, config.settings);
+  set_starting_point(*solver, flags);
+  // The writer touches its files at once, so it comes after the inputs have been checked.
+  ranks->together([&] {
+    if (writes) solver->set_metrics_sink(MetricsWriter(flags.metrics, flags.tensorboard));
+  });
   watch_signals(*solver, flags);
   solver->solve();
   if (writes && options.traced) write_output(flags.trace, timeline_json(solver->timeline()));

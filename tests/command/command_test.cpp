@@ -39,7 +39,7 @@ TEST_F(Command, TrainsTestsAndResumesWithEveryStyleOfFlag) {
   succeed("test -model net --weights toy_iter_30.caffemodel -iterations 6 -stage score,other");
   expect_holds(log, "Batch 5, accuracy = 1\n");
   EXPECT_LT(number_after("Loss: "), 0.1);
-  expect_holds(succeed("train -solver solver -weights toy_iter_30.caffemodel -precision bf16"),
+  expect_holds(succeed("train -solver solver -weights toy_iter_20.caffemodel -precision bf16"),
                "Loaded 1 layers: fc");
 }
 

@@ -113,7 +113,7 @@ TEST_P(LocalRanks, SignalsGiveOneSnapshotEachThatResumes) {
       << log;
   EXPECT_EQ(count_of("stopped early"), 1);
   EXPECT_EQ(snapshots(), 2) << log;
-  ASSERT_EQ(launch(1, "-resume -set max_iter=1"), 0) << log;
+  ASSERT_EQ(launch(1, kResumeAndEnd), 0) << log;
   expect_holds(log, "Resuming from");
 }
 

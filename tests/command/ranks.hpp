@@ -8,6 +8,10 @@ namespace cortado::test {
 inline const std::string kEndless =
     "-set max_iter=2000000000 -set test_interval=2000000000 -set display=0 ";
 
+// Resumes a run that was stopped at an unknown iteration, and ends there.
+inline const std::string kResumeAndEnd =
+    R"(-resume -set max_iter=$(ls *.solverstate | tr -cd '0-9\n' | sort -n | tail -1))";
+
 // Shared memory and loopback alone, and more ranks than cores. Many tests may run side by side.
 // Open MPI leaks, which must not fail a sanitized build; ranks without it are still checked.
 inline const std::string kMpirun =

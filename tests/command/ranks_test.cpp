@@ -119,7 +119,7 @@ TEST_F(Ranks, CtrlCLeavesOneSnapshotThatResumes) {
   disturb("", "kill -INT $(rank mpirun)", "--mca odls_base_sigkill_timeout 3 ");
   EXPECT_EQ(count_of("lives on"), 0) << log;
   ASSERT_EQ(snapshots(), 1) << log;
-  ASSERT_EQ(shell(kTrain + "-resume -set max_iter=1"), 0) << log;
+  ASSERT_EQ(shell(kTrain + kResumeAndEnd), 0) << log;
   expect_holds(log, "Resuming from");
 }
 
