@@ -14,13 +14,14 @@ inline const std::string kResumeAndEnd =
 
 // Shared memory and loopback alone, and more ranks than cores. Many tests may run side by side.
 // Open MPI leaks, which must not fail a sanitized build; ranks without it are still checked.
+// Open MPI 5 refuses version 4's ways to stay off the network and to need no ssh.
 inline const std::string kMpirun =
     "ASAN_OPTIONS=detect_leaks=0 "
     "OMP_NUM_THREADS=1 timeout --foreground 100 mpirun --allow-run-as-root --oversubscribe "
-    "--bind-to none "
-    "--stdin none --host localhost:3 --mca plm isolated --mca pml ob1 --mca btl self,vader "
-    "--mca btl_vader_single_copy_mechanism none --mca oob_tcp_if_include lo "
-    "--mca mpi_yield_when_idle 1 --mca orte_tmpdir_base \"$PWD\" ";
+    "--bind-to none --stdin none --host localhost:3 --mca pml ob1 --mca btl self,vader "
+    "--mca btl_vader_single_copy_mechanism none --mca mpi_yield_when_idle 1 "
+    "--mca orte_tmpdir_base \"$PWD\" $(mpirun --version | grep -q ') 4' && "
+    "echo --mca plm isolated --mca oob_tcp_if_include lo || echo --mca plm_rsh_agent false) ";
 
 class RanksTest : public CommandTest {
  protected:

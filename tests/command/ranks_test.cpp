@@ -136,9 +136,11 @@ TEST_F(Ranks, AStuckRankEndsTheOthers) {
 }
 
 TEST_F(Ranks, MistakesStopAllWithOneMessage) {
+  // Not mpirun's own "A : B", on which Open MPI 5.0.7 crashes.
+  put_file("rank.sh", "shift $OMPI_COMM_WORLD_RANK; exec " + kTrain + "$1");
   const auto pair = [](const std::string& first, const std::string& second) {
-    return fmt::format("{0}-n 1 {1}{2} : -n 1 {1}{3}",
-                       kMpirun + "--mca odls_base_sigkill_timeout 0 ", kTrain, first, second);
+    return fmt::format("{}--mca odls_base_sigkill_timeout 0 -n 2 sh rank.sh '{}' '{}'", kMpirun,
+                       first, second);
   };
   ASSERT_EQ(shell(kTrain + "-set snapshot_prefix=other; sed 's/ shuffle: true//' -i net; sed "
                            "'s/test_iter.*loss: true//' -i solver"),
