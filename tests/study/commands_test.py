@@ -78,7 +78,10 @@ class Profile(CommandTest):
 
     def test_a_slow_layer_comes_first(self):
         text = self.cortado("profile -model net -seconds 0.1 -engine conv2=reference")
-        self.assertTrue(text.splitlines()[4].startswith("| conv2 backward"), text)
+        rows = [line.split("|") for line in text.split("\n\n")[1].splitlines()[2:]]
+        self.assertEqual({row[1].strip() for row in rows[:2]}, {"conv2", "conv2 backward"}, text)
+        times = [float(row[3]) for row in rows]
+        self.assertEqual(times, sorted(times, reverse=True), text)
 
     def test_ablation_saves_launches_and_memory_but_keeps_the_loss(self):
         stages = self.json_of("ablate -model net -seconds 0.01")["stages"]
