@@ -42,7 +42,8 @@ class Slips : public HazardTest {
     std::istringstream lines(succeed(arguments));
     std::vector<std::string> warnings;
     for (std::string line; std::getline(lines, line);) {
-      if (line.starts_with('W')) warnings.push_back(line);
+      const bool of_a_rerun = line.find("This run will replace") != std::string::npos;
+      if (line.starts_with('W') && !of_a_rerun) warnings.push_back(line);
     }
     ASSERT_EQ(warnings.size(), wanted.size()) << log;
     for (size_t i = 0; i < wanted.size(); ++i) expect_holds(warnings[i], wanted[i]);
