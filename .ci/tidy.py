@@ -63,7 +63,9 @@ def main() -> int:
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         source = Path(entry["file"])
         ours = source.suffix == ".cpp" and not source.is_relative_to(BUILD)
-        if not ours or not str(source.relative_to(ROOT)).startswith(prefixes):
+        if not ours or not source.is_relative_to(ROOT):
+            continue
+        if not str(source.relative_to(ROOT)).startswith(prefixes):
             continue
         inputs = [*settings, entry["command"].replace(str(ROOT), "")]
         inputs += sorted({digest(path) for path in reads.get(source, [])})
