@@ -12,10 +12,10 @@
 #include "apps/cortado/setup.hpp"
 #include "apps/cortado/trained_weights.hpp"
 #include "data/files.hpp"
-#include "data/images.hpp"
+#include "data/images/images.hpp"
 #include "framework/log.hpp"
 #include "framework/weights.hpp"
-#include "framework/whole_set.hpp"
+#include "framework/infer/whole_set.hpp"
 
 namespace cortado::app {
 

@@ -8,7 +8,7 @@
 
 #include "apps/cortado/setup.hpp"
 #include "framework/log.hpp"
-#include "framework/snapshot_files.hpp"
+#include "framework/checkpoint/snapshot_files.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::app {

@@ -7,7 +7,7 @@
 #include "apps/cortado/trained_weights.hpp"
 #include "framework/log.hpp"
 #include "framework/solver.hpp"
-#include "framework/whole_set.hpp"
+#include "framework/infer/whole_set.hpp"
 
 namespace cortado::app {
 

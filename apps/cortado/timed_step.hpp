@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "apps/cortado/setup.hpp"
-#include "framework/trainer.hpp"
+#include "framework/train/trainer.hpp"
 
 namespace cortado::app {
 

@@ -7,10 +7,10 @@
 
 #include "apps/cortado/setup.hpp"
 #include "apps/cortado/trained_weights.hpp"
-#include "data/database.hpp"
-#include "data/datum.hpp"
+#include "data/formats/database.hpp"
+#include "data/formats/datum.hpp"
 #include "data/files.hpp"
-#include "data/images.hpp"
+#include "data/images/images.hpp"
 #include "data/outputs.hpp"
 #include "framework/log.hpp"
 

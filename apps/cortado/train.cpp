@@ -10,7 +10,7 @@
 #include "apps/cortado/study/metrics.hpp"
 #include "apps/cortado/study/output.hpp"
 #include "data/outputs.hpp"
-#include "framework/exchange.hpp"
+#include "framework/distributed/exchange.hpp"
 #include "framework/log.hpp"
 #include "framework/solver.hpp"
 

@@ -1,7 +1,7 @@
 // Data, ImageData and MemoryData. Threads gather stored pixels into a batch; cropping, mirroring,
 // the mean, the scale and the layout are the device's work.
 #include "cortado/image.hpp"
-#include "data/feed.hpp"
+#include "data/feed/feed.hpp"
 #include "data/files.hpp"
 #include "framework/layer.hpp"
 #include "framework/weights.hpp"

@@ -1,7 +1,7 @@
 // Layers with no bottom, other than those that read images.
 #include <numbers>
 
-#include "data/feed.hpp"
+#include "data/feed/feed.hpp"
 #include "framework/fillers.hpp"
 #include "framework/layer.hpp"
 

@@ -1,6 +1,6 @@
 // Layers that read text and sound.
 #include "data/files.hpp"
-#include "data/sequences.hpp"
+#include "data/feed/sequences.hpp"
 #include "framework/layer.hpp"
 
 namespace cortado::framework {

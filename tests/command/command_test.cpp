@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cortado/device.hpp"
-#include "data/dataset.hpp"
+#include "data/formats/dataset.hpp"
 
 namespace cortado::test {
 namespace {

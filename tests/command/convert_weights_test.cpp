@@ -1,5 +1,5 @@
 #include "command/command.hpp"
-#include "data/safetensors.hpp"
+#include "data/formats/safetensors.hpp"
 
 namespace cortado::test {
 namespace {

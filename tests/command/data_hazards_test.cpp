@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "command/hazards.hpp"
-#include "data/images.hpp"
+#include "data/images/images.hpp"
 
 namespace cortado::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "command/command.hpp"
-#include "data/images.hpp"
+#include "data/images/images.hpp"
 
 namespace cortado::test {
 namespace {

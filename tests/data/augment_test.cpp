@@ -1,13 +1,13 @@
 // Views of images, and the random changes of training.
-#include "data/augment.hpp"
+#include "data/images/augment.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <random>
 
-#include "data/feed.hpp"
-#include "data/images.hpp"
-#include "data/resample.hpp"
+#include "data/feed/feed.hpp"
+#include "data/images/images.hpp"
+#include "data/images/resample.hpp"
 #include "support/scratch.hpp"
 
 namespace cortado::data {

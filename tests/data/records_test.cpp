@@ -1,8 +1,8 @@
 // Files, databases and image decoding.
-#include "data/database.hpp"
-#include "data/datum.hpp"
+#include "data/formats/database.hpp"
+#include "data/formats/datum.hpp"
 #include "data/files.hpp"
-#include "data/images.hpp"
+#include "data/images/images.hpp"
 #include "framework/proto/blob.pb.h"
 #include "support/scratch.hpp"
 

@@ -1,5 +1,5 @@
 // Headers that fuzzing found. tests/framework has the format's other tests.
-#include "data/safetensors.hpp"
+#include "data/formats/safetensors.hpp"
 #include "support/scratch.hpp"
 
 namespace cortado::data {

@@ -1,5 +1,5 @@
 // Text and sound.
-#include "data/sequences.hpp"
+#include "data/feed/sequences.hpp"
 
 #include <set>
 

@@ -1,4 +1,4 @@
-#include "data/safetensors.hpp"
+#include "data/formats/safetensors.hpp"
 
 #include "data/files.hpp"
 #include "framework/nets.hpp"

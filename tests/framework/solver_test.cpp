@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "data/files.hpp"
-#include "framework/learning_rate.hpp"
+#include "framework/train/learning_rate.hpp"
 #include "framework/nets.hpp"
 
 namespace cortado::framework {

@@ -4,13 +4,13 @@
 #include <stdexcept>
 
 #include "apps/cortado/study/curves.hpp"
-#include "data/augment.hpp"
-#include "data/datum.hpp"
-#include "data/images.hpp"
-#include "data/safetensors.hpp"
+#include "data/images/augment.hpp"
+#include "data/formats/datum.hpp"
+#include "data/images/images.hpp"
+#include "data/formats/safetensors.hpp"
 #include "framework/log.hpp"
 #include "framework/solver.hpp"
-#include "framework/solver_state.hpp"
+#include "framework/checkpoint/solver_state.hpp"
 
 namespace cortado::fuzz {
 namespace {

@@ -1,0 +1,21 @@
+// Image files: JPEG through libjpeg-turbo; PNG, BMP, GIF and PNM through stb.
+#pragma once
+
+#include "data/formats/dataset.hpp"
+
+namespace cortado::data {
+
+// Larger images are refused before they are decoded.
+constexpr int64_t kMaxImagePixels = int64_t{1} << 28;
+
+// Tells the format from the content. The result is upright, and BGR if it has colour; resizing is
+// bilinear, with OpenCV's rounding. Throws if the file is damaged or cut short.
+//
+// With a framing the result is only the view. A JPEG is then decoded just where the view lies, and
+// at a half, a quarter or an eighth of its size if that leaves the view enough pixels.
+Record decode_image(std::string_view file, const Decoding& decoding, const Framing& framing = {});
+
+// `format` is "png", "jpg", "jpeg" or "bmp".
+std::string encode_image(const Record& record, const std::string& format);
+
+}  // namespace cortado::data

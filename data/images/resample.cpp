@@ -1,0 +1,117 @@
+#include "data/images/resample.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "data/require.hpp"
+
+namespace cortado::data {
+namespace {
+
+// Along one axis, output i is a weighted sum of `taps` inputs from first[i] on.
+struct Filter {
+  int64_t taps = 0;
+  std::vector<int64_t> first;
+  std::vector<float> weights;  // [outputs, taps]
+
+  Filter(int64_t size, double start, double length, int64_t outputs) {
+    const double step = length / outputs, radius = std::max(step, 1.0);
+    taps = std::min(size, static_cast<int64_t>(std::ceil(2 * radius)));
+    weights.resize(outputs * taps);
+    for (int64_t i = 0; i < outputs; ++i) {
+      const double centre = std::clamp(start + (i + 0.5) * step - 0.5, -0.5, size - 0.5);
+      first.push_back(std::clamp<int64_t>(static_cast<int64_t>(std::floor(centre - radius)) + 1, 0,
+                                          size - taps));
+      float* row = &weights[i * taps];
+      float sum = 0;
+      for (int64_t t = 0; t < taps; ++t) {
+        sum += row[t] = static_cast<float>(std::max(0.0, radius - std::abs(first[i] + t - centre)));
+      }
+      for (int64_t t = 0; t < taps; ++t) row[t] /= sum;
+    }
+  }
+};
+
+// A pixel's channels ride in the lanes of one vector; the spare lanes are dropped.
+using Floats = float __attribute__((vector_size(16)));
+using Integers = int32_t __attribute__((vector_size(16)));
+
+// kTaps is the filter's number of taps, or 0 for any.
+template <int kChannels, int kTaps>
+void filter_row(const float* line, const Filter& columns, int64_t area, uint8_t* to) {
+  const int64_t taps = kTaps > 0 ? kTaps : columns.taps, outputs = std::ssize(columns.first);
+  const int64_t* first = columns.first.data();
+  const int64_t origin = first[0];
+  const float* weights = columns.weights.data();
+  for (int64_t j = 0; j < outputs; ++j, weights += taps) {
+    const float* from = line + (first[j] - origin) * kChannels;
+    Floats sum = {0.5F, 0.5F, 0.5F, 0.5F};
+    for (int64_t t = 0; t < taps; ++t) {
+      Floats pixel;
+      std::memcpy(&pixel, from + t * kChannels, sizeof(pixel));
+      sum += pixel * weights[t];
+    }
+    const Integers bytes = __builtin_convertvector(sum, Integers);
+    for (int c = 0; c < kChannels; ++c) {
+      to[(kChannels - 1 - c) * area + j] = static_cast<uint8_t>(bytes[c]);
+    }
+  }
+}
+
+// Shrinking by less than half takes up to four taps, and their loop is worth unrolling.
+template <int kChannels>
+auto row_filter(int64_t taps) {
+  return taps == 2   ? filter_row<kChannels, 2>
+         : taps == 3 ? filter_row<kChannels, 3>
+         : taps == 4 ? filter_row<kChannels, 4>
+                     : filter_row<kChannels, 0>;
+}
+
+}  // namespace
+
+// Down the columns first: that pass runs along whole rows, which the compiler vectorises.
+void resample(const uint8_t* pixels, int64_t height, int64_t width, int channels, const View& view,
+              uint8_t* planes) {
+  const Filter rows(height, view.top, view.height, view.rows);
+  const Filter columns(width, view.left, view.width, view.columns);
+  const int64_t count = (columns.first.back() + columns.taps - columns.first[0]) * channels;
+  std::vector<float> storage(count + 3);  // the last vector's spare lanes
+  float* __restrict line = storage.data();
+  const auto filter = channels == 3 ? row_filter<3>(columns.taps) : row_filter<1>(columns.taps);
+  for (int64_t i = 0; i < view.rows; ++i) {
+    std::fill_n(line, count, 0.0F);
+    for (int64_t t = 0; t < rows.taps; ++t) {
+      const float weight = rows.weights[i * rows.taps + t];
+      if (weight == 0) continue;
+      const uint8_t* from = pixels + ((rows.first[i] + t) * width + columns.first[0]) * channels;
+      for (int64_t k = 0; k < count; ++k) line[k] += weight * from[k];
+    }
+    filter(line, columns, view.rows * view.columns, planes + i * view.columns);
+  }
+}
+
+Record resample(const Record& image, const View& view) {
+  require(image.type == DataType::u8, "resize and min_area need images of bytes, not of floats");
+  const int64_t channels = image.sizes[0], height = image.sizes[1], width = image.sizes[2];
+  const bool just_a_crop = view.height == view.rows && view.width == view.columns &&
+                           view.top == std::floor(view.top) && view.left == std::floor(view.left);
+  std::string planes(channels * view.rows * view.columns, '\0');
+  for (int64_t c = 0; c < channels; ++c) {
+    const auto* from = reinterpret_cast<const uint8_t*>(image.pixels.data()) + c * height * width;
+    auto* to = reinterpret_cast<uint8_t*>(planes.data()) + c * view.rows * view.columns;
+    if (!just_a_crop) {
+      resample(from, height, width, 1, view, to);
+      continue;
+    }
+    from += static_cast<int64_t>(view.top * width + view.left);
+    for (int64_t i = 0; i < view.rows; ++i) {
+      std::memcpy(to + i * view.columns, from + i * width, view.columns);
+    }
+  }
+  Record record{.sizes = {channels, view.rows, view.columns}, .label = image.label};
+  record.own(std::move(planes));
+  return record;
+}
+
+}  // namespace cortado::data

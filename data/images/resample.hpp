@@ -1,0 +1,17 @@
+// Scales a region of an image with a triangle filter that widens when the image shrinks, so that
+// every pixel counts. This is what Pillow and torchvision call bilinear.
+#pragma once
+
+#include "data/formats/dataset.hpp"
+
+namespace cortado::data {
+
+// From interleaved pixels of 1 or 3 channels to planes, in the reverse order: RGB becomes BGR.
+// The filter reads past the view where the image goes on.
+void resample(const uint8_t* pixels, int64_t height, int64_t width, int channels, const View& view,
+              uint8_t* planes);
+
+// Keeps the label. Throws unless the record holds bytes.
+Record resample(const Record& image, const View& view);
+
+}  // namespace cortado::data

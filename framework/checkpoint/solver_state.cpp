@@ -1,0 +1,138 @@
+#include "framework/checkpoint/solver_state.hpp"
+
+#include <climits>
+#include <filesystem>
+
+#include "data/files.hpp"
+#include "data/formats/hdf5.hpp"
+#include "framework/log.hpp"
+#include "framework/proto/solver.pb.h"
+
+namespace cortado::framework {
+namespace {
+
+constexpr int kVersion = 1;
+
+void require_known_version(const std::string& path, int64_t version) {
+  if (version <= kVersion) return;
+  throw LaterVersion(
+      fmt::format("{} has format version {}, from a later Cortado; this one reads {}", path,
+                  version, kVersion));
+}
+
+[[noreturn]] void refuse_weights_as_state(const std::string& path) {
+  fail("{} holds weights, not a solver state; start from it with -weights", path);
+}
+
+SolverState read_binary(const std::string& path) {
+  const std::string bytes = data::read_file(path, INT_MAX);
+  proto::SolverState file;
+  if (!file.ParseFromString(bytes) || !file.has_iter()) {
+    proto::StoredWeights weights;
+    if (weights.ParseFromString(bytes) && weights.layer_size() + weights.layers_size() > 0) {
+      refuse_weights_as_state(path);
+    }
+    fail("{} is not a solver state, or is cut short", path);
+  }
+  require_known_version(path, file.version());
+  require(file.version() == 0 || file.has_weights_checksum(), "{} is cut short", path);
+  SolverState state{file.iter(), file.learned_net(), file.current_step()};
+  for (const proto::BlobProto& blob : file.history()) {
+    state.history.push_back(within(path, [&] { return to_array(blob); }));
+  }
+  if (file.has_weights_checksum()) state.weights_checksum = file.weights_checksum();
+  if (file.has_seed()) state.seed = file.seed();
+  state.type = file.type();
+  state.loss_scaling.assign(file.loss_scale().begin(), file.loss_scale().end());
+  return state;
+}
+
+SolverState read_hdf5(const std::string& path) {
+  const data::Hdf5File file(path, data::Hdf5File::Mode::read);
+  if (file.contains("/data")) refuse_weights_as_state(path);
+  if (file.contains("/version")) require_known_version(path, file.read_integer("/version"));
+  SolverState state{file.read_integer("/iter"), file.read_text("/learned_net"),
+                    static_cast<int>(file.read_integer("/current_step"))};
+  for (size_t i = 0, count = file.children("/history").size(); i < count; ++i) {
+    state.history.push_back(file.read(fmt::format("/history/{}", i)));
+  }
+  if (file.contains("/weights_checksum")) {
+    state.weights_checksum = static_cast<uint32_t>(file.read_integer("/weights_checksum"));
+  }
+  if (file.contains("/seed")) state.seed = file.read_integer("/seed");
+  if (file.contains("/type")) state.type = file.read_text("/type");
+  if (file.contains("/loss_scale")) state.loss_scaling = file.read("/loss_scale").values;
+  return state;
+}
+
+void write_binary(const SolverState& state, const std::string& path) {
+  proto::SolverState file;
+  file.set_version(kVersion);
+  file.set_type(state.type);  // here, since its number would put it after the checksum
+  std::string bytes = file.SerializeAsString();
+  file.Clear();
+  file.set_weights_checksum(data::file_checksum(state.weights_path));
+  file.set_iter(static_cast<int>(state.iteration));
+  file.set_learned_net(state.weights_path);
+  file.set_current_step(state.rate_drops);
+  for (const Array& array : state.history) to_blob(array, *file.add_history());
+  if (state.seed) file.set_seed(*state.seed);
+  file.mutable_loss_scale()->Add(state.loss_scaling.begin(), state.loss_scaling.end());
+  require(file.ByteSizeLong() <= INT_MAX, "{} would pass the format's limit of 2 GiB; use HDF5",
+          path);
+  file.AppendToString(&bytes);
+  data::write_file(path, bytes);
+}
+
+void write_hdf5(const SolverState& state, const std::string& path) {
+  data::Hdf5File file(path, data::Hdf5File::Mode::create);
+  file.write_integer("/version", kVersion);
+  file.write_integer("/weights_checksum",
+                     static_cast<int32_t>(data::file_checksum(state.weights_path)));
+  file.write_integer("/iter", state.iteration);
+  file.write_text("/learned_net", state.weights_path);
+  file.write_integer("/current_step", state.rate_drops);
+  file.add_group("/history");
+  for (size_t i = 0; i < state.history.size(); ++i) {
+    file.write(fmt::format("/history/{}", i), state.history[i]);
+  }
+  if (state.seed) file.write_integer("/seed", static_cast<int64_t>(*state.seed));
+  if (!state.type.empty()) file.write_text("/type", state.type);
+  if (!state.loss_scaling.empty()) {
+    file.write("/loss_scale", {{std::ssize(state.loss_scaling)}, state.loss_scaling});
+  }
+  file.save();
+}
+
+}  // namespace
+
+std::string weights_of(const SolverState& state, const std::string& path) {
+  // The state holds the path as it was written. A pair that was moved together is found too, and
+  // comes first, since a later run may have reused the old path.
+  const std::filesystem::path beside = std::filesystem::path(path).replace_filename(
+      std::filesystem::path(state.weights_path).filename());
+  std::string weights = data::path_exists(beside) ? beside.string() : state.weights_path;
+  const uint32_t checksum = within(path, [&] { return data::file_checksum(weights); });
+  require(checksum == state.weights_checksum.value_or(checksum),
+          "{} is not the file that was saved with {}: it is cut short, changed, or from another "
+          "run. To start from it all the same, use -weights",
+          weights, path);
+  return weights;
+}
+
+SolverState read_solver_state(const std::string& path) {
+  SolverState state = data::is_hdf5_file(path) ? read_hdf5(path) : read_binary(path);
+  require(state.iteration >= 0 && state.rate_drops >= 0, "{} is damaged: its counts are negative",
+          path);
+  return state;
+}
+
+void write_solver_state(const SolverState& state, const std::string& path, WeightFormat format) {
+  if (format == WeightFormat::hdf5) {
+    write_hdf5(state, path);
+  } else {
+    write_binary(state, path);
+  }
+}
+
+}  // namespace cortado::framework

@@ -1,0 +1,211 @@
+#include "framework/train/trainer.hpp"
+
+#include <cfloat>
+
+#include "cortado/optimizer.hpp"
+#include "framework/log.hpp"
+
+namespace cortado::framework {
+namespace {
+
+// fp16 gradients are multiplied by a scale that halves when they overflow, and doubles after this
+// many steps in which they do not.
+constexpr float kSteadySteps = 2000;
+constexpr float kFirstScale = 0x1p14F, kLargestScale = 0x1p24F, kSmallestScale = 0x1p-10F;
+
+UpdateRule rule_of(const std::string& type) {
+  static const std::map<std::string, UpdateRule> rules = {
+      {"SGD", UpdateRule::sgd},           {"Nesterov", UpdateRule::nesterov},
+      {"AdaGrad", UpdateRule::adagrad},   {"RMSProp", UpdateRule::rmsprop},
+      {"AdaDelta", UpdateRule::adadelta}, {"Adam", UpdateRule::adam},
+      {"AdamW", UpdateRule::adamw},       {"LARS", UpdateRule::lars}};
+  require(rules.contains(type), "there is no solver type \"{}\"", type);
+  return rules.at(type);
+}
+
+Tensor number(DataType type = DataType::f32) { return Tensor::packed(type, {1}); }
+
+}  // namespace
+
+Trainer::Trainer(Net& net, const proto::SolverParameter& settings)
+    : net_(net), iter_size_(settings.iter_size()), scaling_(std::make_shared<Storage>()) {
+  Runtime& runtime = net.runtime();
+  if (runtime.options().precision == Precision::fp16) {
+    loss_scale_ = scaling_->add(number(), {kFirstScale});
+    steady_steps_ = scaling_->add(number());
+  }
+  const auto explain = [passes = iter_size_](int64_t pass, int64_t /*index*/, float value) {
+    return fmt::format(
+        "the loss is {:g} at iteration {}, so training stopped and no snapshot was written; check "
+        "the data, lower base_lr, or set warmup_iter or clip_gradients",
+        value, pass / passes);
+  };
+  const auto check_loss = [&](Pass& pass) {
+    // A step that is only timed makes the same check, but of a value that always passes.
+    const Tensor watched = runtime.options().stand_ins ? runtime.counters().rate : pass.loss;
+    runtime.guard(pass.program->graph, {.values = watched}, explain);
+  };
+  const bool exchanges = runtime.ranks().count() > 1 || runtime.options().traced;
+  const bool needs_all_gradients = exchanges || iter_size_ > 1 || loss_scale_ ||
+                                   settings.clip_gradients() >= 0 || settings.snapshot_diff();
+  pass_ =
+      net.record({.backward = true,
+                  .accumulate = iter_size_ > 1,
+                  .loss_scale = loss_scale_,
+                  .transient_gradients = runtime.options().memory_limit > 0 && !needs_all_gradients,
+                  .after_loss = check_loss});
+  pass_.program->use(scaling_);
+  if (exchanges) exchange_.emplace(net, *pass_.program);
+  if (iter_size_ > 1 || exchange_) update_ = runtime.new_program();
+  record_update(update_ ? *update_ : *pass_.program, settings);
+}
+
+void Trainer::record_update(Program& program, const proto::SolverParameter& settings) {
+  Runtime& runtime = net_.runtime();
+  const ParameterStore& store = runtime.parameters();
+  Update update{
+      .weights = store.weights->front(),
+      .gradients = store.gradients->front(),
+      .history = store.history->front(),
+      .rate = runtime.counters().rate,
+      .step = runtime.counters().step,
+      .skip = runtime.failed(),
+      .rule = rule_of(settings.type()),
+      .momentum = settings.momentum(),
+      .momentum2 = settings.type() == "RMSProp" ? settings.rms_decay() : settings.momentum2(),
+      .delta = settings.delta(),
+      .decay = settings.weight_decay(),
+      .l1 = settings.regularization_type() == "L1",
+      .trust = settings.lars_trust()};
+  histories_ = {store.history};
+  if (update.rule == UpdateRule::adadelta || update.rule == UpdateRule::adam ||
+      update.rule == UpdateRule::adamw) {
+    histories_.push_back(store.history2);
+    update.history2 = store.history2->front();
+  }
+  if (store.stores_rounded()) update.rounded = store.rounded->front();
+  for (const auto& storage : histories_) program.use(storage);
+  if (update_) program.use(store.gradients);
+  program.use(scaling_);
+
+  for (const Parameter& parameter : net_.distinct_parameters()) {
+    const ParameterRecord& record = *parameter.record;
+    if (!record.learns()) continue;
+    update.segments.push_back({record.value.offset, record.value.count(),
+                               record.rate_mult.value_or(1), record.decay_mult.value_or(1)});
+  }
+  if (update.segments.empty()) return;
+
+  Graph& graph = program.graph;
+  graph.set_label("update");
+  if (exchange_) {
+    // A check that fails on one rank holds back the update on all.
+    program.use(exchange_->storage());
+    update.skip = number(DataType::i32);
+    graph.add(assign(update.skip, exchange_->failed_anywhere() > 0));
+  }
+  const bool clips = settings.clip_gradients() >= 0;
+  const Expression unscale = loss_scale_ ? 1 / loss_scale_ : Expression(1);
+  Expression factor = unscale / iter_size_;
+  const Tensor squared_norm = number();
+  if (clips || loss_scale_) {
+    const Expression gradient = update.gradients * unscale;
+    graph.add(Reduce{.y = squared_norm, .formula = gradient * gradient});
+  }
+  if (clips) {
+    const Expression norm = formula::sqrt(squared_norm), limit = settings.clip_gradients();
+    factor = factor * formula::select(norm > limit, limit / norm, 1);
+  }
+  if (clips || loss_scale_ || iter_size_ > 1) {
+    update.gradient_scale = number();
+    graph.add(assign(update.gradient_scale, factor));
+  }
+  if (loss_scale_) update.skip = record_loss_scaling(graph, squared_norm, update.skip);
+  graph.add(update);
+}
+
+// Adjusts the scale for the next step, and returns whether to skip this one. After a failure the
+// scale stays, so that another rank's NaN is not taken for an overflow.
+Tensor Trainer::record_loss_scaling(Graph& graph, const Tensor& squared_norm,
+                                    const Tensor& failed) {
+  using formula::select;
+  Runtime& runtime = net_.runtime();
+  const Expression finite = squared_norm <= FLT_MAX;
+  const Expression grows = steady_steps_ + 1 >= kSteadySteps;
+  const Expression larger = formula::min(2 * loss_scale_, kLargestScale);
+  const Expression next = select(finite, select(grows, larger, loss_scale_), loss_scale_ / 2);
+  Tensor skip = number(DataType::i32);
+  graph.add(Pointwise{{
+      {skip, select(finite, failed, 1)},
+      {loss_scale_, select(failed, loss_scale_, next)},
+      {steady_steps_, select(finite * (1 - grows), steady_steps_ + 1, 0)},
+  }});
+  runtime.guard(graph,
+                {.values = loss_scale_, .low = runtime.options().stand_ins ? 0 : kSmallestScale},
+                [passes = iter_size_](int64_t pass, int64_t /*index*/, float /*value*/) {
+                  return fmt::format(
+                      "the gradients overflow fp16 at every loss scale by iteration {}; use bf16",
+                      pass / passes);
+                });
+  return skip;
+}
+
+void Trainer::queue_step(int64_t step, float rate, const std::function<void(int)>& after_pass) {
+  Runtime& runtime = net_.runtime();
+  const Storage& gradients = *runtime.parameters().gradients;
+  runtime.ranks().together([&] {
+    for (int i = 0; i < iter_size_; ++i) {
+      net_.load(pass_, {.pass = step * iter_size_ + i, .step = step, .rate = rate});
+      if (iter_size_ > 1 && i == 0) {
+        runtime.stream().fill(gradients.address(gradients.front()), 0, gradients.front().bytes());
+      }
+      if (exchange_ && i == 0) exchange_->begin_step();
+      runtime.run(*pass_.program);
+      if (after_pass) after_pass(i);
+    }
+  });
+  // Clipping and loss scaling come after this, and so decide alike on every rank.
+  if (exchange_) exchange_->queue_averages();
+  if (update_) runtime.run(*update_);
+  if (exchange_) exchange_->end_step();
+}
+
+void Trainer::queue_pass_alone(int64_t step) {
+  Runtime& runtime = net_.runtime();
+  runtime.ranks().together([&] {
+    runtime.check_status();
+    net_.load(pass_, {.pass = step * iter_size_, .step = step});
+  });
+  runtime.hold_updates(true);
+  runtime.run(*pass_.program);
+  runtime.hold_updates(false);
+}
+
+std::vector<StepSpan> Trainer::timeline() const {
+  return exchange_ ? exchange_->timeline() : std::vector<StepSpan>();
+}
+
+std::vector<const Storage*> Trainer::state() const {
+  std::vector<const Storage*> all = {&net_.runtime().control(), scaling_.get()};
+  for (const auto& history : histories_) all.push_back(history.get());
+  if (exchange_) all.push_back(exchange_->storage().get());
+  return all;
+}
+
+bool Trainer::has_failed(const ReadValues& read) const {
+  return read(net_.runtime().failed()).values[0] > 0 ||
+         (exchange_ && read(exchange_->failed_anywhere()).values[0] > 0);
+}
+
+std::vector<float> Trainer::loss_scaling(const ReadValues& read) const {
+  if (!loss_scale_) return {};
+  return {read(loss_scale_).values[0], read(steady_steps_).values[0]};
+}
+
+void Trainer::set_loss_scaling(const std::vector<float>& state) {
+  if (!loss_scale_ || state.size() != 2) return;
+  scaling_->write(net_.runtime().stream(), loss_scale_, {state[0]});
+  scaling_->write(net_.runtime().stream(), steady_steps_, {state[1]});
+}
+
+}  // namespace cortado::framework
