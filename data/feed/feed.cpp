@@ -246,7 +246,7 @@ int ImageFeed::prepare(uint64_t key, int64_t position, std::byte* pixels,
   if (!resident_labels_.empty()) {
     *reinterpret_cast<int32_t*>(pixels) = static_cast<int32_t>(index);
     place(key, position, first_sizes_, placement);
-    return resident_labels_[index];
+    return label_for(resident_labels_[index]);
   }
   const Record record = read(index, mix(mix(key, kView), position));
   const int64_t channels = record.sizes[0], height = record.sizes[1], width = record.sizes[2];
@@ -283,7 +283,7 @@ int ImageFeed::prepare(uint64_t key, int64_t position, std::byte* pixels,
   }
   augment(sampling_.augmentation, mix(mix(key, kAugment), position), sizes,
           reinterpret_cast<uint8_t*>(pixels));
-  return record.label;
+  return label_for(record.label);
 }
 
 // The partner is the next sample of the same batch, so its label gets checked as its own.

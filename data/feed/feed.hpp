@@ -32,8 +32,9 @@ class Feed {
   int64_t batch_size() const { return fields_.front().sizes.front(); }
   // The samples in one pass over the data, or 0 if there is no such number.
   virtual int64_t epoch_size() const { return 0; }
-  // By label. Empty if the data does not name its classes.
-  virtual std::vector<std::string> class_names() const { return {}; }
+  virtual Classes classes() const { return {}; }
+  // From now on a record of the named class i gets labels[i]. No thread may be filling.
+  void set_labels(std::vector<int> labels) { labels_ = std::move(labels); }
 
   // Hands over all samples, if they fit in these bytes and the device can do the rest. The first
   // field then holds only their indices. Call it before fields() and fill(), if at all.
@@ -45,7 +46,12 @@ class Feed {
   virtual std::string describe(uint64_t key, int64_t position) const = 0;
 
  protected:
+  int label_for(int own) const { return labels_.empty() ? own : labels_[own]; }
+
   std::vector<Tensor> fields_;
+
+ private:
+  std::vector<int> labels_;
 };
 
 struct Sampling {
@@ -79,7 +85,7 @@ class ImageFeed : public Feed {
   ImageFeed(std::unique_ptr<Dataset> dataset, const Sampling& sampling);
 
   int64_t epoch_size() const override { return dataset_->size(); }
-  std::vector<std::string> class_names() const override { return dataset_->class_names(); }
+  Classes classes() const override { return dataset_->classes(); }
   std::optional<ResidentSet> make_resident(size_t most_bytes) override;
 
   void fill(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const override;

@@ -26,7 +26,6 @@ struct SoundSampling {
 // From a folder that holds a folder of files for each class, as open_image_folder() numbers them.
 // The fields are [batch, 1, samples], the mean of a file's channels from -1 to 1, and the labels.
 // Throws in a build without libsndfile.
-std::unique_ptr<Feed> sound_feed(const std::string& folder, const SoundSampling& sampling,
-                                 std::vector<std::string> class_names = {});
+std::unique_ptr<Feed> sound_feed(const std::string& folder, const SoundSampling& sampling);
 
 }  // namespace cortado::data

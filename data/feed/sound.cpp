@@ -27,9 +27,7 @@ SoundFile open_sound(const std::string& path, SF_INFO& info) {
 
 class SoundFeed : public Feed {
  public:
-  SoundFeed(const std::string& folder, const SoundSampling& sampling,
-            std::vector<std::string> class_names)
-      : sampling_(sampling), class_names_(std::move(class_names)) {
+  SoundFeed(const std::string& folder, const SoundSampling& sampling) : sampling_(sampling) {
     const FileKind sounds = {"sound files", {".wav", ".flac", ".ogg", ".aiff", ".aif", ".mp3"}};
     files_ = find_labelled_files(folder, sounds, class_names_);
     fields_ = {Tensor::packed(DataType::f32, {sampling.batch, 1, sampling.samples}),
@@ -37,7 +35,7 @@ class SoundFeed : public Feed {
   }
 
   int64_t epoch_size() const override { return std::ssize(files_); }
-  std::vector<std::string> class_names() const override { return class_names_; }
+  Classes classes() const override { return {class_names_}; }
   std::string describe(uint64_t key, int64_t position) const override {
     return file_at(key, position).path;
   }
@@ -65,7 +63,7 @@ class SoundFeed : public Feed {
       samples[i] = std::accumulate(frame, frame + info.channels, 0.0F) / info.channels;
     }
     std::fill(samples + count, samples + sampling_.samples, 0.0F);
-    *reinterpret_cast<float*>(rows[1]) = static_cast<float>(label);
+    *reinterpret_cast<float*>(rows[1]) = static_cast<float>(label_for(label));
   }
 
  private:
@@ -80,20 +78,17 @@ class SoundFeed : public Feed {
 
 }  // namespace
 
-std::unique_ptr<Feed> sound_feed(const std::string& folder, const SoundSampling& sampling,
-                                 std::vector<std::string> class_names) {
+std::unique_ptr<Feed> sound_feed(const std::string& folder, const SoundSampling& sampling) {
   require(sampling.batch > 0 && sampling.samples > 0, "give a batch_size and samples above 0");
-  return std::make_unique<SoundFeed>(folder, sampling, std::move(class_names));
+  return std::make_unique<SoundFeed>(folder, sampling);
 }
 
 }  // namespace cortado::data
 
 #else
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps the names
-std::unique_ptr<cortado::data::Feed> cortado::data::sound_feed(
-    const std::string& folder, const SoundSampling& /*sampling*/,
-    std::vector<std::string> /*class_names*/) {
+std::unique_ptr<cortado::data::Feed> cortado::data::sound_feed(const std::string& folder,
+                                                               const SoundSampling& /*sampling*/) {
   fail("this build cannot read the sound in {}; install libsndfile1-dev and build again", folder);
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cortado/tensor.hpp"
+#include "data/classes.hpp"
 
 namespace cortado::data {
 
@@ -45,8 +46,7 @@ class Dataset {
   virtual Record read_view(int64_t index, const Framing& framing) const;
   // Names a record in messages.
   virtual std::string describe(int64_t index) const = 0;
-  // By label. Empty if the data does not name its classes.
-  virtual std::vector<std::string> class_names() const { return {}; }
+  virtual Classes classes() const { return {}; }
 };
 
 // How image files become records.
@@ -81,10 +81,9 @@ std::unique_ptr<Dataset> open_images(std::vector<ListedImage> images, const Deco
 std::vector<std::string> find_images(const std::string& folder);
 // Whether this is a folder, and not a database.
 bool is_image_folder(const std::string& path);
-// A folder that holds a folder of images for each class. A label is its folder's place among
-// `class_names`, which by default are the folders' names, sorted bytewise.
-std::unique_ptr<Dataset> open_image_folder(const std::string& folder, const Decoding& decoding,
-                                           std::vector<std::string> class_names = {});
+// A folder that holds a folder of images for each class. The classes are the folders' names, sorted
+// bytewise.
+std::unique_ptr<Dataset> open_image_folder(const std::string& folder, const Decoding& decoding);
 
 // Random pixels with the labels 0 and 1, for timing a net whose data is elsewhere.
 std::unique_ptr<Dataset> stand_in_images(const Dims& sizes);

@@ -31,7 +31,7 @@ class ImageFiles : public Dataset {
     return record;
   }
   std::string describe(int64_t index) const override { return root_ + images_[index].path; }
-  std::vector<std::string> class_names() const override { return class_names_; }
+  Classes classes() const override { return {class_names_}; }
 
  private:
   std::vector<ListedImage> images_;
@@ -100,8 +100,8 @@ bool is_image_folder(const std::string& path) {
          !path_exists(path + "/CURRENT");
 }
 
-std::unique_ptr<Dataset> open_image_folder(const std::string& folder, const Decoding& decoding,
-                                           std::vector<std::string> class_names) {
+std::unique_ptr<Dataset> open_image_folder(const std::string& folder, const Decoding& decoding) {
+  std::vector<std::string> class_names;
   std::vector<ListedImage> images;
   for (auto& [path, label] : find_labelled_files(folder, image_kind(), class_names)) {
     images.push_back({std::move(path), label});

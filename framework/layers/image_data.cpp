@@ -178,7 +178,7 @@ void database(Forward& f) {
     if (settings.backend() == Settings::CIFAR10) return data::open_cifar10(settings.source());
     if (data::is_image_folder(settings.source())) {
       return data::open_image_folder(settings.source(),
-                                     {.channels = transform.force_gray() ? 1 : 3}, f.class_names());
+                                     {.channels = transform.force_gray() ? 1 : 3});
     }
     return data::open_datums(settings.source(), {.channels = colour ? 3 : transform.force_gray()});
   };
@@ -201,7 +201,7 @@ void image_list(Forward& f) {
   require(settings.file().empty() || !settings.has_source(), "give source or file, not both");
   const auto open = [&] {
     if (data::is_image_folder(settings.source())) {
-      return data::open_image_folder(settings.source(), decoding, f.class_names());
+      return data::open_image_folder(settings.source(), decoding);
     }
     if (settings.file().empty()) {
       return data::open_image_list(settings.source(), settings.root_folder(), decoding);

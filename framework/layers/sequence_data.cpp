@@ -32,8 +32,7 @@ void audio_data(Forward& f) {
   const proto::AudioDataParameter& s = f.config().audio_data_param();
   read(f, s.source(), {{s.batch_size(), 1, s.samples()}, {s.batch_size()}}, [&] {
     return data::sound_feed(
-        s.source(), {s.batch_size(), s.samples(), s.sample_rate(), s.shuffle(), f.training()},
-        f.class_names());
+        s.source(), {s.batch_size(), s.samples(), s.sample_rate(), s.shuffle(), f.training()});
   });
 }
 

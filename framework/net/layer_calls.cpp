@@ -23,7 +23,7 @@ void check_class_folders(Recorder& recorder, const Recorder::Value& labels, int6
   if (labels.feed_layer < 0 || !recorder.net.config().class_name().empty()) return;
   Forward source(recorder, labels.feed_layer);
   const data::Feed& feed = *recorder.net.layers()[labels.feed_layer].feed;
-  const int64_t folders = std::ssize(feed.class_names());
+  const int64_t folders = std::ssize(feed.classes().names);
   const bool one_each = labels.tensor.count() == feed.batch_size();
   if (folders == 0 || folders == classes || !one_each || source.wants_stand_ins()) return;
   source.warn(fmt::format(

@@ -78,7 +78,7 @@ const data::Feed* Net::feed() const {
 }
 
 std::vector<std::string> Net::class_names() const {
-  if (config_.class_name().empty() && feed() != nullptr) return feed()->class_names();
+  if (config_.class_name().empty() && feed() != nullptr) return feed()->classes().names;
   return {config_.class_name().begin(), config_.class_name().end()};
 }
 

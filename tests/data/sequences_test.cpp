@@ -66,7 +66,7 @@ TEST(Sound, IsMixedCutAndPadded) {
   put_wav("all/long/a.wav", 1, {1, 2, 4, 8, -8});
   put_wav("all/stereo/a.WAV", 2, {4, 12, -8, 0});
   const auto feed = sound_feed("all", {.samples = 3});
-  EXPECT_EQ(feed->class_names(), (std::vector<std::string>{"long", "stereo"}));
+  EXPECT_EQ(feed->classes().names, (std::vector<std::string>{"long", "stereo"}));
   EXPECT_EQ(sample_of(*feed, 0), std::pair(Values{0.125, 0.25, 0.5}, Values{0}));
   EXPECT_EQ(sample_of(*feed, 1), std::pair(Values{0.5, -0.25, 0}, Values{1}));
 

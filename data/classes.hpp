@@ -1,0 +1,20 @@
+// What a data source knows of its classes.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace cortado::data {
+
+// A source either names its classes or numbers them. It knows nothing of other sources: the net
+// lines them all up.
+struct Classes {
+  // A record's label is a place in these. Empty if the source gives numbers.
+  std::vector<std::string> names;
+  // For a source that gives numbers: by label, the name of the folder that its files came from.
+  // Empty unless the paths show that each label has a folder of its own.
+  std::map<int, std::string> folders;
+};
+
+}  // namespace cortado::data
