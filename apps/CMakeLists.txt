@@ -1,7 +1,6 @@
 add_subdirectory(opbench)
 if(CORTADO_FRAMEWORK)
   add_subdirectory(cortado)
-  add_subdirectory(mpi)
   if(CORTADO_PYTHON_MODULE)
     add_subdirectory(python)
   endif()

@@ -27,7 +27,8 @@ if(CORTADO_FRAMEWORK)
   foreach(header data/array data/require
       framework/config/net_config framework/config/overrides framework/config/solver_config
       framework/fillers framework/layer framework/log framework/net framework/parameters
-      framework/ranks framework/runtime framework/solver framework/storage framework/weights)
+      framework/model framework/ranks framework/runtime framework/solver framework/weights
+      framework/distributed/launch framework/train/metrics)
     cmake_path(GET header PARENT_PATH folder)
     install(FILES ${header}.hpp DESTINATION ${headers}/${folder})
   endforeach()

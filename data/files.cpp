@@ -58,6 +58,16 @@ std::string read_file(const std::string& path, size_t limit) {
   return bytes;
 }
 
+std::optional<std::string> read_start(const std::string& path, size_t count) {
+  std::error_code irregular;
+  const size_t size = std::filesystem::file_size(path, irregular);
+  const File file(irregular ? nullptr : std::fopen(path.c_str(), "rb"), std::fclose);
+  if (!file) return std::nullopt;
+  std::string bytes(std::min(size, count), '\0');
+  bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file.get()));
+  return bytes;
+}
+
 std::string read_unzipped(const std::string& path) {
   constexpr size_t kLimit = size_t{16} << 30;
   const std::string found = !path_exists(path) && path_exists(path + ".gz") ? path + ".gz" : path;
@@ -137,11 +147,18 @@ void replace_file(const std::string& path, const std::function<void(const std::s
 }
 
 void write_file(const std::string& path, std::string_view bytes) {
+  write_file(path, [&](const auto& write) { write(bytes); });
+}
+
+void write_file(const std::string& path, const Produce& produce) {
   const auto write = [&](const std::string& target) {
     File file(std::fopen(target.c_str(), "wb"), std::fclose);
-    check_system(file && std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
-                     std::fclose(file.release()) == 0,
-                 "write", path);
+    check_system(file != nullptr, "write", path);
+    produce([&](std::string_view bytes) {
+      check_system(std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size(), "write",
+                   path);
+    });
+    check_system(std::fclose(file.release()) == 0, "write", path);
   };
   // Renaming over a pipe or a device, such as /dev/stdout, would replace it.
   std::error_code ignored;

@@ -1,4 +1,5 @@
 find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Protobuf REQUIRED)
 
@@ -19,9 +20,13 @@ target_compile_options(cortado_proto PRIVATE -O0 -w)
 
 # An object library, because layers register themselves: a linker would leave them in an archive.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/distributed/mpi/")
 add_library(cortado_framework OBJECT ${sources})
-target_link_libraries(cortado_framework PUBLIC cortado_data cortado_proto PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(cortado_framework PUBLIC cortado_data cortado_proto
+  PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
-# Layers only record calls, once, so optimising them would buy nothing but a longer build.
-file(GLOB layer_sources layers/*.cpp)
-set_property(SOURCE ${layer_sources} APPEND PROPERTY COMPILE_OPTIONS -O0)
+# These run once, to record calls or to print, so optimising them would buy only a longer build.
+file(GLOB cold_sources layers/*.cpp study/*.cpp)
+set_property(SOURCE ${cold_sources} APPEND PROPERTY COMPILE_OPTIONS -O0)
+
+add_subdirectory(distributed/mpi)

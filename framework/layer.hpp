@@ -24,10 +24,6 @@
 #include "framework/parameters.hpp"
 #include "framework/proto/layer.pb.h"
 
-namespace cortado::data {
-class Feed;
-}
-
 namespace cortado::framework {
 
 class Recorder;
@@ -35,7 +31,6 @@ class Recorder;
 // What both directions can do.
 class LayerCalls {
  public:
-  // Internal.
   LayerCalls(Recorder& recorder, int index) : recorder_(recorder), index_(index) {}
 
   const proto::LayerParameter& config() const;
@@ -69,11 +64,6 @@ class Forward : public LayerCalls {
 
   int tops() const;
   bool training() const;
-  // Internal. Missing data should be replaced by something of the right shape.
-  bool wants_stand_ins() const;
-  // Internal. Warns that `source` is missing and that images of these sizes, which are a guess,
-  // stand in. If a layer that they reach then fails, its message says so too.
-  void guess_images(const std::string& source, const Dims& sizes);
   // The net's class_name entries.
   std::vector<std::string> class_names() const;
   // Logs a warning with the layer's name and line, once.
@@ -90,8 +80,8 @@ class Forward : public LayerCalls {
                       ParameterKind kind = ParameterKind::plain);
   // The parameter's values in type().
   Tensor operand(const Parameter& parameter) const;
-  // An f32 tensor of this net's own, which starts as zeros and lasts from one pass to the next. No
-  // file holds it. Each recording finds the same one again by its number and sizes.
+  // An f32 tensor of this net's own, which starts as zeros and lasts from one pass to the next.
+  // Solver states hold it. Each recording finds the same one again by its number and sizes.
   Tensor state(int number, const Dims& sizes);
   // Gives a statistic or a state its new value once the forward pass is over. The net joins the
   // updates of many layers into a few launches.
@@ -101,10 +91,6 @@ class Forward : public LayerCalls {
 
   // The f32 tensor that the caller fills for top i. `sizes` hold until it gives others.
   Tensor input(int i, const Dims& sizes);
-  // Internal. The fields of the layer's feed, which the net fills before each pass. `open` is
-  // called once.
-  std::vector<Tensor> feed(const std::function<std::shared_ptr<data::Feed>()>& open,
-                           int prefetch = 4);
 
   // Bottom i as f32 indices of these sizes. A value outside 0..count-1, other than `ignore`, stops
   // the run with a message that names its record.
@@ -155,11 +141,6 @@ class LayerType {
   using Function = std::function<void(Forward&)>;
 
   LayerType(const std::string& name, Function function, const LayerTraits& traits = {});
-
-  // Internal, from here on.
-
-  // Throws, with a suggestion or the reason that the type is refused.
-  static const LayerType& find(const std::string& name);
 
   const Function record;
   const LayerTraits traits;

@@ -12,6 +12,10 @@
 #include <ctime>
 #include <mutex>
 
+#include "data/warnings.hpp"
+#include "framework/log_output.hpp"
+#include "framework/quoting.hpp"
+
 namespace cortado::framework {
 namespace {
 
@@ -21,6 +25,7 @@ std::atomic<Severity> least_logged = [] {
 }();
 
 std::atomic<FILE*> log_file = nullptr;
+std::atomic<int> write_error = 0;  // an errno
 
 std::mutex status_mutex;
 std::string status_line;
@@ -37,14 +42,21 @@ void write_line(Severity severity, const std::string& message, const std::source
       fmt::format("{}{:02}{:02} {:02}:{:02}:{:02}.{:06} {:5} {}:{}] {}\n",
                   severity == Severity::info ? 'I' : 'W', local.tm_mon + 1, local.tm_mday,
                   local.tm_hour, local.tm_min, local.tm_sec, now.tv_nsec / 1000, getpid(),
-                  path.substr(path.rfind('/') + 1), caller.line(), message);
+                  path.substr(path.rfind('/') + 1), caller.line(), printable(message));
   const std::lock_guard lock(status_mutex);
-  std::fputs((status_line.empty() ? line : kEraseLine + line + status_line).c_str(), stderr);
-  if (FILE* file = log_file) {
-    std::fputs(line.c_str(), file);
-    std::fflush(file);
+  // A reader that has left, as `tee` does at Ctrl-C, or a terminal that has closed, is no failure.
+  if (std::fputs((status_line.empty() ? line : kEraseLine + line + status_line).c_str(), stderr) <
+          0 &&
+      (errno == ENOSPC || errno == EFBIG || errno == EDQUOT)) {
+    write_error = errno;
   }
+  FILE* file = log_file;
+  if (file != nullptr && (std::fputs(line.c_str(), file) < 0 || std::fflush(file) != 0))
+    write_error = errno;
 }
+
+[[maybe_unused]] const data::WarningHandler kReplacedHandler =
+    data::set_warning_handler([](const std::string& message) { log_warning(message); });
 
 }  // namespace
 
@@ -57,6 +69,10 @@ void log_warning(const std::string& message, std::source_location caller) {
 }
 
 Severity set_log_level(Severity level) { return least_logged.exchange(level); }
+
+void report_failure(const std::string& message) {
+  std::fputs(("cortado: " + printable(message) + "\n").c_str(), stderr);
+}
 
 bool log_is_interactive() {
   const char* terminal = std::getenv("TERM");
@@ -81,6 +97,10 @@ void copy_log_to(const std::string& folder) {
   const std::string link = folder + "/cortado.INFO";
   unlink(link.c_str());
   if (symlink(name.c_str(), link.c_str()) != 0) log_warning("Cannot make the link " + link);
+}
+
+void require_whole_log() {
+  require(write_error == 0, "cannot write the whole log: {}", std::strerror(write_error));
 }
 
 std::string format_bytes(size_t bytes) {

@@ -21,17 +21,4 @@ void log_warning(const std::string& message,
 // Lines below this are dropped. It starts at $GLOG_minloglevel, as in Caffe. Returns the old level.
 Severity set_log_level(Severity level);
 
-// Internal, from here on.
-
-// Whether stderr is a terminal that shows info lines.
-bool log_is_interactive();
-// Keeps this text below the log on such a terminal, until the next call. Empty text removes it.
-void set_status_line(const std::string& text);
-
-// Copies later lines to a new file in this folder, with the link cortado.INFO to it, as glog does.
-void copy_log_to(const std::string& folder);
-
-// Such as "1.5 GiB".
-std::string format_bytes(size_t bytes);
-
 }  // namespace cortado::framework

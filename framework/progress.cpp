@@ -1,7 +1,6 @@
 #include "framework/progress.hpp"
 
-#include "framework/log.hpp"
-#include "framework/net.hpp"
+#include "framework/log_output.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -39,11 +38,10 @@ void Progress::update(int64_t done, std::optional<float> loss) {
   drawn_ = done;
 }
 
-void Progress::watch_data(const Net& net) {
+void Progress::watch_data(double waited) {
   constexpr double kWindowSeconds = 2, kTolerableShare = 0.3;
   const Clock::time_point now = Clock::now();
   if (warned_ || (watched_at_ && seconds_of(now - *watched_at_) < kWindowSeconds)) return;
-  const double waited = net.seconds_waited();
   // The first batch is always waited for, so the first call only starts the clock.
   const double share = watched_at_ ? (waited - waited_) / seconds_of(now - *watched_at_) : 0;
   watched_at_ = now;

@@ -8,8 +8,6 @@
 
 namespace cortado::framework {
 
-class Net;
-
 // Counts `total` steps of `images` each, from `done`. The bar goes when this does.
 class Progress {
  public:
@@ -20,8 +18,8 @@ class Progress {
 
   // Cheap enough to call after every step.
   void update(int64_t done, std::optional<float> loss = {});
-  // Warns, once, if the net has spent much of the last seconds waiting for its batches.
-  void watch_data(const Net& net);
+  // Warns, once, if much of the last seconds went on waiting for batches. `waited` is all so far.
+  void watch_data(double waited);
 
  private:
   using Clock = std::chrono::steady_clock;

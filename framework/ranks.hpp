@@ -12,8 +12,7 @@
 
 namespace cortado::framework {
 
-// Internal. An error that every rank throws at the same point, so that they can still part in good
-// order.
+// An error that every rank throws at the same point, so that they can still part in good order.
 struct SharedError : Error {
   using Error::Error;
 };
@@ -41,7 +40,10 @@ class Ranks {
   // Each rank's text, by rank.
   virtual std::vector<std::string> gather(const std::string& text) { return {text}; }
 
-  // Internal, from here on, but for `rank_` and `count_`, which a transport sets.
+  // A transport may also choose this rank's GPU, where the config alone would take `configured`.
+  virtual int own_gpu(int configured) const { return configured; }
+  // All ranks call this together, before they average anything on their devices.
+  virtual void connect(const Device& /*device*/) {}
 
   std::vector<double> mean(std::vector<double> values);
   // Runs an action that calls no collective. If it throws an Error on any rank, all ranks throw.
@@ -50,6 +52,7 @@ class Ranks {
   void require_same(const std::string& text, const std::string& remedy);
 
  protected:
+  // A transport sets these.
   int rank_ = 0;
   int count_ = 1;
 };

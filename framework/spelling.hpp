@@ -1,4 +1,4 @@
-// Suggestions for misspelt names.
+// Names in messages: suggestions for misspelt ones, and lists.
 #pragma once
 
 #include <string>
@@ -6,7 +6,7 @@
 
 namespace cortado::framework {
 
-// `Did you mean "x"?` if one of `known` is close to `word`, else `otherwise`.
+// `Did you mean "x"?` if one of `known` is close to `word` or is our word for it, else `otherwise`.
 std::string suggest(const std::string& word, const std::vector<std::string>& known,
                     const std::string& otherwise);
 // The same, falling back on a list of what is known.
@@ -14,6 +14,8 @@ std::string suggest(const std::string& word, const std::vector<std::string>& kno
 
 // Such as "a, b, c", cut off after `limit` names.
 std::string join(const std::vector<std::string>& names, size_t limit = 60);
+// Empty items are left out.
+std::vector<std::string> split_commas(const std::string& list);
 
 template <class Map>
 std::vector<std::string> keys_of(const Map& map) {

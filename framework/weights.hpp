@@ -1,4 +1,5 @@
-// Weights in Caffe's files: .caffemodel (current, V1 and NVCaffe's), and HDF5.
+// Weights in Caffe's files, .caffemodel and HDF5, and in safetensors. Those that Cortado writes
+// also carry their net, its preprocessing and its class names.
 #pragma once
 
 #include <string>
@@ -12,38 +13,25 @@ namespace cortado::framework {
 struct LoadReport {
   std::vector<std::string> loaded;
   std::vector<std::string> skipped;  // in the files but not in the net
-  std::vector<std::string> fresh;    // in the net but not in the files
+  std::vector<std::string> fresh;    // in the net but not loaded
 };
 
 // Loads by layer name, into every net that has the layer; later files win. Throws if a layer's
 // shapes differ, or if a file matches no layer at all. `fresh` speaks of the first net.
+//
+// If that is a TEST net, it takes the files' class names. A TRAIN net keeps its own, and leaves its
+// last layer fresh if the file's was trained on other classes.
 LoadReport load_weights(const std::vector<Net*>& nets, const std::vector<std::string>& paths);
+void log_report(const LoadReport& report);
 
 enum class WeightFormat { binary, hdf5 };
 
-// Throws, and writes nothing, if a value is not finite. With `read` (internal), which gives the
-// parameters' values and gradients from a copy, any thread may call it while the net runs.
+// A path that ends in .safetensors or .h5 gets that format, whatever `format` says. Throws, and
+// writes nothing, if a value is not finite.
 void save_weights(Net& net, const std::string& path, WeightFormat format = WeightFormat::binary,
-                  bool with_gradients = false, const ReadValues& read = {});
+                  bool with_gradients = false);
 
 // The class names that a file of weights keeps, by label. Empty if it has none.
 std::vector<std::string> read_class_names(const std::string& path);
-
-// Internal, from here on.
-
-// With other advice for a layer that does not fit.
-LoadReport load_weights(const std::vector<Net*>& nets, const std::vector<std::string>& paths,
-                        const std::string& remedy);
-
-// Throws if the blob's values do not fill its shape.
-Array to_array(const proto::BlobProto& blob);
-void to_blob(const Array& array, proto::BlobProto& blob);
-// The array with these sizes. Throws unless they are its own, apart from leading ones, which old
-// files add.
-Array fitted(Array array, const Dims& sizes);
-// A file that holds one blob, such as a mean image.
-Array read_blob_file(const std::string& path);
-
-void log_report(const LoadReport& report);
 
 }  // namespace cortado::framework

@@ -28,7 +28,7 @@ add_dependencies(test_opbench cortado-opbench)
 if(CORTADO_FRAMEWORK)
   cortado_test_program(data data cortado_data cortado_proto)
   cortado_test_program(framework framework cortado_framework)
-  cortado_test_program(command command cortado_data)
+  cortado_test_program(command command cortado_data nlohmann_json::nlohmann_json)
   add_dependencies(test_command cortado_command)
   if(CORTADO_SNDFILE)
     set_property(SOURCE command/models_test.cpp data/sequences_test.cpp

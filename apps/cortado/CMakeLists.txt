@@ -10,3 +10,6 @@ set_target_properties(cortado_command PROPERTIES OUTPUT_NAME cortado)
 target_compile_options(cortado_command PRIVATE -O0)
 target_link_libraries(cortado_command PRIVATE cortado_framework cortado_internals CLI11::CLI11
   nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+if(TARGET cortado_mpi)
+  add_dependencies(cortado_command cortado_mpi)
+endif()

@@ -6,28 +6,11 @@
 #include <string>
 #include <vector>
 
+#include "framework/config/settings.hpp"
+
 namespace cortado::app {
 
-// Where and how a net runs.
-struct RunFlags {
-  std::string gpu;
-  bool cpu = false;
-  std::string target;  // a card to plan for, which need not be present
-  std::string precision;
-  std::vector<std::string> assignments;  // name=value
-  std::string stages;
-  std::optional<int> level;
-  int64_t batch = 0;
-
-  std::string engine;
-  bool tune = false;
-  bool deterministic = false;
-  bool no_fusion = false;
-  bool no_reuse = false;
-  bool no_overlap = false;
-  std::optional<uint64_t> workspace_limit;
-  uint64_t memory_limit = 0;
-};
+using RunFlags = framework::RunSettings;
 
 // The flags of train, test, time and device_query.
 struct NetFlags {
@@ -42,7 +25,8 @@ struct NetFlags {
   std::string confusion;
   std::string phase;
   std::string log_dir;
-  int iterations = 50;
+  std::string data;
+  int iterations = 0;  // 0: the command's default
   bool steps = false;
   std::string sigint_effect = "stop";
   std::string sighup_effect = "snapshot";
@@ -54,6 +38,8 @@ struct NetFlags {
   std::string trace;
   std::vector<std::string> warnings;  // of flags that were given but are ignored
 };
+
+constexpr int kUsualIterations = 50;
 
 void train(const NetFlags& flags);
 void test(const NetFlags& flags);
@@ -91,6 +77,7 @@ void compute_image_mean(const ToolFlags& flags);
 void convert_mnist_data(const ToolFlags& flags);
 void convert_cifar_data(const ToolFlags& flags);
 void extract_features(const ToolFlags& flags);
+void convert_weights(const ToolFlags& flags);
 void upgrade_net_proto_text(const ToolFlags& flags);
 
 }  // namespace cortado::app

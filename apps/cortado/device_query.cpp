@@ -1,8 +1,9 @@
 // cortado device_query: describes the GPUs, or else the CPU.
 #include <algorithm>
 
-#include "apps/cortado/setup.hpp"
+#include "apps/cortado/commands.hpp"
 #include "framework/log.hpp"
+#include "framework/spelling.hpp"
 
 namespace cortado::app {
 

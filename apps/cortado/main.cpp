@@ -9,10 +9,11 @@
 #include <vector>
 
 #include "apps/cortado/commands.hpp"
-#include "apps/cortado/convert_weights.hpp"
+#include "apps/cortado/engines.hpp"
+#include "apps/cortado/output.hpp"
 #include "apps/cortado/study/commands.hpp"
 #include "cortado/device.hpp"
-#include "framework/log.hpp"
+#include "framework/log_output.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::app {
@@ -52,8 +53,13 @@ void add_run_flags(CLI::App& command, RunFlags& flags) {
           "Scratch memory for any one operation")
       ->transform(size)
       ->type_name("SIZE");
-  tuning.add_option("--engine", flags.engine,
-                    "Prefers ENGINE wherever it can run, or LAYER=ENGINE in one layer; a list");
+  const auto take_engines = [&](const std::string& list) {
+    require_engines(list);
+    flags.engine = list;
+  };
+  tuning.add_option_function<std::string>(
+      "--engine", take_engines,
+      "Prefers ENGINE wherever it can run, or LAYER=ENGINE in one layer; a list");
   tuning.add_flag("--tune", flags.tune, "Times the engines instead of trusting the cost model");
   tuning.add_flag("--deterministic", flags.deterministic, "The same bits on every run");
   tuning.add_flag("--no_fusion", flags.no_fusion, "Runs each operation on its own");
@@ -84,7 +90,11 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
   const CLI::IsMember effects({"stop", "snapshot", "none"});
   for (CLI::Option* option :
        {command.add_option("--solver", flags.solver, "The solver's prototxt"),
-        command.add_option("--model", flags.model, "The net's prototxt"),
+        command.add_option("--model", flags.model,
+                           "The net's prototxt; by default, the net that the weights carry"),
+        command.add_option(
+            "--data", flags.data,
+            "Class folders, a list or a database to score, in place of the net's own"),
         command.add_option("--weights", flags.weights, "Weights to load, separated by commas"),
         command.add_option("--snapshot", flags.snapshot, "A .solverstate to resume from"),
         command.add_flag("--resume", flags.resume,
@@ -97,7 +107,9 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
                            "Writes the whole set's confusion matrix as CSV; - is stdout"),
         command.add_option("--phase", flags.phase, "The phase to time; TRAIN by default")
             ->check(CLI::IsMember({"TRAIN", "TEST"})),
-        command.add_option("--iterations", flags.iterations, "Batches to run; 50 by default")
+        command
+            .add_option("--iterations", flags.iterations,
+                        "Batches to run; test scores each sample once by default, and time runs 50")
             ->check(CLI::Range(1, INT32_MAX).description("")),
         command.add_flag("--steps", flags.steps, "Also lists every launch"),
         command.add_option("--metrics", flags.metrics,
@@ -148,7 +160,8 @@ void add_predict(CLI::App& app, PredictFlags& flags) {
   CLI::App& command = *app.add_subcommand("predict", "Prints the likeliest classes of images");
   command.add_option("paths", flags.paths, "Images, or folders of them")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
-  command.add_option("--model", flags.model, "The prototxt of the net that was trained");
+  command.add_option("--model", flags.model,
+                     "The net's prototxt; by default, the net that the weights carry");
   command.add_option("--weights", flags.weights, "Weights to load, separated by commas");
   command.add_option("--top", flags.top, "Classes for each image; 5 by default")
       ->check(CLI::Range(1, INT32_MAX).description(""));
@@ -199,7 +212,7 @@ void add_tools(CLI::App& app, ToolFlags& flags) {
                "WEIGHTS NET BLOB[,...] DATABASE[,...] BATCHES lmdb|leveldb [CPU | GPU [ID]]", 6, 8),
       flags.run);
   add_config_flags(add_tool(app, "convert_weights", "Rewrites weights, to or from PyTorch's names",
-                            flags, convert_weights, "NET IN OUT.safetensors|caffemodel|h5", 3, 3),
+                            flags, convert_weights, "[NET] IN OUT.safetensors|caffemodel|h5", 2, 3),
                    flags.run);
   add_config_flags(
       add_tool(app, "upgrade_net_proto_text", "Rewrites a net as plain, current Caffe layers",
@@ -353,8 +366,9 @@ int run(int argc, char** argv) {
       app, "train", "Trains or fine-tunes a net", flags, train,
       {"solver", "weights", "snapshot", "resume", "metrics", "tensorboard", "rank_timeout",
        "cpu_ranks", "reduce_bf16", "trace", "sigint_effect", "sighup_effect"});
-  add_net_command(app, "test", "Scores a net", flags, test,
-                  {"model", "weights", "iterations", "whole_set", "per_class", "confusion"});
+  add_net_command(
+      app, "test", "Scores a net", flags, test,
+      {"model", "weights", "data", "iterations", "whole_set", "per_class", "confusion"});
   PredictFlags predict_flags;
   add_predict(app, predict_flags);
   add_net_command(app, "time", "Times a net's layers and its whole step", flags, time_net,
@@ -373,7 +387,7 @@ int run(int argc, char** argv) {
     app.parse(words);
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
-    std::cerr << "cortado: " << error.what() << '\n';
+    framework::report_failure(error.what());
     return 2;
   }
   if (!app.get_subcommands().empty()) return status;
@@ -385,14 +399,19 @@ int run(int argc, char** argv) {
 }  // namespace cortado::app
 
 int main(int argc, char** argv) {
-  // Passing a file-size limit should be a failed write, with its message, and not a silent death.
+  // Passing a file-size limit, or losing a pipe's reader, should be a failed write and not a silent
+  // death: Ctrl-C ends `tee` too, and the run has yet to save.
   std::signal(SIGXFSZ, SIG_IGN);
+  std::signal(SIGPIPE, SIG_IGN);
   try {
-    return cortado::app::run(argc, argv);
+    const int status = cortado::app::run(argc, argv);
+    cortado::app::flush_stdout();
+    cortado::framework::require_whole_log();
+    return status;
   } catch (const std::bad_alloc&) {
-    std::cerr << "cortado: out of memory; lower the batch size\n";
+    cortado::framework::report_failure("out of memory; lower the batch size");
   } catch (const std::exception& error) {
-    std::cerr << "cortado: " << error.what() << '\n';
+    cortado::framework::report_failure(error.what());
   }
   return 1;
 }

@@ -1,13 +1,11 @@
-// cortado test: scores weights on some batches, or on each sample once.
-#include <cstdio>
-
-#include "apps/cortado/classes.hpp"
-#include "apps/cortado/setup.hpp"
-#include "apps/cortado/study/output.hpp"
-#include "apps/cortado/trained_weights.hpp"
+// cortado test: scores weights on each sample once, or on some batches.
+#include "apps/cortado/commands.hpp"
+#include "apps/cortado/output.hpp"
+#include "framework/infer/confusion.hpp"
+#include "framework/infer/evaluation.hpp"
+#include "framework/infer/read_source.hpp"
 #include "framework/log.hpp"
-#include "framework/solver.hpp"
-#include "framework/infer/whole_set.hpp"
+#include "framework/net/image_source.hpp"
 
 namespace cortado::app {
 
@@ -17,86 +15,76 @@ namespace {
 
 // The blobs of scores and labels that a confusion matrix is made from.
 std::vector<std::string> confusion_blobs(const proto::NetParameter& net) {
-  const proto::LayerParameter& layer = net.layer(scoring_layer(net, /*labelled=*/true));
-  return {layer.bottom(0), layer.bottom(1)};
+  const std::optional<int> layer = scoring_layer(net, /*labelled=*/true);
+  if (!layer)
+    fail("{}: the net has no SoftmaxWithLoss or Accuracy layer to tell its class scores by",
+         net.origin());
+  return {net.layer(*layer).bottom(0), net.layer(*layer).bottom(1)};
 }
 
-void test_whole_set(Net& net, WholeSet& all, const std::vector<std::string>& blobs,
-                    const NetFlags& flags) {
-  if (!blobs.empty()) {
-    const Dims &scores = all.pass().sizes.at(blobs[0]), &labels = all.pass().sizes.at(blobs[1]);
-    require(scores[0] == product(labels),
-            "-per_class and -confusion need one label for each sample, but the scores are {}",
-            to_string(scores));
-  }
-  log_info(fmt::format("Running for {} samples.", all.size()));
-  Confusion confusion(net.class_names());
-  const auto means = all.score([&](const Pass& pass, int64_t /*first*/, int64_t /*samples*/) {
-    const auto read = [&](int i) {
-      return pass.results->read(net.runtime().stream(), pass.blobs.at(blobs[i])).values;
-    };
-    if (!blobs.empty()) confusion.add(read(0), read(1));
-    return true;
-  });
-  log_info(fmt::format("Loss: {:g}", means->loss));
-  auto mean = means->outputs.begin();
-  for (const Output& output : all.pass().outputs) {
-    for (int64_t i = 0; i < all.pass().blobs.at(output.name).count(); ++i, ++mean) {
-      log_info(fmt::format("{} = {:g}{}", output.name, *mean, weighted_suffix(output, *mean)));
-    }
-  }
-  if (flags.per_class) std::fputs(confusion.per_class().c_str(), stdout);
-  if (!flags.confusion.empty()) write_output(flags.confusion, confusion.csv());
+// 0 for each sample once.
+int batches_to_run(const NetCore& net, const NetFlags& flags, bool by_class) {
+  if (flags.whole_set || by_class) return 0;
+  if (flags.iterations > 0) return flags.iterations;
+  return WholeSet::suits(net) ? 0 : kUsualIterations;
+}
+
+void log_batch(const Pass& pass, int batch, Stream& stream) {
+  for (const Score& score : scores_of(pass, pass.output_values(stream)))
+    log_info(fmt::format("Batch {}, {} = {:g}", batch, score.output.name, score.value));
 }
 
 }  // namespace
 
 void test(const NetFlags& flags) {
   require_outputs({flags.confusion});
-  proto::NetParameter config = read_model(flags.model, proto::TEST, flags.run);
   require(!flags.weights.empty(), "name the weights to score with -weights");
-  adopt_class_names(config, split_commas(flags.weights));
+  const ReadSource source(net_source(flags.model, flags.weights, proto::TEST, flags.run));
+  proto::NetParameter config = source.config;
+  require(flags.data.empty() || std::ranges::count_if(config.layer(), reads_images) == 1,
+          "-data needs a net with one Data or ImageData layer");
   const bool by_class = flags.per_class || !flags.confusion.empty();
   const auto blobs = by_class ? confusion_blobs(config) : std::vector<std::string>();
-  Net net(config, std::make_shared<Runtime>(run_options(flags.run, config)));
-  std::optional<WholeSet> all;
-  if (flags.whole_set || by_class) {
-    all.emplace(net, std::set(blobs.begin(), blobs.end()));
-  } else {
-    net.forward_pass();
+  const DataOptions data{.source = flags.data};
+  const auto net = make_net(config, settled(run_options(flags.run), config), data);
+  RunContext& context = *net->core().context;
+  const int batches = batches_to_run(net->core(), flags, by_class);
+  Evaluation evaluation(net->core(), batches, {blobs.begin(), blobs.end()});
+  if (by_class) {
+    const Dims& scores = evaluation.pass().sizes.at(blobs[0]);
+    require(scores[0] == product(evaluation.pass().sizes.at(blobs[1])),
+            "-per_class and -confusion need one label for each sample, but the scores are {}",
+            to_string(scores));
   }
-  prepare_within_memory(net.runtime(), batch_size(config),
-                        [&](int64_t batch, const RunOptions& options) {
-                          set_batch_size(config, batch);
-                          Net smaller(config, std::make_shared<Runtime>(options));
-                          smaller.forward_pass();
-                          return smaller.runtime().compile();
-                        });
-  load_trained_weights(net, flags.weights, config);
-  if (all) return test_whole_set(net, *all, blobs, flags);
+  context.prepare(batch_size(config), [&](int64_t batch, const RunOptions& options) {
+    set_batch_size(config, batch);
+    const auto smaller = make_net(config, options, data);
+    const Evaluation probe(smaller->core(), 1);
+    return smaller->core().context->compile();
+  });
+  source.load_into(*net, /*whole=*/true);
 
-  log_info(fmt::format("Running for {} iterations.", flags.iterations));
-  double loss = 0;
-  std::map<std::string, std::vector<double>> sums;
-  for (int i = 0; i < flags.iterations; ++i) {
-    loss += net.forward();
-    for (const Output& output : net.outputs()) {
-      const std::vector<float> values = net.blob(output.name).values;
-      std::vector<double>& sum = sums[output.name];
-      sum.resize(values.size());
-      for (size_t j = 0; j < values.size(); ++j) {
-        sum[j] += values[j];
-        log_info(fmt::format("Batch {}, {} = {:g}", i, output.name, values[j]));
-      }
-    }
-  }
-  log_info(fmt::format("Loss: {:g}", loss / flags.iterations));
-  for (const Output& output : net.outputs()) {
-    for (const double sum : sums[output.name]) {
-      const double mean = sum / flags.iterations;
-      log_info(fmt::format("{} = {:g}{}", output.name, mean, weighted_suffix(output, mean)));
-    }
-  }
+  if (const std::string uneven = evaluation.unevenness(); !uneven.empty())
+    log_warning(uneven + "; leave out -iterations to score each once");
+  log_info(batches > 0 ? fmt::format("Running for {} iterations.", batches)
+                       : fmt::format("Running for {} samples.", net->core().feed()->epoch_size()));
+  Confusion confusion(net->core().classes);
+  int batch = 0;
+  const Scores scores =
+      evaluation
+          .score([&](const Pass& pass, int64_t /*first*/, int64_t /*samples*/) {
+            const auto read = [&](int i) {
+              return pass.results->read(context.stream(), pass.blobs.at(blobs[i])).values;
+            };
+            if (by_class) confusion.add(read(0), read(1));
+            if (batches > 0) log_batch(pass, batch++, context.stream());
+            return true;
+          })
+          .value_or(Scores());
+  log_info(fmt::format("Loss: {:g}", scores.loss));
+  for (const Score& score : scores.outputs) log_info(score.text());
+  if (flags.per_class) print(confusion.per_class());
+  write_output(flags.confusion, [&](const auto& write) { confusion.write_csv(write); });
 }
 
 }  // namespace cortado::app

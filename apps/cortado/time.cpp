@@ -1,9 +1,11 @@
 // cortado time: each layer's share of a step, and then the step as it really runs.
 #include <algorithm>
 
-#include "apps/cortado/timed_step.hpp"
+#include "apps/cortado/commands.hpp"
+#include "apps/cortado/output.hpp"
 #include "framework/log.hpp"
-#include "framework/weights.hpp"
+#include "framework/quoting.hpp"
+#include "framework/study/describe.hpp"
 
 namespace cortado::app {
 
@@ -15,13 +17,14 @@ constexpr int kWindows = 5;
 
 void print_launches(const std::vector<Step>& steps, const std::vector<double>& seconds,
                     const Device& device) {
-  fmt::print("step\tus\tfloor_us\tlayer\tengine\tproblem\n");
+  print("step\tus\tfloor_us\tlayer\tengine\tproblem\n");
   for (size_t i = 0; i < steps.size(); ++i) {
     const Step& step = steps[i];
-    fmt::print("{}\t{:.1f}\t{:.1f}\t{}{}{}\t{}\t{}\n", i, seconds[i] * 1e6,
-               floor_seconds(step.problem, device) * 1e6, step.labels.empty() ? "" : step.labels[0],
-               step.beside ? " (beside)" : "", step.recomputed ? " (recomputed)" : "",
-               step.choice.name(), step.problem.to_string());
+    print(fmt::format("{}\t{:.1f}\t{:.1f}\t{}{}{}\t{}\t{}\n", i, seconds[i] * 1e6,
+                      floor_seconds(step.problem, device) * 1e6,
+                      step.labels.empty() ? "" : printable(step.labels[0]),
+                      step.beside ? " (beside)" : "", step.recomputed ? " (recomputed)" : "",
+                      step.choice.name(), step.problem.to_string()));
   }
 }
 
@@ -36,7 +39,8 @@ void log_layers(const Net& net, const std::vector<Step>& steps, const std::vecto
   double forward = 0, backward = 0;
   for (const proto::LayerParameter& layer : net.config().layer()) {
     const double out = std::exchange(milliseconds[layer.name()], 0);
-    const double back = std::exchange(milliseconds[layer.name() + " backward"], 0);
+    const double back =
+        std::exchange(milliseconds[Author{layer.name(), /*backward=*/true}.label()], 0);
     log_info(fmt::format("{:>10}\tforward: {:g} ms.", layer.name(), out));
     log_info(fmt::format("{:>10}\tbackward: {:g} ms.", layer.name(), back));
     forward += out;
@@ -51,30 +55,30 @@ void log_layers(const Net& net, const std::vector<Step>& steps, const std::vecto
 }  // namespace
 
 void time_net(const NetFlags& flags) {
-  const proto::NetParameter config =
-      read_model(flags.model, flags.phase == "TEST" ? proto::TEST : proto::TRAIN, flags.run);
-  const RunOptions options = run_options(flags.run, config);
-  const int64_t batch = batch_size(config);
-  TimedStep step(config, options);
+  const Subject subject({flags.run, flags.model, flags.weights, flags.phase});
+  const RunOptions& options = subject.options;
+  const int64_t batch = batch_size(subject.net);
+  const int iterations = flags.iterations > 0 ? flags.iterations : kUsualIterations;
+  TimedStep step(subject.net, options);
   step.prepare();
-  if (!flags.weights.empty()) log_report(load_weights({&step.net}, split_commas(flags.weights)));
+  subject.source.load_into(step.handle, /*whole=*/false);
 
   // One batch is loaded and stays on the device. A GPU needs a few replays to reach its clock.
-  step.net.load(step.pass(), {});
+  step.net().load(step.pass(), {});
   step.time_replays(options.device.is_cuda() ? kWindows : 1, 1);
   log_info(fmt::format("Initial loss: {:g}", step.loss()));
 
   log_info("*** Benchmark begins ***");
-  log_info(fmt::format("Testing for {} iterations.", flags.iterations));
-  const int count = std::min(kWindows, flags.iterations);
-  const std::vector<double> windows = step.time_replays(count, flags.iterations / count);
+  log_info(fmt::format("Testing for {} iterations.", iterations));
+  const int count = std::min(kWindows, iterations);
+  const std::vector<double> windows = step.time_replays(count, iterations / count);
   const size_t peak = memory_use(options.device.kind).peak;
   const Executable& executable = step.executable();
   const std::vector<double> seconds = step.time_launches(count);
-  step.runtime().check_status();
+  step.context().check_status();
 
   if (flags.steps) print_launches(executable.steps(), seconds, options.device);
-  log_layers(step.net, executable.steps(), seconds, flags.iterations);
+  log_layers(step.handle, executable.steps(), seconds, iterations);
   const auto [fastest, slowest] = std::minmax_element(windows.begin(), windows.end());
   log_info(fmt::format("{}: {:.3f} ms (median of {} windows, {:.3f} to {:.3f}), {} launches",
                        step.trains() ? "Training step" : "Forward pass", median(windows) * 1e3,

@@ -5,14 +5,14 @@
 #include <numeric>
 #include <random>
 
-#include "apps/cortado/setup.hpp"
-#include "apps/cortado/trained_weights.hpp"
+#include "apps/cortado/commands.hpp"
+#include "data/files.hpp"
 #include "data/formats/database.hpp"
 #include "data/formats/datum.hpp"
-#include "data/files.hpp"
 #include "data/images/images.hpp"
 #include "data/outputs.hpp"
 #include "framework/log.hpp"
+#include "framework/spelling.hpp"
 
 namespace cortado::app {
 
@@ -175,10 +175,11 @@ void extract_features(const ToolFlags& flags) {
     if (!run.cpu) run.gpu = arguments.size() > 7 ? arguments[7] : "0";
   }
 
-  const proto::NetParameter config = read_model(arguments[1], proto::TEST, run);
-  Net net(config, std::make_shared<Runtime>(run_options(run, config)));
+  require(!split_commas(arguments[0]).empty(), "name the weights to read");
+  const auto opened =
+      open_net(net_source(arguments[1], arguments[0], proto::TEST, run), run_options(run));
+  Net& net = *opened;
   for (const std::string& blob : blobs) net.keep(blob);
-  load_trained_weights(net, arguments[0], config);
   std::deque<data::DatabaseWriter> databases;
   for (const std::string& folder : folders)
     databases.emplace_back(folder, backend_of(arguments[5]));

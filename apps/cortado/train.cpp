@@ -1,18 +1,15 @@
 // cortado train: sets up a solver on each rank, and runs it.
 #include <atomic>
 #include <csignal>
-#include <sstream>
 
-#include "apps/cortado/launch.hpp"
-#include "apps/cortado/setup.hpp"
-#include "apps/cortado/starting_point.hpp"
-#include "apps/cortado/study/json.hpp"
-#include "apps/cortado/study/metrics.hpp"
-#include "apps/cortado/study/output.hpp"
+#include "apps/cortado/commands.hpp"
+#include "apps/cortado/output.hpp"
 #include "data/outputs.hpp"
-#include "framework/distributed/exchange.hpp"
-#include "framework/log.hpp"
-#include "framework/solver.hpp"
+#include "framework/distributed/launch.hpp"
+#include "framework/log_output.hpp"
+#include "framework/spelling.hpp"
+#include "framework/study/json.hpp"
+#include "framework/train/metrics.hpp"
 
 namespace cortado::app {
 
@@ -41,48 +38,8 @@ void watch_signals(Solver& solver, const NetFlags& flags) {
   });
 }
 
-// What ranks must agree on, a line for each item. Where an item was read from does not matter.
-std::string shared_settings(const SolverConfig& config, const RunOptions& options) {
-  std::string all = config.settings.DebugString() + config.train_net.DebugString();
-  for (const proto::NetParameter& net : config.test_nets) all += net.DebugString();
-  std::string text = fmt::format("device {}\nprecision {}\nreduce_bf16 {}\n",
-                                 options.device.is_cuda() ? "GPU" : "CPU",
-                                 precision_name(options.precision), options.reduce_in_bf16);
-  std::istringstream lines(all);
-  for (std::string line; std::getline(lines >> std::ws, line);) {
-    if (!line.starts_with("origin: ")) text += line + "\n";
-  }
-  return text;
-}
-
-SolverConfig read_training(const NetFlags& flags) {
-  require(!flags.solver.empty(), "name the solver's prototxt with -solver");
-  require(flags.snapshot.empty() || flags.weights.empty(),
-          "give -snapshot to resume or -weights to fine-tune, not both");
-  require(flags.snapshot.empty() || !flags.resume,
-          "give -snapshot to name a snapshot or -resume to find the newest, not both");
-  Overrides overrides = overrides_of(flags.run);
-  SolverConfig config = read_solver(flags.solver, overrides, state_of(flags.run));
-  overrides.require_all_used();
-  if (flags.run.batch > 0) set_batch_size(config.train_net, flags.run.batch);
-  return config;
-}
-
-// In Chrome's trace format, with a row for the step's own stream and one for the collectives.
-std::string timeline_json(const std::vector<StepSpan>& spans) {
-  std::string events;
-  for (const StepSpan& span : spans) {
-    events += fmt::format(
-        R"({}{{"ph": "X", "name": {}, "pid": 0, "tid": {}, "ts": {:.1f}, "dur": {:.1f}, )"
-        R"("args": {{"bytes": {}}}}})",
-        events.empty() ? "\n" : ",\n", json_string(span.name), span.bytes > 0 ? 2 : 1,
-        span.start * 1e6, (span.end - span.start) * 1e6, span.bytes);
-  }
-  return R"({"version": 1, "traceEvents": [)" + events + "\n]}\n";
-}
-
-void train_among(const std::shared_ptr<LaunchedRanks>& ranks, const NetFlags& flags) {
-  const bool alone = ranks->count() == 1, writes = ranks->rank() == 0;
+void train_among(const std::shared_ptr<Ranks>& ranks, const NetFlags& flags) {
+  const bool writes = ranks->rank() == 0;
   SolverConfig config;
   RunOptions options;
   ranks->together([&] {
@@ -93,45 +50,37 @@ void train_among(const std::shared_ptr<LaunchedRanks>& ranks, const NetFlags& fl
       data::declare_output(flags.metrics);
       data::declare_output(flags.tensorboard);
     }
-    config = read_training(flags);
+    require(!flags.solver.empty(), "name the solver's prototxt with -solver");
+    config = solver_config(flags.solver, flags.run);
     RunFlags own = flags.run;
-    const bool cpu_asked = own.cpu || config.settings.solver_mode() == proto::SolverParameter::CPU;
-    if (!own.gpu.empty() || !cpu_asked) own.gpu = ranks->own_gpu(own.gpu);
-    options = run_options(own, config.train_net, config.settings);
+    if (ranks->count() > 1 && !own.gpu.empty()) own.gpu = std::to_string(ranks->own_gpu(0));
+    options = run_options(own);
   });
   options.ranks = ranks;
-  options.reduce_in_bf16 = flags.reduce_bf16 && !alone;
+  options.reduce_in_bf16 = flags.reduce_bf16;
   options.traced = !flags.trace.empty();
-  if (!alone) {
-    ranks->require_same(shared_settings(config, options), "give all the same configs and flags");
-    options.seed = std::stoull(ranks->gather(std::to_string(options.seed))[0]);
-    if (options.device.is_cuda()) ranks->connect(options.device, flags.run.gpu);
-    log_info(fmt::format("Training on {} ranks, each with a batch of its own", ranks->count()));
-  }
+  Solver solver(std::move(config), options,
+                {split_commas(flags.weights), flags.snapshot, flags.resume});
+  solver.prepare();
 
-  std::optional<Solver> solver;
-  ranks->together([&] {
-    solver.emplace(config, options);
-    prepare_within_memory(solver->runtime(), batch_size(config.train_net),
-                          [&](int64_t batch, const RunOptions& limited) {
-                            set_batch_size(config.train_net, batch);
-                            return Solver(config, limited).runtime().compile();
-                          });
-  });
-  set_starting_point(*solver, flags);
   // The writer touches its files at once, so it comes after the inputs have been checked.
+  std::optional<MetricsWriter> metrics;
   ranks->together([&] {
-    if (writes) solver->set_metrics_sink(MetricsWriter(flags.metrics, flags.tensorboard));
+    if (writes) solver.set_metrics_sink(metrics.emplace(flags.metrics, flags.tensorboard));
   });
-  watch_signals(*solver, flags);
-  solver->solve();
-  if (writes && options.traced) write_output(flags.trace, timeline_json(solver->timeline()));
+  watch_signals(solver, flags);
+  solver.solve();
+  if (writes && options.traced) write_output(flags.trace, timeline_json(solver.timeline()));
+  ranks->together([&] {
+    if (metrics) metrics->require_whole();
+  });
 }
 
 }  // namespace
 
 void train(const NetFlags& flags) {
-  run_as_rank(flags, [&](const auto& ranks) { train_among(ranks, flags); });
+  run_as_rank({flags.run.gpu, flags.cpu_ranks, flags.rank_timeout},
+              [&](const auto& ranks) { train_among(ranks, flags); });
 }
 
 }  // namespace cortado::app

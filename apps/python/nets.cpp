@@ -7,18 +7,16 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-
-#include "apps/cortado/setup.hpp"
 #include "apps/python/module.hpp"
+#include "framework/config/settings.hpp"
 #include "framework/log.hpp"
+#include "framework/net/core.hpp"
 #include "framework/solver.hpp"
 
 namespace cortado::python {
 namespace {
 
 using namespace framework;
-using app::RunFlags;
 using Names = std::vector<std::string>;
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 using NewFloats = nb::ndarray<nb::numpy, float>;
@@ -37,127 +35,31 @@ NewFloats to_numpy(Array array) {
   return {values->data(), shape.size(), shape.data(), owner};
 }
 
-// A net, and the results of its last pass.
-class NetHandle {
- public:
-  NetHandle(Net& net, std::shared_ptr<Runtime> runtime, std::shared_ptr<void> owner)
-      : runtime_(std::move(runtime)),
-        owner_(std::move(owner)),
-        net_(&net),
-        first_sizes_(net.record({}).sizes) {}
+nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
-  static NetHandle make(const proto::NetParameter& config, std::shared_ptr<Runtime> runtime) {
-    auto net = std::make_shared<Net>(config, runtime);
-    return {*net, std::move(runtime), net};
-  }
-
-  Net& net() const { return *net_; }
-
-  // The same net on the same parameters. For each blob it has a further input, "NAME diff", which
-  // is added to that blob's gradient.
-  NetHandle with_seeds(const Names& blobs) const {
-    proto::NetParameter config = net_->config();
-    for (const std::string& name : blobs) {
-      const auto add_layer = [&](const char* type, const std::string& top) {
-        proto::LayerParameter* layer = config.add_layer();
-        layer->set_name(top);
-        layer->set_type(type);
-        layer->add_top(top);
-        return layer;
-      };
-      const Dims& sizes = first_sizes_.at(name);
-      add_layer("Input", name + " diff")
-          ->mutable_input_param()
-          ->add_shape()
-          ->mutable_dim()
-          ->Add(sizes.begin(), sizes.end());
-      proto::LayerParameter* product = add_layer("Eltwise", name + " seeded");
-      product->add_bottom(name);
-      product->add_bottom(name + " diff");
-      product->mutable_eltwise_param()->set_operation(proto::EltwiseParameter::PROD);
-      product->add_loss_weight(1);
-    }
-    return make(config, runtime_);
-  }
-
-  void keep(const std::string& blob) {
-    net_->keep(blob);
-    if (kept_.insert(blob).second) backward_.reset();
-  }
-
-  void set_input(const std::string& name, const Floats& values) {
-    Array array = to_array(values);
-    if (backward_ && backward_->inputs.at(name).sizes != array.sizes) backward_.reset();
-    net_->set_input(name, std::move(array));
-  }
-
-  // `number` picks the batch, and the random numbers.
-  void forward(int64_t number) { run(net_->forward_pass(), number); }
-
-  // This repeats the forward pass, so it puts back the statistics that it finds.
-  void backward(int64_t number) {
-    if (!backward_) backward_ = net_->record({.backward = true, .blobs = kept_});
-    runtime_->prepare();
-    Storage& statistics = *runtime_->parameters().statistics;
-    if (statistics.front().count() == 0) return run(*backward_, number);
-    const Array before = statistics.read(runtime_->stream(), statistics.front());
-    run(*backward_, number);
-    statistics.write(runtime_->stream(), statistics.front(), before.values);
-  }
-
-  void show(const Pass& pass) { last_ = pass; }
-
-  std::optional<NewFloats> result(const std::string& blob, bool gradient) const {
-    if (!last_) return std::nullopt;
-    const auto& results = gradient ? last_->gradients : last_->blobs;
-    if (!results.contains(blob)) return std::nullopt;
-    return to_numpy(last_->results->read(runtime_->stream(), results.at(blob)));
-  }
+// A net of its own, or one that keeps its solver alive.
+struct NetHandle {
+  std::shared_ptr<Net> net;
 
   const Parameter& parameter(int layer, int index) const {
-    return net_->layers().at(layer).parameters.at(index);
+    return net->core().layers.at(layer).parameters.at(index);
   }
-
- private:
-  void run(Pass& pass, int64_t number) {
-    net_->load(pass, {.pass = number});
-    runtime_->run(*pass.program);
-    last_ = pass;
-    runtime_->check_status();
-  }
-
-  std::shared_ptr<Runtime> runtime_;
-  std::shared_ptr<void> owner_;  // the net itself, or its solver
-  Net* net_;
-  std::map<std::string, Dims> first_sizes_;  // of the blobs, before any input is reshaped
-  std::set<std::string> kept_;
-  std::optional<Pass> backward_;
-  std::optional<Pass> last_;
 };
 
 class SolverHandle {
  public:
-  SolverHandle(const std::string& file, const RunFlags& flags) {
-    Overrides overrides = app::overrides_of(flags);
-    SolverConfig config = read_solver(file, overrides, app::state_of(flags));
-    overrides.require_all_used();
-    solver_ = std::make_shared<Solver>(config,
-                                       app::run_options(flags, config.train_net, config.settings));
-    test_nets_ = std::ssize(config.test_nets);
-    Names weights;
-    for (const std::string& listed : config.settings.weights()) {
-      std::ranges::copy(app::split_commas(listed), std::back_inserter(weights));
-    }
-    if (!weights.empty()) solver_->load_weights(weights);
-  }
+  SolverHandle(const std::string& file, const RunSettings& settings, const Names& weights,
+               bool resume)
+      : solver_(std::make_shared<Solver>(solver_config(file, settings), run_options(settings),
+                                         Start{.weights = weights, .resume = resume})) {}
 
   Solver& solver() const { return *solver_; }
 
   // The training net, then the test nets.
   std::vector<NetHandle> nets() const {
-    const std::shared_ptr<Runtime> runtime(solver_, &solver_->runtime());
-    std::vector<NetHandle> nets = {{solver_->net(), runtime, solver_}};
-    for (int i = 0; i < test_nets_; ++i) nets.emplace_back(solver_->test_net(i), runtime, solver_);
+    std::vector<NetHandle> nets = {{{solver_, &solver_->net()}}};
+    for (int i = 0; i < solver_->test_nets(); ++i)
+      nets.push_back({{solver_, &solver_->test_net(i)}});
     return nets;
   }
 
@@ -170,6 +72,7 @@ class SolverHandle {
       return interrupt ? Solver::Action::stop : Solver::Action::none;
     });
     {
+      const std::shared_ptr<void> at_exit(nullptr, [&](void*) { solver_->set_action_source({}); });
       const nb::gil_scoped_release unlocked;
       work(*solver_);
     }
@@ -177,90 +80,142 @@ class SolverHandle {
   }
 
   std::map<std::string, double> test(int index) const {
-    require(index >= 0 && index < test_nets_, "there is no test net {}; the solver has {}", index,
-            test_nets_);
+    require(index >= 0 && index < solver_->test_nets(),
+            "there is no test net {}; the solver has {}", index, solver_->test_nets());
     std::map<std::string, double> means;
     solver_->set_metrics_sink([&](int64_t /*iteration*/, const Solver::Metrics& metrics) {
       for (const auto& [name, value] : metrics) means[name.substr(name.find('/') + 1)] = value;
     });
-    const std::shared_ptr<void> at_exit(
-        nullptr, [&](void*) { solver_->set_metrics_sink([](int64_t, const Solver::Metrics&) {}); });
+    const std::shared_ptr<void> at_exit(nullptr, [&](void*) { solver_->set_metrics_sink({}); });
     interruptibly([&](Solver& solver) { solver.test(index); });
     return means;
   }
 
  private:
   std::shared_ptr<Solver> solver_;
-  int test_nets_ = 0;
 };
 
-NetHandle open_net(const std::string& file, bool training, std::optional<uint32_t> seed,
-                   const RunFlags& flags) {
-  const auto config = app::read_model(file, training ? proto::TRAIN : proto::TEST, flags);
-  RunOptions options = app::run_options(flags, config);
+NetHandle open_handle(const std::string& prototxt, const Names& weights, bool training,
+                      std::optional<uint32_t> seed, const RunSettings& settings) {
+  NetSource source = net_source(prototxt, "", training ? proto::TRAIN : proto::TEST, settings);
+  source.weights = weights;
+  RunOptions options = run_options(settings);
   if (seed) options.seed = *seed;
-  return NetHandle::make(config, std::make_shared<Runtime>(options));
+  return {open_net(source, options)};
 }
 
 // Each layer's name, tops and number of parameters.
 nb::list list_layers(const NetHandle& handle) {
   nb::list layers;
-  const Net& net = handle.net();
+  const Net& net = *handle.net;
   for (int i = 0; i < net.config().layer_size(); ++i) {
     const auto& tops = net.config().layer(i).top();
-    layers.append(nb::make_tuple(net.layers()[i].key, Names(tops.begin(), tops.end()),
-                                 net.layers()[i].parameters.size()));
+    layers.append(nb::make_tuple(net.core().layers[i].key, Names(tops.begin(), tops.end()),
+                                 net.core().layers[i].parameters.size()));
   }
   return layers;
 }
 
-// The sizes of every blob, and the names of the inputs and of the outputs.
-nb::tuple list_blobs(const NetHandle& handle) {
-  const Pass pass = handle.net().record({});
+// The names of the inputs, and of the outputs of a pass on the net's own data.
+std::pair<Names, Names> list_ends(const NetHandle& handle) {
+  const Pass pass = handle.net->core().record({});
   Names inputs, outputs;
   for (const auto& entry : pass.inputs) inputs.push_back(entry.first);
   for (const Output& output : pass.outputs) outputs.push_back(output.name);
-  return nb::make_tuple(pass.sizes, inputs, outputs);
+  return {inputs, outputs};
+}
+
+// Returns the names of the outputs.
+Names forward(const NetHandle& handle) {
+  handle.net->forward();
+  Names outputs;
+  for (const Output& output : handle.net->outputs()) outputs.push_back(output.name);
+  return outputs;
+}
+
+void backward(const NetHandle& handle, const std::map<std::string, Floats>& seeds) {
+  std::map<std::string, Array> arrays;
+  for (const auto& [name, values] : seeds) arrays[name] = to_array(values);
+  const nb::gil_scoped_release unlocked;
+  handle.net->backward(arrays);
+}
+
+nb::list class_names(const NetHandle& handle) {
+  nb::list names;
+  for (const std::string& name : handle.net->class_names()) names.append(to_bytes(name));
+  return names;
+}
+
+// The files, the classes' names, and a row of probabilities for each file.
+nb::tuple predict_files(const NetHandle& handle, const std::vector<nb::bytes>& paths) {
+  Names given, files, names;
+  for (const nb::bytes& path : paths) given.emplace_back(path.c_str(), path.size());
+  Array all;
+  {
+    const nb::gil_scoped_release unlocked;
+    predict(*handle.net, given, [&](const Prediction& found) {
+      if (files.empty()) names = found.class_names;
+      files.push_back(found.file);
+      all.values.insert(all.values.end(), found.probabilities.begin(), found.probabilities.end());
+    });
+  }
+  all.sizes = {std::ssize(files), std::ssize(names)};
+  const auto as_bytes = [](const Names& texts) {
+    nb::list list;
+    for (const std::string& text : texts) list.append(to_bytes(text));
+    return list;
+  };
+  return nb::make_tuple(as_bytes(files), as_bytes(names), to_numpy(std::move(all)));
 }
 
 void define_net(nb::module_& module) {
-  module.def("open_net", open_net, nb::arg("file"), nb::arg("training"), nb::arg("seed").none(),
-             nb::arg("flags"));
+  module.def("open_net", open_handle, nb::arg("prototxt"), nb::arg("weights"), nb::arg("training"),
+             nb::arg("seed").none(), nb::arg("settings"));
   nb::class_<NetHandle>(module, "Net")
       .def("layers", list_layers)
-      .def("blobs", list_blobs)
-      .def("with_seeds", &NetHandle::with_seeds)
-      .def("keep", &NetHandle::keep)
-      .def("set_input", &NetHandle::set_input)
+      .def("ends", list_ends)
+      .def("class_names", class_names)
+      .def("sizes", [](NetHandle& self) { return self.net->blob_sizes(); })
+      .def("keep", [](NetHandle& self, const std::string& blob) { self.net->keep(blob); })
+      .def("set_input", [](NetHandle& self, const std::string& name,
+                           const Floats& values) { self.net->set_input(name, to_array(values)); })
+      .def("read_own_data", [](NetHandle& self) { self.net->read_own_data(); })
       .def("set_memory_data",
            [](NetHandle& self, const std::string& layer, const Floats& samples,
               const Floats& labels) {
-             self.net().set_memory_data(layer, to_array(samples), to_array(labels));
+             self.net->set_memory_data(layer, to_array(samples), to_array(labels));
            })
-      .def("forward", &NetHandle::forward, Unlocked())
-      .def("backward", &NetHandle::backward, Unlocked())
-      .def("result", &NetHandle::result)
-      .def(
-          "read",
-          [](NetHandle& self, int layer, int index, bool gradient) {
-            const Parameter& parameter = self.parameter(layer, index);
-            return to_numpy(gradient ? self.net().gradient(parameter) : self.net().read(parameter));
-          })
+      .def("forward", forward, Unlocked())
+      .def("backward", backward)
+      .def("predict", predict_files)
+      .def("clear_gradients", [](NetHandle& self) { self.net->clear_gradients(); })
+      .def("has_gradient",
+           [](NetHandle& self, const std::string& blob) {
+             return self.net->has_blob_gradient(blob);
+           })
+      .def("result",
+           [](NetHandle& self, const std::string& blob, bool gradient) {
+             return to_numpy(gradient ? self.net->blob_gradient(blob) : self.net->blob(blob));
+           })
+      .def("read",
+           [](NetHandle& self, int layer, int index, bool gradient) {
+             const Parameter& parameter = self.parameter(layer, index);
+             return to_numpy(gradient ? self.net->gradient(parameter) : self.net->read(parameter));
+           })
       .def("write",
            [](NetHandle& self, int layer, int index, const Floats& values) {
-             self.net().write(self.parameter(layer, index), to_array(values).values);
+             self.net->write(self.parameter(layer, index), to_array(values).values);
            })
-      .def("load", [](NetHandle& self,
-                      const std::string& path) { log_report(load_weights({&self.net()}, {path})); })
-      .def("save", [](NetHandle& self, const std::string& path) {
-        save_weights(self.net(), path,
-                     path.ends_with(".h5") ? WeightFormat::hdf5 : WeightFormat::binary);
-      });
+      .def("load",
+           [](NetHandle& self, const std::string& path) {
+             log_report(load_weights({self.net.get()}, {path}));
+           })
+      .def("save", [](NetHandle& self, const std::string& path) { save_weights(*self.net, path); });
 }
 
 void define_solver(nb::module_& module) {
   nb::class_<SolverHandle>(module, "Solver")
-      .def(nb::init<std::string, RunFlags>())
+      .def(nb::init<std::string, RunSettings, Names, bool>())
       .def("nets", &SolverHandle::nets)
       .def("iteration", [](SolverHandle& self) { return self.solver().iteration(); })
       .def("step",
@@ -268,8 +223,11 @@ void define_solver(nb::module_& module) {
              self.interruptibly([=](Solver& solver) { solver.step(iterations); });
            })
       .def("solve", [](SolverHandle& self) { self.interruptibly(&Solver::solve); })
-      .def("show_step", [](SolverHandle& self, NetHandle& net) { net.show(self.solver().pass()); })
+      .def(
+          "apply_update", [](SolverHandle& self) { self.solver().apply_update(); }, Unlocked())
       .def("test", &SolverHandle::test)
+      .def("load",
+           [](SolverHandle& self, const std::string& path) { self.solver().load_weights({path}); })
       .def("snapshot", [](SolverHandle& self) { return self.solver().snapshot(); })
       .def("restore",
            [](SolverHandle& self, const std::string& path) { self.solver().restore(path); });
@@ -278,16 +236,17 @@ void define_solver(nb::module_& module) {
 }  // namespace
 
 void define_nets(nb::module_& module) {
-  nb::class_<RunFlags>(module, "Flags")
+  nb::class_<RunSettings>(module, "Settings")
       .def(nb::init<>())
-      .def_rw("cpu", &RunFlags::cpu)
-      .def_rw("gpu", &RunFlags::gpu)
-      .def_rw("precision", &RunFlags::precision)
-      .def_rw("assignments", &RunFlags::assignments)
-      .def_rw("stages", &RunFlags::stages)
-      .def_rw("level", &RunFlags::level)
-      .def_rw("deterministic", &RunFlags::deterministic)
-      .def_rw("tune", &RunFlags::tune);
+      .def_rw("cpu", &RunSettings::cpu)
+      .def_rw("gpu", &RunSettings::gpu)
+      .def_rw("precision", &RunSettings::precision)
+      .def_rw("assignments", &RunSettings::assignments)
+      .def_rw("stages", &RunSettings::stages)
+      .def_rw("batch", &RunSettings::batch)
+      .def_rw("level", &RunSettings::level)
+      .def_rw("deterministic", &RunSettings::deterministic)
+      .def_rw("tune", &RunSettings::tune);
   define_net(module);
   define_solver(module);
 }

@@ -11,8 +11,8 @@
 #include <tuple>
 
 #include "data/outputs.hpp"
-#include "framework/log.hpp"
 #include "framework/checkpoint/solver_state.hpp"
+#include "framework/log.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -61,18 +61,31 @@ std::vector<SnapshotFile> scan(const std::string& prefix, std::error_code& error
   return files;
 }
 
-void warn_of_a_later_run(const SnapshotFile& chosen, const std::vector<SnapshotFile>& states) {
+// An earlier release let two runs share a prefix, and so does a user who copies files in. A copied
+// folder has its times in any order, so those alone prove little.
+void require_one_run(const SnapshotFile& chosen, const SolverState& state,
+                     const std::vector<SnapshotFile>& states) {
+  constexpr std::chrono::seconds kCopying(2);
   std::error_code ignored;
-  const auto written = fs::last_write_time(chosen.path, ignored);
-  for (const SnapshotFile& state : states) {
-    if (state.iteration < chosen.iteration && fs::last_write_time(state.path, ignored) > written) {
-      log_warning(fmt::format(
-          "{0} was written after {1}, so two runs may have shared this prefix. To continue the "
-          "later one, give -snapshot {0} in place of -resume",
-          state.path, chosen.path));
-      return;
-    }
+  const auto written = [&](const SnapshotFile& file) {
+    return fs::last_write_time(file.path, ignored);
+  };
+  const SnapshotFile last = std::ranges::max(states, {}, written);
+  if (last.iteration >= chosen.iteration) return;
+  SolverState other;
+  try {
+    other = read_solver_state(last.path);
+  } catch (const Error&) {
+    return;
   }
+  const bool both_guarded = state.first_weights && other.first_weights;
+  if (other.seed == state.seed && other.type == state.type &&
+      (both_guarded || written(last) < written(chosen) + kCopying))
+    return;
+  fail(
+      "{0} was written after {1}, so two runs have shared this prefix. Give -snapshot {0} "
+      "or -snapshot {1} in place of -resume",
+      last.path, chosen.path);
 }
 
 }  // namespace
@@ -94,22 +107,24 @@ std::optional<std::string> newest_whole_snapshot(const std::string& prefix) {
     if (file.kind == SnapshotFile::abandoned) fs::remove(file.path, ignored);
   }
   require(!error, "cannot look for snapshots {}_iter_*: {}", prefix, error.message());
-  for (const SnapshotFile& state : states) {
+  for (const SnapshotFile& file : states) {
+    SolverState state;
     try {
-      weights_of(read_solver_state(state.path), state.path);
-      warn_of_a_later_run(state, states);
-      return state.path;
+      state = read_solver_state(file.path);
+      weights_of(state, file.path);
     } catch (const LaterVersion&) {
       throw;
     } catch (const Error& damage) {
       log_warning(fmt::format("Passing over a snapshot: {}", damage.what()));
+      continue;
     }
+    require_one_run(file, state, states);
+    return file.path;
   }
-  require(
-      states.empty(),
-      "none of the snapshots {}_iter_* is whole, and a fresh start would overwrite what is left "
-      "of them; change snapshot_prefix and give a .caffemodel to -weights, or remove them",
-      prefix);
+  require(states.empty(),
+          "none of the snapshots {}_iter_* is whole; leave out -resume to start afresh, from a "
+          ".caffemodel with -weights if one is left",
+          prefix);
   return std::nullopt;
 }
 

@@ -20,7 +20,7 @@ std::vector<SnapshotFile> snapshot_files(const std::string& prefix);
 
 // The state of the latest iteration that is whole, as are its weights, among the snapshots with
 // this prefix. Warns of those that it passes over, and removes what killed runs left half written.
-// Throws if there are states but none is whole, since a fresh start would overwrite their weights.
+// Throws if there are states but none is whole, or if they are of two runs.
 std::optional<std::string> newest_whole_snapshot(const std::string& prefix);
 
 }  // namespace cortado::framework

@@ -5,23 +5,42 @@
 
 #include "data/files.hpp"
 #include "data/formats/hdf5.hpp"
+#include "data/formats/mistaken_files.hpp"
+#include "framework/checkpoint/blobs.hpp"
 #include "framework/log.hpp"
 #include "framework/proto/solver.pb.h"
 
 namespace cortado::framework {
 namespace {
 
-constexpr int kVersion = 1;
-
-void require_known_version(const std::string& path, int64_t version) {
-  if (version <= kVersion) return;
-  throw LaterVersion(
-      fmt::format("{} has format version {}, from a later Cortado; this one reads {}", path,
-                  version, kVersion));
-}
+constexpr int kVersion = 2;
 
 [[noreturn]] void refuse_weights_as_state(const std::string& path) {
   fail("{} holds weights, not a solver state; start from it with -weights", path);
+}
+
+// The fields of version 2. HDF5 files hold them as this message too.
+proto::SolverState run_fields(const SolverState& state) {
+  proto::SolverState file;
+  for (const FirstWeights& weights : state.first_weights.value_or(std::vector<FirstWeights>())) {
+    file.add_first_weights(weights.path);
+    file.add_first_fingerprint(weights.fingerprint);
+  }
+  for (const auto& [name, values] : state.carried) {
+    proto::SolverState::Carried& carried = *file.add_carried();
+    carried.set_name(name);
+    to_blob(values, *carried.mutable_values());
+  }
+  return file;
+}
+
+void take_run_fields(const proto::SolverState& file, SolverState& state) {
+  require(file.first_weights_size() == file.first_fingerprint_size(), "it is damaged");
+  std::vector<FirstWeights>& first = state.first_weights.emplace();
+  for (int i = 0; i < file.first_weights_size(); ++i)
+    first.push_back({file.first_weights(i), file.first_fingerprint(i)});
+  for (const auto& carried : file.carried())
+    state.carried[carried.name()] = to_array(carried.values());
 }
 
 SolverState read_binary(const std::string& path) {
@@ -34,7 +53,7 @@ SolverState read_binary(const std::string& path) {
     }
     fail("{} is not a solver state, or is cut short", path);
   }
-  require_known_version(path, file.version());
+  require_known_version(path, file.version(), kVersion);
   require(file.version() == 0 || file.has_weights_checksum(), "{} is cut short", path);
   SolverState state{file.iter(), file.learned_net(), file.current_step()};
   for (const proto::BlobProto& blob : file.history()) {
@@ -44,13 +63,15 @@ SolverState read_binary(const std::string& path) {
   if (file.has_seed()) state.seed = file.seed();
   state.type = file.type();
   state.loss_scaling.assign(file.loss_scale().begin(), file.loss_scale().end());
+  if (file.version() >= 2) within(path, [&] { take_run_fields(file, state); });
   return state;
 }
 
 SolverState read_hdf5(const std::string& path) {
   const data::Hdf5File file(path, data::Hdf5File::Mode::read);
   if (file.contains("/data")) refuse_weights_as_state(path);
-  if (file.contains("/version")) require_known_version(path, file.read_integer("/version"));
+  const int64_t version = file.contains("/version") ? file.read_integer("/version") : 0;
+  require_known_version(path, version, kVersion);
   SolverState state{file.read_integer("/iter"), file.read_text("/learned_net"),
                     static_cast<int>(file.read_integer("/current_step"))};
   for (size_t i = 0, count = file.children("/history").size(); i < count; ++i) {
@@ -62,13 +83,18 @@ SolverState read_hdf5(const std::string& path) {
   if (file.contains("/seed")) state.seed = file.read_integer("/seed");
   if (file.contains("/type")) state.type = file.read_text("/type");
   if (file.contains("/loss_scale")) state.loss_scaling = file.read("/loss_scale").values;
+  if (version < 2) return state;
+  proto::SolverState run;
+  require(run.ParseFromString(file.read_bytes("/run")), "{} is damaged", path);
+  within(path, [&] { take_run_fields(run, state); });
   return state;
 }
 
 void write_binary(const SolverState& state, const std::string& path) {
-  proto::SolverState file;
+  // These come first, though their numbers would put them after the checksum.
+  proto::SolverState file = run_fields(state);
   file.set_version(kVersion);
-  file.set_type(state.type);  // here, since its number would put it after the checksum
+  file.set_type(state.type);
   std::string bytes = file.SerializeAsString();
   file.Clear();
   file.set_weights_checksum(data::file_checksum(state.weights_path));
@@ -101,6 +127,9 @@ void write_hdf5(const SolverState& state, const std::string& path) {
   if (!state.loss_scaling.empty()) {
     file.write("/loss_scale", {{std::ssize(state.loss_scaling)}, state.loss_scaling});
   }
+  proto::SolverState run = run_fields(state);
+  run.set_version(kVersion);
+  file.write_bytes("/run", run.SerializeAsString());
   file.save();
 }
 
@@ -121,7 +150,8 @@ std::string weights_of(const SolverState& state, const std::string& path) {
 }
 
 SolverState read_solver_state(const std::string& path) {
-  SolverState state = data::is_hdf5_file(path) ? read_hdf5(path) : read_binary(path);
+  SolverState state = data::naming_mistakes(
+      path, [&] { return data::is_hdf5_file(path) ? read_hdf5(path) : read_binary(path); });
   require(state.iteration >= 0 && state.rate_drops >= 0, "{} is damaged: its counts are negative",
           path);
   return state;

@@ -1,13 +1,20 @@
 // .solverstate files, binary and HDF5.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "framework/weights.hpp"
+#include "framework/checkpoint/weights_file.hpp"
 
 namespace cortado::framework {
+
+// A file of weights that a run began from.
+struct FirstWeights {
+  std::string path;
+  uint32_t fingerprint = 0;
+};
 
 struct SolverState {
   int64_t iteration = 0;
@@ -19,11 +26,9 @@ struct SolverState {
   std::string type;
   std::vector<float> loss_scaling;
   std::optional<uint32_t> weights_checksum;
-};
-
-// Thrown for a state of a later Cortado. It is not damaged, so resuming must not pass over it.
-struct LaterVersion : Error {
-  using Error::Error;
+  // From version 2 on.
+  std::optional<std::vector<FirstWeights>> first_weights;
+  std::map<std::string, Array> carried;  // by recurrent layers, from one batch to the next
 };
 
 SolverState read_solver_state(const std::string& path);

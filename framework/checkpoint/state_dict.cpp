@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <set>
 
-#include "framework/config/net_config.hpp"
+#include "framework/checkpoint/blobs.hpp"
+#include "framework/config/net_text.hpp"
 #include "framework/log.hpp"
-#include "framework/weights.hpp"
+#include "framework/net/core.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -36,8 +37,8 @@ bool reads_bgr(const proto::NetParameter& net, int index) {
 
 Module module_of(const Net& net, int index) {
   const proto::LayerParameter& layer = net.config().layer(index);
-  const std::vector<Parameter>& parameters = net.layers()[index].parameters;
-  Module module{.name = net.layers()[index].key};
+  const std::vector<Parameter>& parameters = net.core().layers[index].parameters;
+  Module module{.name = net.core().layers[index].key};
   std::vector<std::string> fields = {"weight", "bias"};
   if (layer.type() == "BatchNorm") {
     fields = {"running_mean", "running_var", "", "weight", "bias"};
@@ -46,9 +47,9 @@ Module module_of(const Net& net, int index) {
     fields = {"bias"};
   } else if (layer.type() == "Scale" && index > 0) {
     // BatchNorm and the Scale that is named after it are one module.
-    const std::string& before = net.layers()[index - 1].key;
+    const std::string& before = net.core().layers[index - 1].key;
     if (net.config().layer(index - 1).type() == "BatchNorm" && module.name == before + ".scale" &&
-        net.layers()[index - 1].parameters.size() == kSumWeight + 1) {
+        net.core().layers[index - 1].parameters.size() == kSumWeight + 1) {
       module.name = before;
     }
   } else if (layer.type() == "InnerProduct") {
@@ -123,7 +124,7 @@ std::vector<StoredLayer> from_state_dict(const std::vector<Net*>& nets, const St
   std::set<std::string> keys, modules, used;
   for (const Net* net : nets) {
     for (int index = 0; index < net->config().layer_size(); ++index) {
-      const Net::LayerState& layer = net->layers()[index];
+      const LayerState& layer = net->core().layers[index];
       if (layer.parameters.empty() || !keys.insert(layer.key).second) continue;
       const Module module = module_of(*net, index);
       if (std::ranges::none_of(module.tensors, [&](auto& name) { return tensors.contains(name); }))

@@ -21,6 +21,7 @@ constexpr int64_t kEntryCost = 128;
 struct Variable {
   Entries values;  // several for a list
   bool used = false;
+  bool moved = false;  // it was set by the user or is made from one that was, or from ${here}
 };
 using Scope = std::map<std::string, Variable>;
 
@@ -43,28 +44,38 @@ std::string last_top(const Entries& entries) {
   return "";
 }
 
+// The entry as it would be written in a file that lies anywhere.
+Entry without_here(Entry entry) {
+  constexpr std::string_view kHere = "${here}";
+  if (entry.kind == Kind::reference && entry.value == "here") {
+    entry.kind = Kind::string;
+    entry.value = kHere;
+  }
+  const std::string folder = folder_of(entry);
+  for (size_t at = 0; (at = entry.value.find(kHere, at)) != std::string::npos; at += folder.size())
+    entry.value.replace(at, kHere.size(), folder);
+  for (Entry& child : entry.children) child = without_here(std::move(child));
+  return entry;
+}
+
 class Expander {
  public:
-  explicit Expander(Overrides& overrides) : overrides_(overrides) {}
+  Expander(Overrides& overrides, const proto::NetRecipe& trained) : overrides_(overrides) {
+    for (const auto& variable : trained.variable()) trained_[variable.name()] = variable;
+  }
 
-  void expand_file(const Entries& entries, Entries& out, int depth) {
-    for (const Entry& entry : entries) {
-      Scope none;
-      if (entry.name == "variables" && entry.kind == Kind::message) {
-        declare(entry);
-      } else if (entry.name == "block" && entry.kind == Kind::message) {
-        define(entry);
-      } else if (entry.name == "import" && entry.kind == Kind::string) {
-        spend(entry, depth, 1 << 16);
-        const std::string path =
-            (std::filesystem::path(folder_of(entry)) / entry.value).lexically_normal();
-        const std::string text =
-            within(entry.origin, [&] { return data::read_text(path, kMaxFileBytes); });
-        expand_file(parse_entries(text, path), out, depth + 1);
-      } else {
-        expand(entry, none, out, depth);
-      }
+  Expansion run(const Entries& entries) {
+    expand_file(entries, result_.entries, 0);
+    for (const auto& [name, variable] : globals_) {
+      Entries values = variable.values;
+      for (Entry& value : values) value.name = name;
+      proto::NetRecipe::Variable& kept = *result_.variables.add_variable();
+      kept.set_name(name);
+      kept.set_text(entries_text(values));
+      if (overrides_.values.contains(name) || (trained_.contains(name) && trained_[name].given()))
+        kept.set_given(true);
     }
+    return std::move(result_);
   }
 
  private:
@@ -73,6 +84,26 @@ class Expander {
     Entries body;
   };
 
+  void expand_file(const Entries& entries, Entries& out, int depth) {
+    for (const Entry& entry : entries) {
+      Scope none;
+      if (entry.name != "import") result_.written.push_back(without_here(entry));
+      if (entry.name == "variables" && entry.kind == Kind::message) {
+        declare(entry);
+      } else if (entry.name == "block" && entry.kind == Kind::message) {
+        define(entry);
+      } else if (entry.name == "import" && entry.kind == Kind::string) {
+        spend(entry, depth, 1 << 16);
+        const std::string path =
+            (std::filesystem::path(folder_of(entry)) / entry.value).lexically_normal();
+        const std::string text = within(entry.origin, [&] { return read_config_text(path); });
+        expand_file(parse_entries(text, path), out, depth + 1);
+      } else {
+        expand(entry, none, out, depth);
+      }
+    }
+  }
+
   // The first declaration of a name wins, so a file can preset what it then imports.
   void declare(const Entry& variables) {
     Scope none;
@@ -80,19 +111,34 @@ class Expander {
     for (const Entry& entry : variables.children) {
       if (globals_.contains(entry.name) && !fresh.contains(entry.name)) continue;
       overrides_.declared.insert(entry.name);
-      const bool first = fresh.insert(entry.name).second;
+      fresh.insert(entry.name);
       Entries values;
+      read_moved_ = false;
       expand(entry, none, values, 0);
-      if (const auto given = overrides_.values.find(entry.name); given != overrides_.values.end()) {
-        if (!first) continue;
-        const std::string flag = "-set " + entry.name;
-        values = values.front().kind == Kind::string
-                     ? Entries{text_entry(given->second)}
-                     : parse_entries(entry.name + ": " + given->second, flag);
-        require(!values.empty(), "{} needs a value", flag);
-      }
-      Entries& list = globals_[entry.name].values;
-      list.insert(list.end(), values.begin(), values.end());
+      Variable& variable = globals_[entry.name];
+      variable.moved |= read_moved_;
+      variable.values.insert(variable.values.end(), values.begin(), values.end());
+      const bool list_goes_on =
+          &entry != &variables.children.back() && (&entry + 1)->name == entry.name;
+      if (!list_goes_on) settle(entry.name, variable);
+    }
+  }
+
+  // The user's value comes first, then the one from training. A default that has moved with
+  // something else is newer than training's default.
+  void settle(const std::string& name, Variable& variable) {
+    if (const auto given = overrides_.values.find(name); given != overrides_.values.end()) {
+      const std::string flag = "-set " + name;
+      variable.values = variable.values.front().kind == Kind::string
+                            ? Entries{text_entry(given->second)}
+                            : parse_entries(name + ": " + given->second, flag);
+      require(!variable.values.empty(), "{} needs a value", flag);
+      variable.moved = true;
+    } else if (trained_.contains(name) && (trained_[name].given() || !variable.moved)) {
+      const std::string& text = trained_[name].text();
+      if (text != entries_text(variable.values)) result_.from_training.push_back(text);
+      variable.values = parse_entries(text, "the weights' variable " + name);
+      require(!variable.values.empty(), "the weights' variable {} has no value", name);
     }
   }
 
@@ -219,9 +265,13 @@ class Expander {
       const auto found = place->find(name);
       if (found == place->end() || found->second.values.empty()) continue;
       found->second.used = true;
+      read_moved_ |= found->second.moved;
       return found->second.values;
     }
-    if (name == "here") return {text_entry(folder_of(user))};
+    if (name == "here") {
+      read_moved_ = true;
+      return {text_entry(folder_of(user))};
+    }
     for (const Scope* place : {&scope, &globals_}) {
       for (const auto& [other, variable] : *place) {
         if (!variable.values.empty()) known.push_back(other);
@@ -272,6 +322,9 @@ class Expander {
   }
 
   Overrides& overrides_;
+  std::map<std::string, proto::NetRecipe::Variable> trained_;
+  Expansion result_;
+  bool read_moved_ = false;  // since the declaration began
   Scope globals_;
   std::map<std::string, Block> blocks_;
   std::vector<std::string> uses_;  // the origins of the uses being expanded, outermost first
@@ -288,15 +341,19 @@ void Overrides::require_all_used() const {
   }
 }
 
-std::vector<Entry> expand_config(const std::string& text, const std::string& file,
-                                 Overrides& overrides) {
-  Entries out;
-  Expander(overrides).expand_file(parse_entries(text, file), out, 0);
-  return out;
+proto::NetRecipe Expansion::recipe(const std::vector<Entry>& net) const {
+  proto::NetRecipe result = variables;
+  result.set_text(entries_text(net));
+  return result;
 }
 
-std::vector<Entry> read_config(const std::string& file, Overrides& overrides) {
-  return expand_config(data::read_text(file, kMaxFileBytes), file, overrides);
+Expansion expand_config(const std::string& text, const std::string& file, Overrides& overrides,
+                        const proto::NetRecipe& trained) {
+  return Expander(overrides, trained).run(parse_entries(text, file));
+}
+
+std::string read_config_text(const std::string& file) {
+  return data::read_text(file, kMaxFileBytes);
 }
 
 }  // namespace cortado::framework

@@ -1,9 +1,12 @@
 #include "framework/config/net_config.hpp"
 
+#include <google/protobuf/text_format.h>
+
 #include <algorithm>
 #include <functional>
 
 #include "framework/config/expand.hpp"
+#include "framework/config/net_text.hpp"
 #include "framework/config/unread.hpp"
 #include "framework/log.hpp"
 
@@ -71,7 +74,7 @@ proto::LayerParameter upgrade_layer(const proto::V1LayerParameter& old) {
   std::vector<const pb::FieldDescriptor*> fields;
   old.GetReflection()->ListFields(old, &fields);
   for (const pb::FieldDescriptor* field : fields) {
-    if (!field->name().ends_with("_param")) continue;
+    if (!std::string(field->name()).ends_with("_param")) continue;
     layer.GetReflection()
         ->MutableMessage(&layer, layer.GetDescriptor()->FindFieldByName(field->name()))
         ->CopyFrom(old.GetReflection()->GetMessage(old, field));
@@ -101,15 +104,6 @@ void upgrade_inputs(proto::NetParameter& net) {
   }
   net.clear_input_dim();
   for (int i = net.layer_size() - 1; i > 0; --i) net.mutable_layer()->SwapElements(i, i - 1);
-}
-
-proto::NetParameter net_from(const std::vector<Entry>& entries, const std::string& file) {
-  proto::NetParameter net;
-  fill_message(entries, net);
-  net.set_origin(file);
-  upgrade_net(net);
-  warn_of_unread_settings(net);
-  return net;
 }
 
 bool holds(const proto::NetStateRule& rule, const proto::NetState& state) {
@@ -148,13 +142,26 @@ void map_batch_sizes(proto::NetParameter& net, const std::function<int64_t(int64
 
 }  // namespace
 
+proto::NetParameter net_from(const Expansion& expansion, const std::string& file) {
+  proto::NetParameter net;
+  fill_message(expansion.entries, net);
+  net.set_origin(file);
+  *net.mutable_recipe() = expansion.recipe(expansion.written);
+  upgrade_net(net);
+  return net;
+}
+
 proto::NetParameter read_net(const std::string& file, Overrides& overrides) {
-  return net_from(read_config(file, overrides), file);
+  proto::NetParameter net = net_from(expand_config(read_config_text(file), file, overrides), file);
+  warn_of_unread_settings(net);
+  return net;
 }
 
 proto::NetParameter parse_net(const std::string& text) {
   Overrides none;
-  return net_from(expand_config(text, "<text>", none), "<text>");
+  proto::NetParameter net = net_from(expand_config(text, "<text>", none), "<text>");
+  warn_of_unread_settings(net);
+  return net;
 }
 
 void upgrade_net(proto::NetParameter& net) {
@@ -204,10 +211,33 @@ void set_batch_size(proto::NetParameter& net, int64_t batch) {
   map_batch_sizes(net, [&](int64_t) { return batch; });
 }
 
+std::string message_text(const pb::Message& message, bool one_line) {
+  pb::TextFormat::Printer printer;
+  printer.SetSingleLineMode(one_line);
+  printer.SetUseUtf8StringEscaping(true);
+  std::string text;
+  printer.PrintToString(message, &text);
+  return text.substr(0, text.find_last_not_of(' ') + 1);
+}
+
+proto::NetParameter bare_net(proto::NetParameter net) {
+  net.clear_origin();
+  for (proto::LayerParameter& layer : *net.mutable_layer()) {
+    layer.clear_origin();
+    layer.clear_blobs();
+    if (layer.has_transform_param()) layer.mutable_transform_param()->clear_trained();
+  }
+  return net;
+}
+
 std::string net_text(proto::NetParameter net) {
   net.clear_origin();
-  for (proto::LayerParameter& layer : *net.mutable_layer()) layer.clear_origin();
-  return net.Utf8DebugString();
+  net.clear_recipe();
+  for (proto::LayerParameter& layer : *net.mutable_layer()) {
+    layer.clear_origin();
+    if (layer.has_transform_param()) layer.mutable_transform_param()->clear_trained();
+  }
+  return message_text(net);
 }
 
 std::string place_of(const proto::LayerParameter& layer) {

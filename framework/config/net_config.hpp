@@ -20,15 +20,7 @@ proto::NetParameter select_layers(proto::NetParameter net, proto::Phase phase);
 int64_t batch_size(proto::NetParameter net);
 void set_batch_size(proto::NetParameter& net, int64_t batch);
 
-// Internal, from here on.
-
-// Rewrites V1 `layers` and top-level inputs in the current form.
-void upgrade_net(proto::NetParameter& net);
-
 // Plain Caffe text, with no trace of where it was read from.
 std::string net_text(proto::NetParameter net);
-
-// Such as `net.prototxt:12: layer "conv1"`, to put before a message.
-std::string place_of(const proto::LayerParameter& layer);
 
 }  // namespace cortado::framework

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <filesystem>
 
-#include "framework/config/expand.hpp"
+#include "framework/config/net_text.hpp"
 #include "framework/config/unread.hpp"
 #include "framework/log.hpp"
 #include "framework/spelling.hpp"
@@ -21,7 +21,7 @@ void override_fields(std::vector<Entry>& entries, Overrides& overrides) {
   for (const auto& given : overrides.values) {
     const std::string& name = given.first;
     const auto* field = Settings::descriptor()->FindFieldByName(name);
-    if (field == nullptr || !overrides.declared.insert(name).second) continue;
+    if (field == nullptr || overrides.declared.contains(name)) continue;
     std::erase_if(entries, [&](const Entry& entry) { return entry.name == name; });
     const std::string flag = "-set " + name;
     if (field->cpp_type() == google::protobuf::FieldDescriptor::CPPTYPE_STRING) {
@@ -33,6 +33,8 @@ void override_fields(std::vector<Entry>& entries, Overrides& overrides) {
       entries.push_back(entry);
     }
   }
+  for (int i = 0; i < Settings::descriptor()->field_count(); ++i)
+    overrides.declared.emplace(Settings::descriptor()->field(i)->name());
 }
 
 void check_settings(const SolverConfig& config) {
@@ -92,30 +94,49 @@ void check_settings(const SolverConfig& config) {
 }
 
 // Each of these fields defaults to 0, which Caffe accepts but which is seldom meant.
-void warn_of_missing_rate_fields(const SolverConfig& config) {
+void check_rate_fields(const SolverConfig& config) {
   const Settings& s = config.settings;
   const std::string& policy = s.lr_policy();
-  const auto needs = [&](bool given, const char* field, const char* effect) {
-    if (given) return;
-    log_warning(fmt::format("{}: lr_policy \"{}\" has no {}, so the rate {}; add one",
-                            config.origin("lr_policy"), policy, field, effect));
+  const auto lacking = [&](const char* field, const char* effect) {
+    return fmt::format("{}: lr_policy \"{}\" has no {}, so the rate {}; add one",
+                       config.origin("lr_policy"), policy, field, effect);
   };
-  const char* constant = "stays at base_lr";
+  const auto needs = [&](bool given, const char* field, const char* effect) {
+    if (!given) throw Error(lacking(field, effect));
+  };
+  const auto wants = [&](bool given, const char* field, const char* effect = "stays at base_lr") {
+    if (!given) log_warning(lacking(field, effect));
+  };
   const bool steps = !s.stepvalue().empty() || !s.step_epochs().empty();
-  if (s.has_lr_policy()) needs(s.has_base_lr(), "base_lr", "starts from 0");
-  if (policy == "multistep") needs(steps, "stepvalue", constant);
+  const bool has_length = s.has_max_iter() || s.epochs() > 0;
+  if (s.has_lr_policy()) needs(s.has_base_lr(), "base_lr", "would be 0");
   if (policy == "step" || (policy == "multistep" && steps))
-    needs(s.has_gamma(), "gamma", "falls to 0 at its first drop");
-  if (policy == "exp") needs(s.has_gamma(), "gamma", "is 0 after the first iteration");
-  if (policy == "inv") needs(s.has_gamma(), "gamma", constant);
-  if (policy == "inv" || policy == "poly") needs(s.has_power(), "power", constant);
+    needs(s.has_gamma(), "gamma", "would fall to 0 at its first drop");
+  if (policy == "exp") needs(s.has_gamma(), "gamma", "would be 0 after the first iteration");
+  if (policy == "poly" || policy == "cosine")
+    needs(has_length, "max_iter or epochs", "has no end to fall towards");
+  if (policy == "multistep") wants(steps, "stepvalue");
+  if (policy == "inv") wants(s.has_gamma(), "gamma");
+  if (policy == "inv" || policy == "poly") wants(s.has_power(), "power");
   if (policy == "sigmoid") {
-    needs(s.has_gamma(), "gamma", "stays at half of base_lr");
-    needs(s.has_stepsize(), "stepsize", "starts halfway along its curve");
+    wants(s.has_gamma(), "gamma", "stays at half of base_lr");
+    wants(s.has_stepsize(), "stepsize", "starts halfway along its curve");
   }
 }
 
-void read_nets(SolverConfig& config, Overrides& overrides, const proto::NetState& extra) {
+// For the net that stands in the solver's file as the entry `field` of this number.
+proto::NetRecipe inline_recipe(const Expansion& solver, const std::string& field, int number) {
+  std::vector<Entry> net;
+  for (const Entry& entry : solver.written) {
+    if (entry.name == "variables" || entry.name == "block") net.push_back(entry);
+    if (entry.name == field && number-- == 0)
+      net.insert(net.end(), entry.children.begin(), entry.children.end());
+  }
+  return solver.recipe(net);
+}
+
+void read_nets(SolverConfig& config, const Expansion& expansion, Overrides& overrides,
+               const proto::NetState& extra) {
   const Settings& s = config.settings;
   const auto from_file = [&](const std::string& field, const std::string& path) {
     std::error_code ignored;
@@ -125,7 +146,8 @@ void read_nets(SolverConfig& config, Overrides& overrides, const proto::NetState
             config.origin(field), path);
     return read_net(path, overrides);
   };
-  const auto inline_net = [](proto::NetParameter net) {
+  const auto inline_net = [&](proto::NetParameter net, const std::string& field, int number = 0) {
+    *net.mutable_recipe() = inline_recipe(expansion, field, number);
     upgrade_net(net);
     warn_of_unread_settings(net);
     return net;
@@ -141,18 +163,23 @@ void read_nets(SolverConfig& config, Overrides& overrides, const proto::NetState
           "{}: give exactly one of net, net_param, train_net and train_net_param", config.file);
   const proto::NetParameter net = s.has_net()         ? from_file("net", s.net())
                                   : s.has_train_net() ? from_file("train_net", s.train_net())
-                                  : s.has_net_param() ? inline_net(s.net_param())
-                                                      : inline_net(s.train_net_param());
+                                  : s.has_net_param()
+                                      ? inline_net(s.net_param(), "net_param")
+                                      : inline_net(s.train_net_param(), "train_net_param");
   proto::NetState train_state = s.train_state();
   train_state.MergeFrom(extra);
   config.train_net = select(net, proto::TRAIN, train_state);
 
   std::vector<proto::NetParameter> tests;
-  for (const proto::NetParameter& test : s.test_net_param()) tests.push_back(inline_net(test));
+  for (int i = 0; i < s.test_net_param_size(); ++i)
+    tests.push_back(inline_net(s.test_net_param(i), "test_net_param", i));
   for (const std::string& path : s.test_net()) tests.push_back(from_file("test_net", path));
   while ((s.has_net() || s.has_net_param()) && std::ssize(tests) < s.test_iter_size()) {
     tests.push_back(net);
   }
+  require(!tests.empty() || s.test_epochs() == 0,
+          "{}: there is no net to test; give a test_net, or `net` in place of train_net",
+          config.origin("test_epochs"));
   require(std::ssize(tests) == s.test_iter_size(),
           "{}: there are {} test nets but {} test_iter; give one for each",
           config.origin("test_iter"), tests.size(), s.test_iter_size());
@@ -168,8 +195,18 @@ void read_nets(SolverConfig& config, Overrides& overrides, const proto::NetState
   }
 }
 
-SolverConfig solver_from(std::vector<Entry> entries, const std::string& file, Overrides& overrides,
+void fill_defaults(Settings& s) {
+  if (s.type() == "AdamW" && !s.has_momentum()) s.set_momentum(0.9F);
+  if (s.test_epochs() > 0 && s.test_iter().empty()) {
+    const int named = s.test_net_size() + s.test_net_param_size();
+    s.mutable_test_iter()->Resize(std::max({named, s.test_state_size(), 1}), 0);
+  }
+}
+
+SolverConfig solver_from(const std::string& text, const std::string& file, Overrides& overrides,
                          const proto::NetState& state) {
+  const Expansion expansion = expand_config(text, file, overrides);
+  std::vector<Entry> entries = expansion.entries;
   SolverConfig config{.file = file};
   Settings& s = config.settings;
   override_fields(entries, overrides);
@@ -185,12 +222,14 @@ SolverConfig solver_from(std::vector<Entry> entries, const std::string& file, Ov
   std::error_code ignored;
   if (!s.has_snapshot_prefix()) {
     s.set_snapshot_prefix(path.parent_path() / path.stem());
-  } else if (std::filesystem::is_directory(s.snapshot_prefix(), ignored)) {
+  } else if (s.snapshot_prefix().ends_with('/') ||
+             std::filesystem::is_directory(s.snapshot_prefix(), ignored)) {
     s.set_snapshot_prefix(s.snapshot_prefix() / path.stem());
   }
+  fill_defaults(s);
   check_settings(config);
-  warn_of_missing_rate_fields(config);
-  read_nets(config, overrides, state);
+  check_rate_fields(config);
+  read_nets(config, expansion, overrides, state);
   return config;
 }
 
@@ -202,12 +241,12 @@ std::string SolverConfig::origin(const std::string& field) const {
 
 SolverConfig read_solver(const std::string& file, Overrides& overrides,
                          const proto::NetState& state) {
-  return solver_from(read_config(file, overrides), file, overrides, state);
+  return solver_from(read_config_text(file), file, overrides, state);
 }
 
 SolverConfig parse_solver(const std::string& text) {
   Overrides none;
-  return solver_from(expand_config(text, "solver", none), "solver", none, {});
+  return solver_from(text, "solver", none, {});
 }
 
 }  // namespace cortado::framework

@@ -16,8 +16,7 @@ struct SolverConfig {
   proto::NetParameter train_net;
   std::vector<proto::NetParameter> test_nets;
 
-  // Internal, from here on.
-
+  // Where it was read from, for messages.
   std::string file;
   std::map<std::string, std::string> origins;  // by field
 

@@ -5,6 +5,7 @@
 #include <google/protobuf/message.h>
 #include <google/protobuf/text_format.h>
 
+#include <algorithm>
 #include <set>
 
 #include "framework/log.hpp"
@@ -16,15 +17,30 @@ namespace {
 namespace pb = google::protobuf;
 using Tokenizer = pb::io::Tokenizer;
 
+constexpr const char* kWindowsPath =
+    "a backslash in quotes starts an escape, such as \\t or \\n; write paths with forward slashes";
+
+// The fields that name files.
+const std::set<std::string> kPaths = {"file",        "label_source", "mean_file",       "net",
+                                      "root_folder", "source",       "snapshot_prefix", "test_net",
+                                      "train_net",   "weights"};
+
 struct FirstError : pb::io::ErrorCollector {
   int line = 0;
   std::string text;
 
-  void AddError(int at, int /*column*/, const std::string& message) override {
+  void note(int at, std::string_view message) {
     if (!text.empty()) return;
     line = at + 1;
     text = message;
   }
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+  void RecordError(int at, int /*column*/, absl::string_view message) override {
+    note(at, message);
+  }
+#else
+  void AddError(int at, int /*column*/, const std::string& message) override { note(at, message); }
+#endif
 };
 
 class Parser {
@@ -96,6 +112,8 @@ class Parser {
             "{}:{}: there is a non-ASCII character outside quotes, such as a no-break space or a "
             "curly quote; retype the line",
             file_, error_.line);
+    require(error_.text.find("escape sequence") == std::string::npos, "{}:{}: {}", file_,
+            error_.line, kWindowsPath);
     require(error_.text.empty(), "{}:{}: {}", file_, error_.line, error_.text);
     return text;
   }
@@ -123,7 +141,7 @@ class Parser {
   std::string remedy = "Remove it if it is a fork's and the net does not depend on it";
   for (int i = 0; i < type.field_count(); ++i) {
     const pb::FieldDescriptor& field = *type.field(i);
-    names.push_back(field.name());
+    names.emplace_back(field.name());
     if (field.message_type() && field.message_type()->FindFieldByName(entry.name)) {
       remedy = fmt::format("It may belong inside {} {{ }}", field.name());
     }
@@ -151,7 +169,7 @@ class Parser {
     case Type::CPPTYPE_ENUM:
       wanted = "one of";
       for (int i = 0; i < field.enum_type()->value_count(); ++i) {
-        wanted += (i > 0 ? ", " : " ") + field.enum_type()->value(i)->name();
+        wanted += fmt::format("{}{}", i > 0 ? ", " : " ", field.enum_type()->value(i)->name());
       }
       break;
     default: break;
@@ -174,6 +192,9 @@ void fill_field(const Entry& entry, const pb::FieldDescriptor& field, pb::Messag
     }
   } else if (field.cpp_type() == pb::FieldDescriptor::CPPTYPE_STRING) {
     if (entry.kind != Entry::Kind::string) refuse_value(entry, field);
+    require(!kPaths.contains(entry.name) ||
+                entry.value.find_first_of("\a\b\f\n\r\t\v") == std::string::npos,
+            "{}: {} holds a control character: {}", entry.origin, entry.name, kWindowsPath);
     if (field.is_repeated()) {
       reflection.AddString(&message, &field, entry.value);
     } else {
@@ -190,10 +211,42 @@ void fill_field(const Entry& entry, const pb::FieldDescriptor& field, pb::Messag
   }
 }
 
+std::string quoted(const std::string& text) {
+  pb::TextFormat::FastFieldValuePrinter printer;
+  struct : pb::TextFormat::BaseTextGenerator {
+    std::string text;
+    void Print(const char* bytes, size_t size) override { text.append(bytes, size); }
+  } sink;
+  printer.PrintString(text, &sink);
+  return sink.text;
+}
+
 }  // namespace
 
 std::vector<Entry> parse_entries(const std::string& text, const std::string& file) {
   return Parser(text, file).entries(nullptr, "", 0);
+}
+
+std::string entries_text(const std::vector<Entry>& entries) {
+  std::string text;
+  for (const Entry& entry : entries) {
+    if (!text.empty()) text += entry.kind == Entry::Kind::message ? '\n' : ' ';
+    text += entry.name;
+    switch (entry.kind) {
+      case Entry::Kind::word: text += ": " + entry.value; break;
+      case Entry::Kind::reference: text += ": $" + entry.value; break;
+      case Entry::Kind::string: text += ": " + quoted(entry.value); break;
+      case Entry::Kind::message: text += " { " + entries_text(entry.children) + " }"; break;
+    }
+  }
+  return text;
+}
+
+bool parse_message(const std::string& text, pb::Message& message) {
+  FirstError silenced;
+  pb::TextFormat::Parser parser;
+  parser.RecordErrorsTo(&silenced);
+  return parser.ParseFromString(text, &message);
 }
 
 void fill_message(const std::vector<Entry>& entries, pb::Message& message) {

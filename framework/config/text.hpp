@@ -30,9 +30,13 @@ struct Entry {
 constexpr int kMaxConfigDepth = 64;
 
 std::vector<Entry> parse_entries(const std::string& text, const std::string& file);
+// Text that parses to the same entries.
+std::string entries_text(const std::vector<Entry>& entries);
 
 // Throws with the line of any field that the schema lacks or that has the wrong kind of value.
 // Nested messages that have an `origin` field get theirs.
 void fill_message(const std::vector<Entry>& entries, google::protobuf::Message& message);
+// For text that a program wrote, and that may be long: protobuf's own parser, kept quiet.
+bool parse_message(const std::string& text, google::protobuf::Message& message);
 
 }  // namespace cortado::framework

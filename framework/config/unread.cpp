@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "framework/config/net_config.hpp"
+#include "framework/config/net_text.hpp"
 #include "framework/log.hpp"
 #include "framework/spelling.hpp"
 

@@ -27,7 +27,7 @@ int last_use(const Executable& executable, const Tensor& slice) {
 
 // Nothing is left to hide the first layers' bucket behind, so it is small. The others grow, since
 // large messages use a link better.
-std::vector<Tensor> gradient_buckets(const Net& net) {
+std::vector<Tensor> gradient_buckets(const NetCore& net) {
   constexpr int64_t kSmallest = 64 << 10, kLargest = 8 << 20, kGrowth = 4;  // elements
   std::vector<std::pair<int64_t, int64_t>> ranges;
   for (const Parameter& parameter : net.distinct_parameters()) {
@@ -36,7 +36,7 @@ std::vector<Tensor> gradient_buckets(const Net& net) {
   }
   std::ranges::sort(ranges);
 
-  const Tensor& flat = net.runtime().parameters().gradients->front();
+  const Tensor& flat = net.context->parameters().gradients->front();
   std::vector<Tensor> buckets;
   int64_t limit = kSmallest;
   for (size_t i = 0; i < ranges.size(); limit = std::min(limit * kGrowth, kLargest)) {
@@ -51,36 +51,36 @@ std::vector<Tensor> gradient_buckets(const Net& net) {
   return buckets;
 }
 
-GradientExchange::GradientExchange(const Net& net, Program& pass)
-    : runtime_(net.runtime()),
+GradientExchange::GradientExchange(const NetCore& net, Routine& pass)
+    : context_(*net.context),
       pass_(pass),
       failed_(storage_->add(Tensor::packed(DataType::f32, {1}))),
-      step_began_(runtime_.stream().device()),
-      passes_ended_(runtime_.stream().device()),
-      step_ended_(runtime_.stream().device()) {
-  const Device& device = runtime_.stream().device();
+      step_began_(context_.stream().device()),
+      passes_ended_(context_.stream().device()),
+      step_ended_(context_.stream().device()) {
+  const Device& device = context_.stream().device();
   for (const Tensor& values : gradient_buckets(net)) {
-    const Tensor sent = runtime_.options().reduce_in_bf16
+    const Tensor sent = context_.options().reduce_in_bf16
                             ? storage_->add(Tensor::packed(DataType::bf16, values.sizes))
                             : values;
     buckets_.push_back({values, sent, Event(device), Event(device)});
   }
   buckets_.push_back({failed_, failed_, Event(device), Event(device)});
   pass.use(storage_);
-  pass.graph.set_label("ranks");
-  pass.graph.add(assign(failed_, formula::select(runtime_.failed(), 1, 0)));
+  pass.begin({"ranks"});
+  pass.graph.add(assign(failed_, formula::select(context_.failed(), 1, 0)));
 }
 
 void GradientExchange::prepare() {
-  runtime_.prepare();
-  runtime_.parameters().gradients->bind(bindings_);
+  context_.prepare();
+  context_.parameters().gradients->bind(bindings_);
   storage_->bind(bindings_);
   const PlanOptions no_workspace = {.workspace_limit = 0};
   std::vector<int> marks;
   for (Bucket& bucket : buckets_) {
     marks.push_back(bucket.ready_after = last_use(*pass_.executable, bucket.values));
     if (bucket.sent == bucket.values) continue;
-    const Device& device = runtime_.options().device;
+    const Device& device = context_.options().device;
     bucket.round.emplace(assign(bucket.sent, bucket.values), device, no_workspace);
     bucket.widen.emplace(assign(bucket.values, bucket.sent), device, no_workspace);
   }
@@ -90,20 +90,20 @@ void GradientExchange::prepare() {
 
 void GradientExchange::begin_step() {
   if (!prepared_) prepare();
-  step_began_.record(runtime_.stream());
+  step_began_.record(context_.stream());
 }
 
 void GradientExchange::queue_averages() {
-  passes_ended_.record(runtime_.stream());
+  passes_ended_.record(context_.stream());
   for (Bucket& bucket : buckets_) {
     Stream& stream = pass_.executable->stream_after(bucket.ready_after);
     bucket.began.record(stream);
     if (bucket.round) bucket.round->run(bindings_, nullptr, stream);
-    runtime_.ranks().average(bindings_[bucket.sent], bucket.sent.type, bucket.sent.count(), stream);
+    context_.ranks().average(bindings_[bucket.sent], bucket.sent.type, bucket.sent.count(), stream);
     if (bucket.widen) bucket.widen->run(bindings_, nullptr, stream);
     bucket.ended.record(stream);
   }
-  runtime_.stream().wait(buckets_.back().ended);
+  context_.stream().wait(buckets_.back().ended);
 }
 
 std::vector<StepSpan> GradientExchange::timeline() const {

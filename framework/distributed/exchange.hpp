@@ -7,25 +7,19 @@
 #include <string>
 #include <vector>
 
-#include "framework/net.hpp"
+#include "framework/net/core.hpp"
+#include "framework/solver.hpp"
 
 namespace cortado::framework {
 
 // Slices of the flat gradients that cover the parameters that learn, last layers first. They depend
 // only on the layout of the parameters, and so are the same on every rank.
-std::vector<Tensor> gradient_buckets(const Net& net);
-
-// Something that the device did in a step, in seconds from the step's start.
-struct StepSpan {
-  std::string name;
-  double start = 0, end = 0;
-  size_t bytes = 0;  // of a collective; 0 for the rest
-};
+std::vector<Tensor> gradient_buckets(const NetCore& net);
 
 class GradientExchange {
  public:
   // `pass` must hold all its checks already.
-  GradientExchange(const Net& net, Program& pass);
+  GradientExchange(const NetCore& net, Routine& pass);
 
   // An f32 in storage() that is above 0 from the first failed check of any rank on.
   const Tensor& failed_anywhere() const { return failed_; }
@@ -34,7 +28,7 @@ class GradientExchange {
   // In each step: before its first pass is queued, after its last, and after its update.
   void begin_step();
   void queue_averages();
-  void end_step() { step_ended_.record(runtime_.stream()); }
+  void end_step() { step_ended_.record(context_.stream()); }
 
   // Waits for the last step, and returns its passes, collectives and update. Empty before a step.
   std::vector<StepSpan> timeline() const;
@@ -50,8 +44,8 @@ class GradientExchange {
 
   void prepare();
 
-  Runtime& runtime_;
-  Program& pass_;
+  RunContext& context_;
+  Routine& pass_;
   std::shared_ptr<Storage> storage_ = std::make_shared<Storage>();
   Tensor failed_;
   std::vector<Bucket> buckets_;  // `failed_` travels as the last

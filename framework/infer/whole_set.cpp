@@ -4,37 +4,70 @@
 #include <cmath>
 
 #include "data/feed/feed.hpp"
-#include "framework/config/net_config.hpp"
+#include "framework/config/net_text.hpp"
 #include "framework/log.hpp"
 #include "framework/progress.hpp"
 
 namespace cortado::framework {
 
-WholeSet::WholeSet(Net& net, std::set<std::string> blobs) : net_(net) {
+std::string Score::text() const {
+  const std::string plain = fmt::format("{} = {:g}", output.name, value);
+  if (output.loss_weight == 0) return plain;
+  return fmt::format("{} (* {:g} = {:g} loss)", plain, output.loss_weight,
+                     output.loss_weight * value);
+}
+
+std::vector<Score> scores_of(const Pass& pass, const std::vector<double>& values) {
+  std::vector<Score> scores;
+  for (const Output& output : pass.outputs) {
+    const int64_t count = pass.blobs.at(output.name).count();
+    for (int64_t i = 0; i < count; ++i)
+      scores.push_back(
+          {output, count > 1 ? std::optional(i) : std::nullopt, values[scores.size()]});
+  }
+  return scores;
+}
+
+bool WholeSet::suits(const NetCore& net) {
+  const data::Feed* first = net.feed();
+  return first != nullptr && first->epoch_size() > 0 &&
+         std::ranges::all_of(net.layers, [&](const LayerState& layer) {
+           return !layer.feed || (layer.feed->epoch_size() == first->epoch_size() &&
+                                  layer.feed->batch_size() == first->batch_size());
+         });
+}
+
+WholeSet::WholeSet(NetCore& net, std::set<std::string> blobs) : net_(net) {
   require(net.feed() != nullptr && net.feed()->epoch_size() > 0,
           "{}: the net reads no data set, so it cannot cover one; give a number of batches",
-          net.config().origin());
+          net.config.origin());
   size_ = net.feed()->epoch_size();
   batch_ = net.feed()->batch_size();
-  for (int i = 0; i < net.config().layer_size(); ++i) {
-    const auto& feed = net.layers()[i].feed;
+  for (int i = 0; i < net.config.layer_size(); ++i) {
+    const auto& feed = net.layers[i].feed;
     if (!feed) continue;
     require(feed->epoch_size() == size_ && feed->batch_size() == batch_,
             "{}: it has {} samples in batches of {}, but the first data layer has {} in batches "
             "of {}; make them agree to test each sample once",
-            place_of(net.config().layer(i)), feed->epoch_size(), feed->batch_size(), size_, batch_);
+            place_of(net.config.layer(i)), feed->epoch_size(), feed->batch_size(), size_, batch_);
   }
   find_selective_outputs();
   for (const auto& [name, output] : selective_) blobs.insert(output.labels);
   if (size_ >= batch_) passes_.push_back(net.record({.blobs = blobs}));
   if (const int64_t rest = size_ % batch_; rest > 0) {
-    passes_.push_back(within(fmt::format("in the last batch, of {} samples", rest),
-                             [&] { return net.record({.blobs = blobs, .samples = rest}); }));
+    try {
+      passes_.push_back(net.record({.blobs = blobs, .samples = rest}));
+    } catch (const Error& error) {
+      fail(
+          "in the last batch, of {} samples: {}. Use a batch size that divides {}, or give a "
+          "number of batches",
+          rest, error.what(), size_);
+    }
   }
 }
 
 void WholeSet::find_selective_outputs() {
-  for (const proto::LayerParameter& layer : net_.config().layer()) {
+  for (const proto::LayerParameter& layer : net_.config.layer()) {
     if (layer.bottom_size() < 2 || layer.top_size() == 0) continue;
     Selective output{layer.bottom(1)};
     const proto::LossParameter& loss = layer.loss_param();
@@ -55,34 +88,32 @@ void WholeSet::find_selective_outputs() {
   }
 }
 
-std::vector<double> WholeSet::weights_of(const Pass& pass, int64_t samples) const {
-  std::vector<double> weights;
-  for (const Output& output : pass.outputs) {
-    const size_t first = weights.size(), count = pass.blobs.at(output.name).count();
-    const auto found = selective_.find(output.name);
-    weights.resize(first + count, found == selective_.end() ? samples : 0);
-    if (found == selective_.end()) continue;
-    const Selective& rule = found->second;
-    const Array labels = pass.results->read(net_.runtime().stream(), pass.blobs.at(rule.labels));
-    for (const float label : labels.values) {
-      if (rule.ignored && std::floor(label) == *rule.ignored) continue;
-      ++weights.at(first + (rule.by_class ? static_cast<size_t>(label) : 0));
-    }
+std::vector<double> WholeSet::weights_of(const Pass& pass, const std::string& output,
+                                         int64_t samples) const {
+  const auto found = selective_.find(output);
+  std::vector<double> weights(pass.blobs.at(output).count(),
+                              found == selective_.end() ? samples : 0);
+  if (found == selective_.end()) return weights;
+  const Selective& rule = found->second;
+  const Array labels = pass.results->read(net_.context->stream(), pass.blobs.at(rule.labels));
+  for (const float label : labels.values) {
+    if (rule.ignored && std::floor(label) == *rule.ignored) continue;
+    ++weights.at(rule.by_class ? static_cast<size_t>(label) : 0);
   }
   return weights;
 }
 
 bool WholeSet::run(const Visit& visit) {
   Progress progress("Running", 0, size_, 1);
-  const Ranks& ranks = net_.runtime().ranks();
+  const Ranks& ranks = net_.context->ranks();
   for (int64_t turn = 0; turn * ranks.count() * batch_ < size_; ++turn) {
     const int64_t first = std::min(ranks.batch_of(turn) * batch_, size_);
     const int64_t samples = std::min(batch_, size_ - first);
     Pass& pass = samples == batch_ ? passes_.front() : passes_.back();
     if (samples > 0) {
       net_.load(pass, {.pass = turn});
-      net_.runtime().run(*pass.program);
-      net_.runtime().check_status();
+      net_.context->run(*pass.routine);
+      net_.context->check_status();
     }
     if (!visit(pass, first, samples)) return false;
     progress.update(first + samples);
@@ -90,58 +121,45 @@ bool WholeSet::run(const Visit& visit) {
   return true;
 }
 
-std::optional<OutputMeans> WholeSet::score(const Visit& visit) {
-  for (const Output& output : pass().outputs) {
-    require(pass().blobs.at(output.name).sizes == passes_.back().blobs.at(output.name).sizes,
-            "the output \"{}\" has values for each sample, so batches of two sizes cannot be "
-            "averaged; give it to a Silence layer, or use a batch size that divides {}",
-            output.name, size_);
-  }
-  Stream& stream = net_.runtime().stream();
-  OutputMeans means{std::vector<double>(output_count(pass()))};
-  std::vector<double> totals = means.outputs, by_sample = means.outputs;
+std::optional<Scores> WholeSet::score(const Visit& visit) {
+  Scores scores{scores_of(pass(), std::vector<double>(pass().output_count()))};
+  std::erase_if(scores.outputs, [&](const Score& score) {
+    const std::string& name = score.output.name;
+    const bool varies = pass().blobs.at(name).sizes != passes_.back().blobs.at(name).sizes;
+    if (varies && score.index == 0)
+      log_warning(
+          fmt::format("The output \"{}\" has values for each sample, so it has no mean", name));
+    return varies;
+  });
+  Stream& stream = net_.context->stream();
+  std::vector<double> sums(scores.outputs.size()), totals = sums, by_sample = sums;
   const bool finished = run([&](const Pass& ran, int64_t first, int64_t samples) {
-    if (samples == 0) return visit(ran, first, samples);
     const double share = static_cast<double>(samples) / size_;
-    const std::vector<double> values = output_values(ran, stream),
-                              weights = weights_of(ran, samples);
-    for (size_t i = 0; i < values.size(); ++i) {
-      means.outputs[i] += weights[i] * values[i];
-      totals[i] += weights[i];
-      by_sample[i] += share * values[i];
+    for (size_t i = 0; samples > 0 && i < sums.size();) {
+      const std::string& name = scores.outputs[i].output.name;
+      const Array values = ran.results->read(stream, ran.blobs.at(name));
+      const std::vector<double> weights = weights_of(ran, name, samples);
+      for (size_t j = 0; j < weights.size(); ++j, ++i) {
+        sums[i] += weights[j] * values.values[j];
+        totals[i] += weights[j];
+        by_sample[i] += share * values.values[j];
+      }
     }
-    means.loss += share * ran.results->read(stream, ran.loss).values[0];
+    if (samples > 0) scores.loss += share * ran.loss_value(stream);
     return visit(ran, first, samples);
   });
   if (!finished) return std::nullopt;
-  Ranks& ranks = net_.runtime().ranks();
-  for (std::vector<double>* sums : {&means.outputs, &totals, &by_sample}) *sums = ranks.sum(*sums);
-  means.loss = ranks.sum({means.loss})[0];
-  size_t i = 0;
-  for (const Output& output : pass().outputs) {
-    for (const size_t end = i + pass().blobs.at(output.name).count(); i < end; ++i) {
-      means.outputs[i] /= std::max(totals[i], 1.0);
-      // The objective took this term by sample, where it should have gone by scored label.
-      if (selective_.contains(output.name))
-        means.loss += output.loss_weight * (means.outputs[i] - by_sample[i]);
-    }
+  Ranks& ranks = net_.context->ranks();
+  for (std::vector<double>* all : {&sums, &totals, &by_sample}) *all = ranks.sum(*all);
+  scores.loss = ranks.sum({scores.loss})[0];
+  for (size_t i = 0; i < sums.size(); ++i) {
+    Score& score = scores.outputs[i];
+    score.value = sums[i] / std::max(totals[i], 1.0);
+    // The objective took this term by sample, where it should have gone by scored label.
+    if (selective_.contains(score.output.name))
+      scores.loss += score.output.loss_weight * (score.value - by_sample[i]);
   }
-  return means;
-}
-
-size_t output_count(const Pass& pass) {
-  size_t count = 0;
-  for (const Output& output : pass.outputs) count += pass.blobs.at(output.name).count();
-  return count;
-}
-
-std::vector<double> output_values(const Pass& pass, Stream& stream) {
-  std::vector<double> values;
-  for (const Output& output : pass.outputs) {
-    const Array array = pass.results->read(stream, pass.blobs.at(output.name));
-    values.insert(values.end(), array.values.begin(), array.values.end());
-  }
-  return values;
+  return scores;
 }
 
 }  // namespace cortado::framework

@@ -4,14 +4,27 @@
 
 #include <functional>
 
-#include "framework/net.hpp"
+#include "framework/net/core.hpp"
 
 namespace cortado::framework {
 
-struct OutputMeans {
-  std::vector<double> outputs;  // the values of all outputs, one after another
+// The mean of one value of an output.
+struct Score {
+  Output output;
+  std::optional<int64_t> index;  // if the output has several values
+  double value = 0;
+
+  // Such as "loss = 0.5 (* 1 = 0.5 loss)".
+  std::string text() const;
+};
+
+struct Scores {
+  std::vector<Score> outputs;
   double loss = 0;
 };
+
+// `values` are those of all the pass's outputs, one after another.
+std::vector<Score> scores_of(const Pass& pass, const std::vector<double>& values);
 
 class WholeSet {
  public:
@@ -19,7 +32,10 @@ class WholeSet {
   using Visit = std::function<bool(const Pass& pass, int64_t first_sample, int64_t samples)>;
 
   // The passes also keep `blobs`. Throws unless the net's data layers agree on their sizes.
-  explicit WholeSet(Net& net, std::set<std::string> blobs = {});
+  explicit WholeSet(NetCore& net, std::set<std::string> blobs = {});
+
+  // Whether the net's data layers read sets of one size, in batches of one size.
+  static bool suits(const NetCore& net);
 
   int64_t size() const { return size_; }
   // That of the first batch.
@@ -30,8 +46,9 @@ class WholeSet {
   bool run(const Visit& visit);
   // A batch's result weighs as much as the batch has samples or, where a layer leaves some labels
   // out, as much as it scored.
-  // Nothing if `visit` returned false. Throws if an output's size depends on the batch's.
-  std::optional<OutputMeans> score(const Visit& visit);
+  // Nothing if `visit` returned false. An output whose size changes with the last batch's is left
+  // out.
+  std::optional<Scores> score(const Visit& visit);
 
  private:
   // An output that is a mean over some of the labels alone.
@@ -42,19 +59,15 @@ class WholeSet {
   };
 
   void find_selective_outputs();
-  // The weight of each output value of a pass that has run.
-  std::vector<double> weights_of(const Pass& pass, int64_t samples) const;
+  // The weight of each value of an output, in a pass that has run.
+  std::vector<double> weights_of(const Pass& pass, const std::string& output,
+                                 int64_t samples) const;
 
-  Net& net_;
+  NetCore& net_;
   int64_t size_ = 0;
   int64_t batch_ = 0;
   std::vector<Pass> passes_;  // for a full batch, a partial one, or both
   std::map<std::string, Selective> selective_;
 };
-
-// The values of all outputs of a pass that has run, one after another.
-std::vector<double> output_values(const Pass& pass, Stream& stream);
-// How many those are.
-size_t output_count(const Pass& pass);
 
 }  // namespace cortado::framework

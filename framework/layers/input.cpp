@@ -2,8 +2,8 @@
 #include <numbers>
 
 #include "data/feed/feed.hpp"
-#include "framework/fillers.hpp"
-#include "framework/layer.hpp"
+#include "framework/net/data_layer.hpp"
+#include "framework/net/distribution.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -57,11 +57,29 @@ void hdf5_data(Forward& f) {
   require(settings.has_source() && settings.batch_size() > 0,
           "give hdf5_data_param a source, and a batch_size above 0");
   require(!f.config().has_transform_param(), "HDF5Data takes no transform_param; remove it");
-  const std::vector<Tensor> fields = f.feed([&] {
+  DataLayer layer(f);
+  const std::vector<Tensor> fields = layer.feed([&] {
     return data::hdf5_feed(settings.source(), {f.config().top().begin(), f.config().top().end()},
-                           settings.batch_size(), settings.shuffle());
+                           settings.batch_size(), layer.shuffles(settings, /*by_class=*/false));
   });
   for (int i = 0; i < f.tops(); ++i) f.set_top(i, fields[i]);
+}
+
+// As in Caffe, the caller's arrays are used as they are, whatever transform_param says.
+void memory_data(Forward& f) {
+  const proto::MemoryDataParameter& s = f.config().memory_data_param();
+  const Dims sizes = {s.batch_size(), s.channels(), s.height(), s.width()};
+  require(product(sizes) > 0,
+          "give memory_data_param a batch_size, channels, height and width above 0");
+  DataLayer layer(f);
+  const std::vector<Tensor> fields = layer.feed([&] {
+    return zeros_feed({sizes, {sizes[0]}},
+                      layer.options().missing == MissingData::stand_in
+                          ? ""
+                          : "it has no data; a program gives it some with Net::set_memory_data()");
+  });
+  f.set_top(0, fields[0]);
+  f.set_top(1, fields[1]);
 }
 
 void parameter(Forward& f) {
@@ -75,6 +93,7 @@ constexpr LayerTraits kSource = {.bottoms = {0}, .tops = {1, Count::kMany}};
 const LayerType kInput("Input", input, kSource);
 const LayerType kDummyData("DummyData", dummy_data, kSource);
 const LayerType kHDF5Data("HDF5Data", hdf5_data, kSource);
+const LayerType kMemoryData("MemoryData", memory_data, {.bottoms = {0}, .tops = {2}});
 const LayerType kParameter("Parameter", parameter, {.bottoms = {0}});
 
 }  // namespace

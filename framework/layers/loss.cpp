@@ -1,8 +1,8 @@
 // The losses. Each top is one f32, whose gradient is usually just its loss weight.
 #include "cortado/index.hpp"
 #include "cortado/softmax.hpp"
+#include "framework/checkpoint/blobs.hpp"
 #include "framework/layer.hpp"
-#include "framework/weights.hpp"
 
 namespace cortado::framework {
 namespace {

@@ -57,10 +57,8 @@ void batch_norm(Forward& f) {
   const auto statistic = [&](const Dims& of, float first) {
     return f.parameter(of, constant_filler(first), ParameterKind::statistic).value;
   };
-  // An untrained variance of 0 would make a net that is only being timed overflow.
-  const float unit = f.wants_stand_ins() ? 1 : 0;
-  const RunningStatistics running{statistic(channels, 0), statistic(channels, unit),
-                                  statistic({1}, affine ? 1 : unit), affine};
+  const RunningStatistics running{statistic(channels, 0), statistic(channels, 0),
+                                  statistic({1}, affine ? 1 : 0), affine};
   const bool global = settings.has_use_global_stats() ? settings.use_global_stats() : !f.training();
   const float epsilon = settings.eps();
   const Tensor mean = per_channel(), variance = per_channel(), normalized = Tensor::like(x);
@@ -69,6 +67,11 @@ void batch_norm(Forward& f) {
     f.add(Pointwise{
         {{mean, running.estimate(running.mean)}, {variance, running.estimate(running.variance)}}});
   } else {
+    if (x.count() == channels[0]) {
+      f.warn(
+          "it has one value for each channel, so its output is a constant and nothing before it "
+          "learns; raise the batch size, or use GroupNorm or LayerNorm");
+    }
     f.add(moments);
   }
   f.add(BatchNormForward{

@@ -1,7 +1,6 @@
 // Layers that read text and sound.
-#include "data/files.hpp"
 #include "data/feed/sequences.hpp"
-#include "framework/layer.hpp"
+#include "framework/net/data_layer.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -12,12 +11,13 @@ void read(Forward& f, const std::string& source, const std::vector<Dims>& sizes,
   require(!source.empty(), "give it a source");
   require(!f.config().has_transform_param(), "{} takes no transform_param; remove it",
           f.config().type());
-  const bool stands_in = f.wants_stand_ins() && !data::path_exists(source);
-  if (stands_in) f.warn(source + " is missing, so zeros stand in for it");
-  const std::vector<Tensor> fields = stands_in ? std::vector<Tensor>() : f.feed(open);
-  for (int i = 0; i < f.tops(); ++i) {
-    f.set_top(i, stands_in ? f.compute(Tensor::packed(DataType::f32, sizes[i]), 0) : fields[i]);
-  }
+  DataLayer layer(f);
+  const std::vector<Tensor> fields = layer.feed([&] {
+    if (!layer.stands_in_for(source, /*sized=*/true, open)) return open();
+    if (layer.state().missing.empty()) f.warn(source + " is missing, so zeros stand in for it");
+    return zeros_feed(sizes);
+  });
+  for (int i = 0; i < f.tops(); ++i) f.set_top(i, fields[i]);
 }
 
 void text_data(Forward& f) {
@@ -31,8 +31,9 @@ void text_data(Forward& f) {
 void audio_data(Forward& f) {
   const proto::AudioDataParameter& s = f.config().audio_data_param();
   read(f, s.source(), {{s.batch_size(), 1, s.samples()}, {s.batch_size()}}, [&] {
-    return data::sound_feed(
-        s.source(), {s.batch_size(), s.samples(), s.sample_rate(), s.shuffle(), f.training()});
+    return data::sound_feed(s.source(),
+                            {s.batch_size(), s.samples(), s.sample_rate(),
+                             DataLayer(f).shuffles(s, /*by_class=*/true), f.training()});
   });
 }
 

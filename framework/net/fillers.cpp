@@ -6,6 +6,7 @@
 
 #include "data/random.hpp"
 #include "framework/log.hpp"
+#include "framework/net/distribution.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::framework {

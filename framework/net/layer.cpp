@@ -1,6 +1,7 @@
 // The registry of layer types, and small helpers. Forward and Backward are in layer_calls.cpp.
 #include "framework/layer.hpp"
 
+#include "framework/net/recorder.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::framework {
@@ -18,7 +19,9 @@ LayerType::LayerType(const std::string& name, Function function, const LayerTrai
   registry()[name] = this;
 }
 
-const LayerType& LayerType::find(const std::string& name) {
+std::vector<std::string> layer_types() { return keys_of(registry()); }
+
+const LayerType& find_layer_type(const std::string& name) {
   if (registry().contains(name)) return *registry().at(name);
   static const std::map<std::string, std::string> refused = {
       {"Python", "write it as a C++ layer (docs/layers.md), or feed its data through HDF5Data"},
@@ -27,7 +30,7 @@ const LayerType& LayerType::find(const std::string& name) {
       {"HDF5Output", "save blobs with `cortado extract_features`"},
       {"LSTMUnit", "it is one step of Caffe's unrolled LSTM; use the LSTM layer"}};
   if (refused.contains(name)) fail("the {} layer is not supported: {}", name, refused.at(name));
-  fail("there is no layer type \"{}\". {}", name, suggest(name, keys_of(registry())));
+  fail("there is no layer type \"{}\". {}", name, suggest(name, layer_types()));
 }
 
 int axis_of(const Tensor& x, int64_t axis) {

@@ -2,234 +2,138 @@
 
 #include <algorithm>
 
-#include "data/feed/prefetcher.hpp"
-#include "data/random.hpp"
-#include "framework/config/net_config.hpp"
+#include "framework/config/net_text.hpp"
 #include "framework/log.hpp"
-#include "framework/net/recorder.hpp"
+#include "framework/net/runner.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::framework {
 namespace {
 
-// One rank's batches of a feed.
-class RankFeed : public data::Feed {
- public:
-  RankFeed(std::shared_ptr<const Feed> whole, const Ranks& ranks)
-      : whole_(std::move(whole)), ranks_(ranks) {
-    fields_ = whole_->fields();
+// The tops that a caller may give values for.
+std::vector<std::string> input_names(const NetCore& net) {
+  std::vector<std::string> names = keys_of(net.inputs);
+  for (int i = 0; i < net.config.layer_size(); ++i) {
+    const auto& tops = net.config.layer(i).top();
+    if (net.layers[i].feed) names.insert(names.end(), tops.begin(), tops.end());
   }
+  return names;
+}
 
-  void fill(uint64_t key, int64_t position, const std::vector<std::byte*>& rows) const override {
-    whole_->fill(key, in_whole(position), rows);
-  }
-  std::string describe(uint64_t key, int64_t position) const override {
-    return whole_->describe(key, in_whole(position));
-  }
-
- private:
-  int64_t in_whole(int64_t position) const {
-    return ranks_.batch_of(position / batch_size()) * batch_size() + position % batch_size();
-  }
-
-  std::shared_ptr<const Feed> whole_;
-  const Ranks& ranks_;
-};
-
-int64_t samples_per_pass(const Net& net, const Pass& pass) {
-  if (net.feed() != nullptr) return net.feed()->batch_size();
-  for (const proto::LayerParameter& layer : net.config().layer()) {
-    if (layer.type() != "DummyData" && layer.type() != "Input") continue;
-    if (const Dims& sizes = pass.sizes.at(layer.top(0)); !sizes.empty()) return sizes[0];
-  }
-  return 1;
+Array read_result(NetCore& net, const std::string& name, const char* kind,
+                  std::map<std::string, Tensor> Pass::* results) {
+  require(net.last_run && ((*net.last_run).*results).contains(name),
+          "the last run left no {} for \"{}\"; keep the blob, and run the net again", kind, name);
+  return net.last_run->results->read(net.context->stream(), ((*net.last_run).*results).at(name));
 }
 
 }  // namespace
 
-Net::Net(proto::NetParameter config, std::shared_ptr<Runtime> runtime)
-    : config_(std::move(config)), runtime_(std::move(runtime)), layers_(config_.layer_size()) {
-  std::map<std::string, int> seen;
-  for (int i = 0; i < config_.layer_size(); ++i) {
-    const std::string& name = config_.layer(i).name();
-    // Before any data is opened, so that a net that can never run says so first.
-    within(place_of(config_.layer(i)), [&] { LayerType::find(config_.layer(i).type()); });
-    const int repeat = seen[name]++;
-    layers_[i].key = repeat == 0 ? name : fmt::format("{} #{}", name, repeat + 1);
-  }
-  // The first recording checks the layers, opens their data and declares their parameters.
-  for (const auto& [name, sizes] : record({}).sizes) blob_names_.insert(name);
+Net::Net(proto::NetParameter config, const std::shared_ptr<Runtime>& runtime) {
+  const std::shared_ptr<RunContext> context = runtime->context(config);
+  core_ = std::make_shared<NetCore>(std::move(config), context);
+  runner_ = std::make_unique<Runner>(*core_);
 }
 
-// Queued copies may still be reading the prefetchers' buffers.
-Net::~Net() {
-  try {
-    runtime_->stream().synchronize();
-  } catch (const Error& error) {
-    log_warning(error.what());
-  }
-}
+Net::Net(std::shared_ptr<NetCore> core)
+    : core_(std::move(core)), runner_(std::make_unique<Runner>(*core_)) {}
 
-const data::Feed* Net::feed() const {
-  for (const LayerState& layer : layers_) {
-    if (layer.feed) return layer.feed.get();
-  }
-  return nullptr;
-}
+Net::~Net() = default;
+
+const proto::NetParameter& Net::config() const { return core_->config; }
 
 std::vector<std::string> Net::class_names() const {
-  if (config_.class_name().empty() && feed() != nullptr) return feed()->classes().names;
-  return {config_.class_name().begin(), config_.class_name().end()};
+  return {core_->classes.name().begin(), core_->classes.name().end()};
 }
 
-double Net::seconds_waited() const {
-  double seconds = 0;
-  for (const LayerState& layer : layers_) {
-    if (layer.prefetcher) seconds += layer.prefetcher->seconds_waited();
-  }
-  return seconds;
-}
+std::vector<Parameter> Net::distinct_parameters() const { return core_->distinct_parameters(); }
 
-std::vector<Parameter> Net::distinct_parameters() const {
-  std::vector<Parameter> distinct;
-  std::set<const ParameterRecord*> seen;
-  for (const LayerState& layer : layers_) {
-    for (const Parameter& parameter : layer.parameters) {
-      if (seen.insert(parameter.record).second) distinct.push_back(parameter);
-    }
-  }
-  return distinct;
-}
+std::map<std::string, Dims> Net::blob_sizes() { return core_->record({.given_data = true}).sizes; }
 
-Array Net::read(const Parameter& parameter) {
-  runtime_->parameters().initialize(runtime_->stream(), runtime_->options().seed);
-  return runtime_->parameters().read(runtime_->stream(), parameter);
-}
+Array Net::read(const Parameter& parameter) { return core_->context->read(parameter); }
 
 void Net::write(const Parameter& parameter, const std::vector<float>& values) {
-  runtime_->parameters().initialize(runtime_->stream(), runtime_->options().seed);
-  runtime_->parameters().write(runtime_->stream(), parameter, values);
+  core_->context->write(parameter, values);
 }
 
 Array Net::gradient(const Parameter& parameter) {
-  const Storage& gradients = *runtime_->parameters().gradients;
-  if (!parameter.record->learns() || !gradients.allocated()) {
-    return {parameter.value.sizes, std::vector<float>(parameter.value.count())};
-  }
-  return gradients.read(runtime_->stream(), ParameterStore::view_in(gradients, parameter.value));
+  const ParameterStore& store = core_->context->parameters();
+  const GradientState::Kind kind = store.gradient_state.kind;
+  require(kind == GradientState::kept || !parameter.record->learns(),
+          "parameter {} has no gradient: {}", parameter.record->name,
+          kind == GradientState::none
+              ? "run a backward pass or a step first"
+              : "a step under a memory limit keeps none; set snapshot_diff, or lift the limit");
+  return store.gradient(parameter, [&](const Tensor& view) {
+    const Storage& storage = store.gradients->holds(view) ? *store.gradients : *store.gradient_unit;
+    return storage.read(core_->context->stream(), view);
+  });
 }
 
+void Net::clear_gradients() { core_->context->parameters().gradient_state = {}; }
+
 void Net::set_input(const std::string& name, Array values) {
-  require(inputs_.contains(name), "the net has no input \"{}\". {}", name,
-          suggest(name, keys_of(inputs_)));
+  const std::vector<std::string> names = input_names(*core_);
+  require(std::ranges::count(names, name) > 0, "the net has no input \"{}\". {}", name,
+          suggest(name, names));
   require(!values.values.empty() && product(values.sizes) == std::ssize(values.values),
           "input \"{}\" was given {} values for the sizes {}", name, values.values.size(),
           to_string(values.sizes));
-  inputs_[name] = std::move(values);
-  ++inputs_version_;
+  Inputs& inputs = core_->inputs.contains(name) ? core_->inputs : core_->given_data;
+  inputs[name] = std::make_shared<const Array>(std::move(values));
 }
 
+void Net::read_own_data() { core_->given_data.clear(); }
+
 void Net::set_memory_data(const std::string& layer, Array samples, Array labels) {
-  for (int i = 0; i < config_.layer_size(); ++i) {
-    if (config_.layer(i).name() != layer || config_.layer(i).type() != "MemoryData") continue;
-    LayerState& state = layers_[i];
+  for (int i = 0; i < config().layer_size(); ++i) {
+    if (config().layer(i).name() != layer || config().layer(i).type() != "MemoryData") continue;
+    LayerState& state = core_->layers[i];
     labels.sizes = {std::ssize(labels.values)};
     const Dims given = samples.sizes;
     std::shared_ptr<data::Feed> feed =
         data::array_feed({std::move(samples), std::move(labels)}, state.feed->batch_size());
     require(feed->fields()[0].sizes == state.fields[0].sizes,
-            "{}: it makes batches of {}, but the samples are {}", place_of(config_.layer(i)),
+            "{}: it makes batches of {}, but the samples are {}", place_of(config().layer(i)),
             to_string(state.fields[0].sizes), to_string(given));
-    runtime_->stream().synchronize();
-    state.prefetcher.reset();
+    core_->stop_feeding(state);
     state.feed = feed;
-    next_pass_ = 0;
+    core_->next_pass = 0;
+    runner_->forget_forward();
     return;
   }
   fail("the net has no MemoryData layer \"{}\"", layer);
 }
 
 void Net::keep(const std::string& blob) {
-  require(blob_names_.contains(blob), "{}: the net has no blob \"{}\". {}", config_.origin(), blob,
-          suggest(blob, {blob_names_.begin(), blob_names_.end()}));
-  if (kept_.insert(blob).second) passes_.clear();
+  require(core_->first_sizes.contains(blob), "{}: the net has no blob \"{}\". {}",
+          config().origin(), blob, suggest(blob, keys_of(core_->first_sizes)));
+  runner_->keep(blob);
 }
 
-Pass& Net::cached_pass(bool backward) {
-  constexpr size_t kCachedPasses = 16;
-  const auto found = std::find_if(passes_.begin(), passes_.end(), [&](const CachedPass& cached) {
-    return cached.backward == backward &&
-           std::all_of(inputs_.begin(), inputs_.end(), [&](const auto& input) {
-             return cached.pass.inputs.at(input.first).sizes == input.second.sizes;
-           });
-  });
-  if (found != passes_.end()) {
-    std::rotate(found, found + 1, passes_.end());
-  } else {
-    passes_.push_back({backward, record({.backward = backward, .blobs = kept_})});
-    if (passes_.size() > kCachedPasses) passes_.pop_front();
-  }
-  return passes_.back().pass;
-}
+float Net::forward() { return runner_->forward(); }
 
-float Net::run_next(bool backward) {
-  Pass& pass = cached_pass(backward);
-  load(pass, {.pass = next_pass_++});
-  runtime_->run(*pass.program);
-  last_run_ = pass;
-  runtime_->check_status();
-  return pass.results->read(runtime_->stream(), pass.loss).values[0];
-}
+float Net::forward_backward() { return runner_->forward_backward(); }
+
+void Net::backward(const std::map<std::string, Array>& seeds) { runner_->backward(seeds); }
 
 const std::vector<Output>& Net::outputs() const {
-  require(last_run_.has_value(), "the net has not run yet");
-  return last_run_->outputs;
+  require(core_->last_run != nullptr, "the net has not run yet");
+  return core_->last_run->outputs;
 }
 
-Array Net::read_result(const std::string& name, std::map<std::string, Tensor> Pass::* results) {
-  require(last_run_ && ((*last_run_).*results).contains(name),
-          "the last run has no such result for \"{}\"; keep() the blob before running", name);
-  return last_run_->results->read(runtime_->stream(), ((*last_run_).*results).at(name));
+Array Net::blob(const std::string& name) {
+  return read_result(*core_, name, "value", &Pass::blobs);
 }
 
-Array Net::blob(const std::string& name) { return read_result(name, &Pass::blobs); }
-
-Array Net::blob_gradient(const std::string& name) { return read_result(name, &Pass::gradients); }
-
-Pass Net::record(const PassOptions& options) { return Recorder(*this, options).record(); }
-
-uint64_t Net::feed_key(const LayerState& layer) const {
-  return data::mix(data::mix(runtime_->options().seed, config_.state().phase()), layer.key);
+Array Net::blob_gradient(const std::string& name) {
+  require(!core_->last_run || runner_->has_gradients(),
+          "the last run left no gradient for \"{}\"; run a backward pass first", name);
+  return read_result(*core_, name, "gradient", &Pass::gradients);
 }
 
-void Net::load(Pass& pass, Counters counters) {
-  if (!pass.program->bound) runtime_->prepare();
-  Stream& stream = runtime_->stream();
-  const Ranks& ranks = runtime_->ranks();
-  if (ranks.rank() > 0) counters.first_sample = ranks.rank() * samples_per_pass(*this, pass);
-  runtime_->set_counters(counters);
-  if (pass.inputs_version != inputs_version_) {
-    for (const auto& [name, input] : inputs_) {
-      const Tensor& tensor = pass.inputs.at(name);
-      require(tensor.sizes == input.sizes, "input \"{}\" is {}, but this pass was built for {}",
-              name, to_string(input.sizes), to_string(tensor.sizes));
-      if (!input.values.empty()) pass.results->write(stream, tensor, input.values);
-    }
-    pass.inputs_version = inputs_version_;
-  }
-  for (int i = 0; i < config_.layer_size(); ++i) {
-    LayerState& layer = layers_[i];
-    if (!layer.feed) continue;
-    if (!layer.prefetcher) {
-      std::shared_ptr<data::Feed> feed = layer.feed;
-      if (ranks.count() > 1) feed = std::make_shared<RankFeed>(feed, ranks);
-      layer.prefetcher = std::make_unique<data::Prefetcher>(feed, stream.device(), layer.prefetch);
-    }
-    within(place_of(config_.layer(i)), [&] {
-      layer.prefetcher->load(feed_key(layer), counters.pass, layer.batch->address(layer.fields[0]),
-                             stream);
-    });
-  }
+bool Net::has_blob_gradient(const std::string& name) const {
+  return runner_->has_gradients() && core_->last_run->gradients.contains(name);
 }
 
 }  // namespace cortado::framework

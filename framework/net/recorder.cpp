@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "framework/config/net_config.hpp"
-#include "framework/fillers.hpp"
+#include "framework/checkpoint/blobs.hpp"
+#include "framework/config/net_text.hpp"
+#include "framework/net/distribution.hpp"
 #include "framework/spelling.hpp"
-#include "framework/weights.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -57,28 +57,30 @@ bool is_shared_permissively(const proto::NetParameter& net, const std::string& n
 
 }  // namespace
 
-Recorder::Recorder(Net& net, const PassOptions& options)
-    : net(net), options(options), layers(net.layers().size()) {
-  pass.program = net.runtime().new_program();
+Recorder::Recorder(NetCore& net, PassOptions options) : net(net), options(std::move(options)) {
+  pass.routine = net.context->new_routine();
   pass.results = std::make_shared<Storage>();
-  pass.program->use(pass.results);
+  pass.routine->use(pass.results);
 }
 
-Pass Recorder::record() {
-  for (int i = 0; i < std::ssize(layers); ++i) {
-    within(place_of(net.config().layer(i)), [&] { record_forward(i); });
-  }
-  graph().set_label("statistics");
+void Recorder::record_layer(int index) {
+  layers.resize(index + 1);
+  within(place_of(net.config.layer(index)), [&] { record_forward(index); });
+}
+
+Pass Recorder::finish() {
+  pass.routine->begin({"statistics"});
   record_updates();
   record_results();
   if (options.after_loss) options.after_loss(pass);
+  if (options.halves) graph().cut();
   if (options.backward) record_backward();
   return std::move(pass);
 }
 
 // Finds the layer's bottoms, and makes empty values for its tops.
 void Recorder::connect(int index, const LayerType& type) {
-  const proto::LayerParameter& config = net.config().layer(index);
+  const proto::LayerParameter& config = net.config.layer(index);
   LayerRecord& layer = layers[index];
   const int tops = std::max<int>(config.top_size(), type.traits.loss);
   require_count("bottoms", config.bottom_size(), type.traits.bottoms, config.type());
@@ -93,11 +95,10 @@ void Recorder::connect(int index, const LayerType& type) {
   for (const std::string& name : config.bottom()) {
     if (!by_name_.contains(name)) {
       fail("no layer before it has the top \"{}\" in phase {}. {}", name,
-           proto::Phase_Name(net.config().state().phase()),
+           proto::Phase_Name(net.config.state().phase()),
            suggest(name, keys_of(by_name_), "Check its spelling, and the include rules"));
     }
     layer.bottoms.push_back(by_name_.at(name));
-    layer.bottoms.back()->read = true;
   }
   for (int i = 0; i < tops; ++i) {
     Value& value = values_.emplace_back(Value{.layer = index, .top = i});
@@ -108,21 +109,36 @@ void Recorder::connect(int index, const LayerType& type) {
     const std::string& name = config.top(i);
     if (by_name_.contains(name) && (i >= config.bottom_size() || config.bottom(i) != name)) {
       fail("its top \"{}\" is already a top of layer \"{}\"; rename one of them", name,
-           net.config().layer(by_name_.at(name)->layer).name());
+           net.config.layer(by_name_.at(name)->layer).name());
     }
     by_name_[name] = &value;
   }
 }
 
+// Makes inputs of the tops of a data layer that the caller has values for, if there are any.
+bool Recorder::take_given_data(int index) {
+  const proto::LayerParameter& config = net.config.layer(index);
+  if (!options.given_data || config.bottom_size() > 0) return false;
+  bool any = false;
+  for (int i = 0; i < config.top_size(); ++i) {
+    const auto given = net.given_data.find(config.top(i));
+    if (given == net.given_data.end()) continue;
+    layers[index].tops[i]->tensor = pass.inputs[config.top(i)] =
+        pass.results->add(Tensor::packed(DataType::f32, given->second->sizes));
+    any = true;
+  }
+  return any;
+}
+
 // Runs the layer's function. A failure may stem from data whose size was guessed.
-void Recorder::record_layer(int index, const LayerType& type) {
+void Recorder::call(int index, const LayerType& type) {
   Forward calls(*this, index);
   try {
     type.record(calls);
   } catch (const Error& error) {
     for (const Value* bottom : layers[index].bottoms) {
-      if (bottom->feed_layer < 0 || layers[bottom->feed_layer].guess.empty()) continue;
-      throw Error(fmt::format("{}. {}", error.what(), layers[bottom->feed_layer].guess),
+      if (bottom->feed_layer < 0 || net.layers[bottom->feed_layer].guess.empty()) continue;
+      throw Error(fmt::format("{}. {}", error.what(), net.layers[bottom->feed_layer].guess),
                   error.kind());
     }
     throw;
@@ -130,14 +146,18 @@ void Recorder::record_layer(int index, const LayerType& type) {
 }
 
 void Recorder::record_forward(int index) {
-  const proto::LayerParameter& config = net.config().layer(index);
-  const LayerType& type = LayerType::find(config.type());
+  const proto::LayerParameter& config = net.config.layer(index);
+  const LayerType& type = find_layer_type(config.type());
   connect(index, type);
-  graph().set_label(config.name());
-  record_layer(index, type);
+  const auto present = [](const Value* value) { return static_cast<bool>(value->tensor); };
+  if (!std::ranges::all_of(layers[index].bottoms, present)) return;
+  for (Value* bottom : layers[index].bottoms) bottom->read = true;
+  pass.routine->begin({config.name()});
+  const bool given = take_given_data(index);
+  if (!given) call(index, type);
 
   const LayerRecord& layer = layers[index];
-  const Net::LayerState& state = net.layers()[index];
+  const LayerState& state = net.layers[index];
   require(config.param_size() <= std::ssize(state.parameters),
           "it has {} param entries but only {} parameters; remove the extra ones",
           config.param_size(), state.parameters.size());
@@ -145,16 +165,20 @@ void Recorder::record_forward(int index) {
           "it has {} blobs but {} parameters", config.blobs_size(), state.parameters.size());
 
   bool needs_gradient = false;
-  int feed_layer = state.feed ? index : -1;
+  int feed_layer = state.feed && !given ? index : -1;
   for (const Parameter& parameter : state.parameters) needs_gradient |= parameter.record->learns();
   for (int i = 0; i < config.bottom_size(); ++i) {
     needs_gradient |= Forward(*this, index).needs_gradient(i);
     if (feed_layer < 0) feed_layer = layer.bottoms[i]->feed_layer;
   }
   for (Value* top : layer.tops) {
-    require(static_cast<bool>(top->tensor), "it gave top {} no value", top->top);
+    if (given && !present(top)) continue;
+    require(present(top), "it gave top {} no value", top->top);
     require_usable("its top", top->tensor.sizes);
-    top->needs_gradient = options.backward && (needs_gradient || net.config().force_backward());
+    const bool asked = options.all_gradients && top->top < config.top_size() &&
+                       options.blobs.contains(config.top(top->top));
+    top->needs_gradient =
+        options.backward && (needs_gradient || asked || net.config.force_backward());
     top->feed_layer = feed_layer;
   }
 }
@@ -172,36 +196,35 @@ void Recorder::record_updates() {
 
 void Recorder::record_results() {
   std::map<std::string, Value*> outputs;
+  std::erase_if(by_name_, [](const auto& entry) { return !entry.second->tensor; });
   for (const auto& [name, value] : by_name_) {
     pass.sizes[name] = value->tensor.sizes;
     if (!value->read) outputs[name] = value;
   }
-  const auto weighs = [](const Value& value) { return value.loss_weight != 0; };
-  const bool has_loss = std::any_of(values_.begin(), values_.end(), weighs);
-  if (!has_loss && net.runtime().options().stand_ins) {
+  const auto weighs = [](const Value& value) { return value.tensor && value.loss_weight != 0; };
+  if (options.loss_by_default && std::ranges::none_of(values_, weighs)) {
     for (const auto& [name, value] : outputs) value->loss_weight = 1.0F / value->tensor.count();
-  } else if (!has_loss && options.backward && !layers.empty()) {
-    Forward(*this, static_cast<int>(layers.size()) - 1)
-        .warn(
-            "the net ends here with no loss, so every gradient is 0; add a loss layer such as "
-            "SoftmaxWithLoss, or give a top a loss_weight");
   }
 
-  graph().set_label("outputs");
+  pass.has_loss = std::ranges::any_of(values_, weighs);
+
+  pass.routine->begin({"outputs"});
   Expression loss;
   for (Value& value : values_) {
     if (!weighs(value)) continue;
     const Tensor& x = value.tensor;
     const Tensor total = x.count() == 1 ? x : LayerCalls(*this, value.layer).sum({}, x);
     loss = loss + value.loss_weight * total;
-    if (const proto::LayerParameter& layer = net.config().layer(value.layer); value.read) {
+    if (const proto::LayerParameter& layer = net.config.layer(value.layer); value.read) {
       // In Caffe such a top goes through a Split, whose first branch is an output.
       outputs[fmt::format("{}_{}_{}_split_0", layer.top(value.top), layer.name(), value.top)] =
           &value;
     }
   }
   for (const auto& [name, value] : outputs) pass.outputs.push_back({name, value->loss_weight});
-  for (const std::string& name : options.blobs) outputs[name] = by_name_.at(name);
+  for (const std::string& name : options.blobs) {
+    if (by_name_.contains(name)) outputs[name] = by_name_.at(name);
+  }
 
   // All single numbers are written in one launch.
   pass.loss = pass.results->add(Tensor::packed(DataType::f32, {1}));
@@ -218,33 +241,44 @@ void Recorder::record_results() {
   graph().add(numbers);
 }
 
-void Recorder::record_backward() {
-  const std::shared_ptr<Storage>& gradients = net.runtime().parameters().gradients;
-  if (!options.transient_gradients) pass.program->use(gradients);
+void Recorder::seed_gradients() {
   for (Value& value : values_) {
     if (value.loss_weight == 0 || !value.needs_gradient) continue;
     value.gradient =
         options.loss_scale ? value.loss_weight * options.loss_scale : Expression(value.loss_weight);
   }
+  for (const std::string& name : options.seeds) {
+    if (!by_name_.contains(name)) continue;
+    Value& value = *by_name_.at(name);
+    const Tensor seed = pass.results->add(Tensor::packed(DataType::f32, value.tensor.sizes));
+    pass.seeds[name] = seed;
+    value.gradient = value.gradient.value_or(0) + seed;
+  }
+}
+
+void Recorder::record_backward() {
+  const std::shared_ptr<Storage>& gradients = net.context->parameters().gradients;
+  if (!options.transient_gradients) pass.routine->use(gradients);
+  seed_gradients();
   for (int i = static_cast<int>(layers.size()) - 1; i >= 0; --i) {
     const LayerRecord& layer = layers[i];
     const auto reached = [](const Value* top) { return top->gradient.has_value(); };
     if (!layer.backward || std::none_of(layer.tops.begin(), layer.tops.end(), reached)) continue;
-    const proto::LayerParameter& config = net.config().layer(i);
-    graph().set_label(config.name() + " backward");
+    const proto::LayerParameter& config = net.config.layer(i);
+    pass.routine->begin({config.name(), /*backward=*/true});
     Backward calls(*this, i);
     within(place_of(config), [&] { layer.backward(calls); });
   }
 
-  graph().set_label("outputs");
-  // A stored gradient that no loss reaches keeps the zeros that it began with.
+  pass.routine->begin({"outputs"});
   for (const Parameter& parameter : net.distinct_parameters()) {
-    if (options.transient_gradients && parameter.record->learns() &&
+    if (!options.accumulate && parameter.record->learns() &&
         !gradients_written.contains(parameter.record)) {
       graph().add(assign(ParameterStore::view_in(*gradients, parameter.value), 0));
     }
   }
   for (const std::string& name : options.blobs) {
+    if (!by_name_.contains(name) || !by_name_.at(name)->needs_gradient) continue;
     const Value& value = *by_name_.at(name);
     pass.gradients[name] = pass.results->add(Tensor::packed(DataType::f32, value.tensor.sizes));
     graph().add(assign(pass.gradients[name], value.gradient.value_or(0)));
@@ -268,7 +302,7 @@ Tensor Recorder::stored_gradient(Value& value) {
 
 Parameter Recorder::declare_parameter(int layer, const Dims& sizes,
                                       const proto::FillerParameter& filler, ParameterKind kind) {
-  Net::LayerState& state = net.layers_[layer];
+  LayerState& state = net.layers[layer];
   const size_t number = layers[layer].parameters++;
   if (number == state.parameters.size()) {
     require_usable(fmt::format("parameter {}", number), sizes);
@@ -291,14 +325,14 @@ Parameter Recorder::declare_parameter(int layer, const Dims& sizes,
 // have the parameter already.
 Parameter Recorder::share_or_add(int layer, size_t number, const Dims& sizes,
                                  ParameterRecord record) {
-  const proto::LayerParameter& config = net.config().layer(layer);
+  const proto::LayerParameter& config = net.config.layer(layer);
   const int at = static_cast<int>(number);
   const proto::ParamSpec spec = at < config.param_size() ? config.param(at) : proto::ParamSpec();
-  ParameterStore& store = net.runtime().parameters();
+  ParameterStore& store = net.context->parameters();
   const bool named = !spec.name().empty();
-  const bool permissive = named && is_shared_permissively(net.config(), spec.name());
-  const bool follows = named && net.shared_.contains(spec.name());
-  ParameterRecord* owner = follows ? net.shared_.at(spec.name()).record : store.find(record.name);
+  const bool permissive = named && is_shared_permissively(net.config, spec.name());
+  const bool follows = named && net.shared.contains(spec.name());
+  ParameterRecord* owner = follows ? net.shared.at(spec.name()).record : store.find(record.name);
   const bool is_new = owner == nullptr;
   const std::string name = record.name;
   const bool statistic = record.kind == ParameterKind::statistic;
@@ -324,7 +358,7 @@ Parameter Recorder::share_or_add(int layer, size_t number, const Dims& sizes,
     merge_multiplier("decay_mult", spec.has_decay_mult(), spec.decay_mult(), owner->decay_mult);
     store.alias(name, *owner);
   }
-  if (named && !follows) net.shared_[spec.name()] = {*view, owner};
+  if (named && !follows) net.shared[spec.name()] = {*view, owner};
   return {*view, owner};
 }
 

@@ -2,16 +2,22 @@
 // for layers themselves: they see Forward and Backward.
 #pragma once
 
+#include <deque>
+
 #include "framework/layer.hpp"
-#include "framework/net.hpp"
+#include "framework/net/core.hpp"
 
 namespace cortado::framework {
+
+std::vector<std::string> layer_types();
+// Throws, with a suggestion or the reason that the type is refused.
+const LayerType& find_layer_type(const std::string& name);
 
 class Recorder {
  public:
   // What one top holds. A name that is written in place has a value for each write.
   struct Value {
-    Tensor tensor;
+    Tensor tensor;  // absent if it needs data that the caller left out
     int layer = 0;
     int top = 0;
     float loss_weight = 0;
@@ -26,31 +32,34 @@ class Recorder {
     std::vector<Value*> tops;
     size_t parameters = 0;  // declared so far
     std::function<void(Backward&)> backward;
-    std::string guess;  // see Forward::guess_images()
   };
 
-  Recorder(Net& net, const PassOptions& options);
-  Pass record();
+  Recorder(NetCore& net, PassOptions options);
+  // Call it for each layer in turn, and then finish().
+  void record_layer(int index);
+  Pass finish();
 
   // Brings the sum of a value's gradients into a tensor of the value's type and layout.
   Tensor stored_gradient(Value& value);
   Parameter declare_parameter(int layer, const Dims& sizes, const proto::FillerParameter& filler,
                               ParameterKind kind);
-  Graph& graph() { return pass.program->graph; }
+  Graph& graph() { return pass.routine->graph; }
 
-  Net& net;
-  const PassOptions& options;
+  NetCore& net;
+  const PassOptions options;
   Pass pass;
-  std::vector<LayerRecord> layers;
+  std::deque<LayerRecord> layers;
   std::set<const ParameterRecord*> gradients_written;
   std::vector<Assignment> updates;  // of statistics, not yet recorded
 
  private:
   void connect(int index, const LayerType& type);
-  void record_layer(int index, const LayerType& type);
+  bool take_given_data(int index);
+  void call(int index, const LayerType& type);
   void record_forward(int index);
   void record_updates();
   void record_results();
+  void seed_gradients();
   void record_backward();
   Parameter share_or_add(int layer, size_t number, const Dims& sizes, ParameterRecord record);
 

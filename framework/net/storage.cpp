@@ -1,4 +1,6 @@
-#include "framework/storage.hpp"
+#include "framework/net/storage.hpp"
+
+#include <algorithm>
 
 #include "framework/log.hpp"
 
@@ -30,6 +32,11 @@ size_t Storage::bytes() const {
   if (places_.empty()) return 0;
   const size_t last = std::max<size_t>(places_.back().tensor.bytes(), 1);
   return places_.back().offset + (last + kAlignment - 1) / kAlignment * kAlignment;
+}
+
+bool Storage::holds(const Tensor& view) const {
+  return std::ranges::any_of(
+      places_, [&](const Place& place) { return place.tensor.buffer == view.buffer; });
 }
 
 void Storage::allocate(Stream& stream) {

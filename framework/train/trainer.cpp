@@ -27,10 +27,14 @@ Tensor number(DataType type = DataType::f32) { return Tensor::packed(type, {1});
 
 }  // namespace
 
-Trainer::Trainer(Net& net, const proto::SolverParameter& settings)
-    : net_(net), iter_size_(settings.iter_size()), scaling_(std::make_shared<Storage>()) {
-  Runtime& runtime = net.runtime();
-  if (runtime.options().precision == Precision::fp16) {
+Trainer::Trainer(NetCore& net, const proto::SolverParameter& settings, bool timed)
+    : net_(net),
+      settings_(settings),
+      iter_size_(settings.iter_size()),
+      timed_(timed),
+      scaling_(std::make_shared<Storage>()) {
+  RunContext& context = *net_.context;
+  if (context.options().precision == Precision::fp16) {
     loss_scale_ = scaling_->add(number(), {kFirstScale});
     steady_steps_ = scaling_->add(number());
   }
@@ -41,35 +45,37 @@ Trainer::Trainer(Net& net, const proto::SolverParameter& settings)
         value, pass / passes);
   };
   const auto check_loss = [&](Pass& pass) {
-    // A step that is only timed makes the same check, but of a value that always passes.
-    const Tensor watched = runtime.options().stand_ins ? runtime.counters().rate : pass.loss;
-    runtime.guard(pass.program->graph, {.values = watched}, explain);
+    const Tensor watched = timed_ ? context.counters().rate : pass.loss;
+    context.guard(*pass.routine, {.values = watched}, explain);
   };
-  const bool exchanges = runtime.ranks().count() > 1 || runtime.options().traced;
+  const bool exchanges = context.ranks().count() > 1 || context.options().traced;
   const bool needs_all_gradients = exchanges || iter_size_ > 1 || loss_scale_ ||
                                    settings.clip_gradients() >= 0 || settings.snapshot_diff();
-  pass_ =
-      net.record({.backward = true,
-                  .accumulate = iter_size_ > 1,
-                  .loss_scale = loss_scale_,
-                  .transient_gradients = runtime.options().memory_limit > 0 && !needs_all_gradients,
-                  .after_loss = check_loss});
-  pass_.program->use(scaling_);
-  if (exchanges) exchange_.emplace(net, *pass_.program);
-  if (iter_size_ > 1 || exchange_) update_ = runtime.new_program();
-  record_update(update_ ? *update_ : *pass_.program, settings);
+  transient_gradients_ = context.options().memory_limit > 0 && !needs_all_gradients;
+  pass_ = std::make_shared<Pass>(net.record({.backward = true,
+                                             .accumulate = iter_size_ > 1,
+                                             .loss_scale = loss_scale_,
+                                             .transient_gradients = transient_gradients_,
+                                             .after_loss = check_loss,
+                                             .loss_by_default = timed}));
+  pass_->routine->use(scaling_);
+  if (exchanges) exchange_.emplace(net, *pass_->routine);
+  if (iter_size_ > 1 || exchange_) update_ = context.new_routine();
+  record_update(update_ ? *update_ : *pass_->routine, /*own_gradients=*/true);
+  net.accumulates = iter_size_ > 1;
 }
 
-void Trainer::record_update(Program& program, const proto::SolverParameter& settings) {
-  Runtime& runtime = net_.runtime();
-  const ParameterStore& store = runtime.parameters();
+void Trainer::record_update(Routine& routine, bool own_gradients) {
+  const proto::SolverParameter& settings = settings_;
+  RunContext& context = *net_.context;
+  const ParameterStore& store = context.parameters();
   Update update{
       .weights = store.weights->front(),
       .gradients = store.gradients->front(),
       .history = store.history->front(),
-      .rate = runtime.counters().rate,
-      .step = runtime.counters().step,
-      .skip = runtime.failed(),
+      .rate = context.counters().rate,
+      .step = context.counters().step,
+      .skip = context.failed(),
       .rule = rule_of(settings.type()),
       .momentum = settings.momentum(),
       .momentum2 = settings.type() == "RMSProp" ? settings.rms_decay() : settings.momentum2(),
@@ -84,9 +90,9 @@ void Trainer::record_update(Program& program, const proto::SolverParameter& sett
     update.history2 = store.history2->front();
   }
   if (store.stores_rounded()) update.rounded = store.rounded->front();
-  for (const auto& storage : histories_) program.use(storage);
-  if (update_) program.use(store.gradients);
-  program.use(scaling_);
+  for (const auto& storage : histories_) routine.use(storage);
+  if (&routine != pass_->routine.get()) routine.use(store.gradients);
+  routine.use(scaling_);
 
   for (const Parameter& parameter : net_.distinct_parameters()) {
     const ParameterRecord& record = *parameter.record;
@@ -96,19 +102,20 @@ void Trainer::record_update(Program& program, const proto::SolverParameter& sett
   }
   if (update.segments.empty()) return;
 
-  Graph& graph = program.graph;
-  graph.set_label("update");
-  if (exchange_) {
+  Graph& graph = routine.graph;
+  routine.begin({"update"});
+  if (exchange_ && own_gradients) {
     // A check that fails on one rank holds back the update on all.
-    program.use(exchange_->storage());
+    routine.use(exchange_->storage());
     update.skip = number(DataType::i32);
     graph.add(assign(update.skip, exchange_->failed_anywhere() > 0));
   }
   const bool clips = settings.clip_gradients() >= 0;
-  const Expression unscale = loss_scale_ ? 1 / loss_scale_ : Expression(1);
+  const bool scaled = loss_scale_ && own_gradients;
+  const Expression unscale = scaled ? 1 / loss_scale_ : Expression(1);
   Expression factor = unscale / iter_size_;
   const Tensor squared_norm = number();
-  if (clips || loss_scale_) {
+  if (clips || scaled) {
     const Expression gradient = update.gradients * unscale;
     graph.add(Reduce{.y = squared_norm, .formula = gradient * gradient});
   }
@@ -116,32 +123,36 @@ void Trainer::record_update(Program& program, const proto::SolverParameter& sett
     const Expression norm = formula::sqrt(squared_norm), limit = settings.clip_gradients();
     factor = factor * formula::select(norm > limit, limit / norm, 1);
   }
-  if (clips || loss_scale_ || iter_size_ > 1) {
+  if (clips || scaled || iter_size_ > 1) {
     update.gradient_scale = number();
-    graph.add(assign(update.gradient_scale, factor));
+    Pointwise numbers = assign(update.gradient_scale, factor);
+    if (scaled) numbers.outputs.push_back({store.gradient_unit->front(), unscale});
+    graph.add(numbers);
   }
-  if (loss_scale_) update.skip = record_loss_scaling(graph, squared_norm, update.skip);
+  if (scaled) {
+    routine.use(store.gradient_unit);
+    update.skip = record_loss_scaling(routine, squared_norm, update.skip);
+  }
   graph.add(update);
 }
 
 // Adjusts the scale for the next step, and returns whether to skip this one. After a failure the
 // scale stays, so that another rank's NaN is not taken for an overflow.
-Tensor Trainer::record_loss_scaling(Graph& graph, const Tensor& squared_norm,
+Tensor Trainer::record_loss_scaling(Routine& routine, const Tensor& squared_norm,
                                     const Tensor& failed) {
   using formula::select;
-  Runtime& runtime = net_.runtime();
+  RunContext& context = *net_.context;
   const Expression finite = squared_norm <= FLT_MAX;
   const Expression grows = steady_steps_ + 1 >= kSteadySteps;
   const Expression larger = formula::min(2 * loss_scale_, kLargestScale);
   const Expression next = select(finite, select(grows, larger, loss_scale_), loss_scale_ / 2);
   Tensor skip = number(DataType::i32);
-  graph.add(Pointwise{{
+  routine.graph.add(Pointwise{{
       {skip, select(finite, failed, 1)},
       {loss_scale_, select(failed, loss_scale_, next)},
       {steady_steps_, select(finite * (1 - grows), steady_steps_ + 1, 0)},
   }});
-  runtime.guard(graph,
-                {.values = loss_scale_, .low = runtime.options().stand_ins ? 0 : kSmallestScale},
+  context.guard(routine, {.values = loss_scale_, .low = timed_ ? 0 : kSmallestScale},
                 [passes = iter_size_](int64_t pass, int64_t /*index*/, float /*value*/) {
                   return fmt::format(
                       "the gradients overflow fp16 at every loss scale by iteration {}; use bf16",
@@ -151,34 +162,51 @@ Tensor Trainer::record_loss_scaling(Graph& graph, const Tensor& squared_norm,
 }
 
 void Trainer::queue_step(int64_t step, float rate, const std::function<void(int)>& after_pass) {
-  Runtime& runtime = net_.runtime();
-  const Storage& gradients = *runtime.parameters().gradients;
-  runtime.ranks().together([&] {
+  RunContext& context = *net_.context;
+  ParameterStore& store = context.parameters();
+  context.ranks().together([&] {
     for (int i = 0; i < iter_size_; ++i) {
-      net_.load(pass_, {.pass = step * iter_size_ + i, .step = step, .rate = rate});
-      if (iter_size_ > 1 && i == 0) {
-        runtime.stream().fill(gradients.address(gradients.front()), 0, gradients.front().bytes());
-      }
+      net_.load(*pass_, {.pass = step * iter_size_ + i, .step = step, .rate = rate});
+      if (iter_size_ > 1 && i == 0) store.gradients->clear(context.stream());
       if (exchange_ && i == 0) exchange_->begin_step();
-      runtime.run(*pass_.program);
+      context.run(*pass_->routine);
       if (after_pass) after_pass(i);
     }
   });
   // Clipping and loss scaling come after this, and so decide alike on every rank.
   if (exchange_) exchange_->queue_averages();
-  if (update_) runtime.run(*update_);
+  if (update_) context.run(*update_);
   if (exchange_) exchange_->end_step();
+  store.gradient_state = {transient_gradients_ ? GradientState::dropped : GradientState::kept};
+  net_.last_run = pass_;
+  net_.next_pass = (step + 1) * iter_size_;
+}
+
+void Trainer::queue_update(int64_t step, float rate) {
+  RunContext& context = *net_.context;
+  ParameterStore& store = context.parameters();
+  if (!lone_update_) {
+    lone_update_ = context.new_routine();
+    record_update(*lone_update_, /*own_gradients=*/false);
+  }
+  context.prepare();
+  const Tensor& gradients = store.gradients->front();
+  context.ranks().average(store.gradients->address(gradients), gradients.type, gradients.count(),
+                          context.stream());
+  context.set_counters({.pass = step * iter_size_, .step = step, .rate = rate});
+  context.run(*lone_update_);
+  store.gradient_state = {GradientState::kept};
 }
 
 void Trainer::queue_pass_alone(int64_t step) {
-  Runtime& runtime = net_.runtime();
-  runtime.ranks().together([&] {
-    runtime.check_status();
-    net_.load(pass_, {.pass = step * iter_size_, .step = step});
+  RunContext& context = *net_.context;
+  context.ranks().together([&] {
+    context.check_status();
+    net_.load(*pass_, {.pass = step * iter_size_, .step = step});
   });
-  runtime.hold_updates(true);
-  runtime.run(*pass_.program);
-  runtime.hold_updates(false);
+  context.hold_updates(true);
+  context.run(*pass_->routine);
+  context.hold_updates(false);
 }
 
 std::vector<StepSpan> Trainer::timeline() const {
@@ -186,14 +214,14 @@ std::vector<StepSpan> Trainer::timeline() const {
 }
 
 std::vector<const Storage*> Trainer::state() const {
-  std::vector<const Storage*> all = {&net_.runtime().control(), scaling_.get()};
+  std::vector<const Storage*> all = {&net_.context->control(), scaling_.get()};
   for (const auto& history : histories_) all.push_back(history.get());
   if (exchange_) all.push_back(exchange_->storage().get());
   return all;
 }
 
 bool Trainer::has_failed(const ReadValues& read) const {
-  return read(net_.runtime().failed()).values[0] > 0 ||
+  return read(net_.context->failed()).values[0] > 0 ||
          (exchange_ && read(exchange_->failed_anywhere()).values[0] > 0);
 }
 
@@ -204,8 +232,8 @@ std::vector<float> Trainer::loss_scaling(const ReadValues& read) const {
 
 void Trainer::set_loss_scaling(const std::vector<float>& state) {
   if (!loss_scale_ || state.size() != 2) return;
-  scaling_->write(net_.runtime().stream(), loss_scale_, {state[0]});
-  scaling_->write(net_.runtime().stream(), steady_steps_, {state[1]});
+  scaling_->write(net_.context->stream(), loss_scale_, {state[0]});
+  scaling_->write(net_.context->stream(), steady_steps_, {state[1]});
 }
 
 }  // namespace cortado::framework

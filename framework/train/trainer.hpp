@@ -1,25 +1,29 @@
 // One training step: the passes and the update, compiled once and replayed. With iter_size 1 and
-// one rank they are a single program. Nothing in a step waits for the device.
+// one rank they are a single routine. Nothing in a step waits for the device.
 #pragma once
 
 #include <functional>
 
 #include "framework/distributed/exchange.hpp"
-#include "framework/net.hpp"
+#include "framework/net/core.hpp"
 #include "framework/proto/solver.pb.h"
 
 namespace cortado::framework {
 
 class Trainer {
  public:
-  Trainer(Net& net, const proto::SolverParameter& settings);
+  // A step that is only `timed` makes the same checks, but they always pass, and its net needs no
+  // loss.
+  Trainer(NetCore& net, const proto::SolverParameter& settings, bool timed = false);
 
   // Queues step number `step`, and calls `after_pass` with the number of each of its passes.
   void queue_step(int64_t step, float rate, const std::function<void(int)>& after_pass = {});
   // Queues the first pass of that step, with no update.
   void queue_pass_alone(int64_t step);
+  // Queues that step's update alone, with the gradients that Net::backward() has left.
+  void queue_update(int64_t step, float rate);
 
-  Pass& pass() { return pass_; }
+  Pass& pass() { return *pass_; }
   // The flat buffers that the rule keeps: one or two.
   const std::vector<std::shared_ptr<Storage>>& histories() const { return histories_; }
   // See GradientExchange::timeline(). Empty for one rank that is not traced.
@@ -34,13 +38,18 @@ class Trainer {
   void set_loss_scaling(const std::vector<float>& state);
 
  private:
-  void record_update(Program& program, const proto::SolverParameter& settings);
-  Tensor record_loss_scaling(Graph& graph, const Tensor& squared_norm, const Tensor& failed);
+  // With `own_gradients`, they come from pass_, and so may be scaled and exchanged.
+  void record_update(Routine& routine, bool own_gradients);
+  Tensor record_loss_scaling(Routine& routine, const Tensor& squared_norm, const Tensor& failed);
 
-  Net& net_;
-  int iter_size_;
-  Pass pass_;
-  std::shared_ptr<Program> update_;  // null if it is part of the pass
+  NetCore& net_;
+  const proto::SolverParameter settings_;
+  const int iter_size_;
+  const bool timed_;
+  bool transient_gradients_ = false;
+  std::shared_ptr<Pass> pass_;
+  std::shared_ptr<Routine> lone_update_;  // for queue_update()
+  std::shared_ptr<Routine> update_;       // null if it is part of the pass
   std::optional<GradientExchange> exchange_;
   std::vector<std::shared_ptr<Storage>> histories_;
   std::shared_ptr<Storage> scaling_;

@@ -105,7 +105,7 @@ TEST_F(Command, AFailedSnapshotLeavesTheOldOneWhole) {
   shell("(ulimit -f 1; '" CORTADO_COMMAND "' train -solver solver -cpu) 2>&1 | cat; ls");
   expect_holds(log, "cortado: cannot write toy_iter_30.caffemodel: File too large");
   EXPECT_EQ(log.find("partial"), std::string::npos);
-  EXPECT_EQ(data::read_file("toy_iter_30.caffemodel"), before);
+  EXPECT_EQ(data::read_file("toy_earlier_1/toy_iter_30.caffemodel"), before);
 }
 
 TEST_F(Command, TimesNetsThatLackDataOrALoss) {

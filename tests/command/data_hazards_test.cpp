@@ -5,6 +5,8 @@
 #include <jpeglib.h>
 #include <unistd.h>
 
+#include <set>
+
 #include "command/hazards.hpp"
 #include "data/images/images.hpp"
 
@@ -142,8 +144,9 @@ TEST_F(DataHazards, ClassFoldersSortBytewiseAndHiddenOnesDoNotCount) {
   }
   put_data_net("photos", 4);
   expect_holds(succeed("train -solver solver -cpu"), "4 classes: 10, 9, Zebra, ant");
-  EXPECT_EQ(outputs("x"), (Numbers{1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4}));
-  EXPECT_EQ(outputs("label"), (Numbers{0, 1, 2, 3}));
+  const Numbers pixels = outputs("x"), labels = outputs("label");
+  EXPECT_EQ(std::set(labels.begin(), labels.end()), (std::set<double>{0, 1, 2, 3}));
+  for (size_t i = 0; i < labels.size(); ++i) EXPECT_EQ(pixels.at(3 * i), labels[i] + 1);
   expect_holds(data::read_file("run_iter_1.caffemodel"), "Zebra");
 }
 

@@ -76,8 +76,7 @@ TEST_F(LostWork, NoOutputGoesOverOrIntoAnInput) {
   succeed(test + " -confusion curves");
 }
 
-TEST_F(LostWork, SnapshotsSpareTheStartingWeightsAndWarnOfOthers) {
-  EXPECT_FALSE(logged("will replace"));
+TEST_F(LostWork, SnapshotsSpareTheStartingWeights) {
   fs::create_symlink("run_iter_2.caffemodel", "soft");
   expect_harmless_refusal(train + "-weights soft", "overwrite the starting weights soft");
   expect_harmless_refusal(train +
@@ -86,10 +85,9 @@ TEST_F(LostWork, SnapshotsSpareTheStartingWeightsAndWarnOfOthers) {
                               weights,
                           "snapshot_prefix");
   expect_harmless_refusal(train + "-set snapshot=0 -weights " + weights, "snapshot_prefix");
+  const std::string start = data::read_file("soft");
   succeed(train + "-set snapshot=0 -weights soft");
-  expect_holds(log, "will replace run_iter_4.solverstate, run_iter_4.caffemodel;");
-  succeed(train + "-set max_iter=3 -set snapshot=0 -weights " + weights);
-  EXPECT_FALSE(logged("will replace"));
+  EXPECT_TRUE(data::read_file("soft") == start);
 }
 
 TEST_F(LostWork, ResumingWithNoWholeStateDoesNotStartAfresh) {
@@ -100,11 +98,13 @@ TEST_F(LostWork, ResumingWithNoWholeStateDoesNotStartAfresh) {
 
 TEST_F(LostWork, ResumingSaysWhatItTakesAndLeaves) {
   expect_harmless_refusal(train + "-resume -set max_iter=3", "4, past this run's end at 3");
-  expect_holds(succeed(train + "-resume -weights " + weights), "Not loading " + weights);
-  EXPECT_FALSE(logged("was written after") || logged("will replace")) << log;
+  // A copied folder has its times in any order, but another seed shows another run.
+  succeed(train + "-set snapshot_prefix=other -set random_seed=2");
   fs::last_write_time("run_iter_4.solverstate",
                       fs::last_write_time("run_iter_2.solverstate") - std::chrono::hours(1));
-  expect_holds(succeed(train + "-resume"), "run_iter_2.solverstate was written after run_iter_4");
+  expect_holds(succeed(train + "-resume"), "Resuming from run_iter_4");
+  shell("cp other_iter_2.solverstate run_iter_2.solverstate");
+  expect_harmless_refusal(train + "-resume", "run_iter_2.solverstate was written after run_iter_4");
 }
 
 TEST_F(LostWork, AStateResumesOnlyWithItsOwnSolverType) {
@@ -142,15 +142,22 @@ TEST_F(LostWork, ConvertingWarnsOfTheLayersThatItDrops) {
                "new.caffemodel will lack the layers fc");
 }
 
-TEST_F(LostWork, AShapeThatWasGuessedNamesTheMissingData) {
+TEST_F(LostWork, ASizeIsNeverGuessed) {
+  // As Caffe writes them: the net that ours carry is the file's first field.
+  const std::string bytes = data::read_file(weights);
+  put_file("bare", bytes.substr(bytes.find("\n\0\xa2\x06", 0, 4)));
   put_file("a.pgm", "P5 1 1 255\n\x10");
+  expect_refusal("predict -cpu a.pgm -weights bare", {"bare holds weights alone", "-model"});
   fs::rename("db", "moved");
-  for (const std::string& command : {"convert_weights net " + weights + " new.caffemodel",
-                                     "predict -cpu -model net a.pgm -weights " + weights}) {
+  for (const std::string command :
+       {"convert_weights net bare new.caffemodel", "predict -cpu -model net a.pgm -weights bare"}) {
     expect_refusal(command, {"There is no db", "change the source of net:2"});
     EXPECT_FALSE(logged("rename"));
     succeed(command + " -set data=moved");
   }
+  shell("sed -i 's/scale: 0.01/crop_size: 8 force_gray: true/' net");
+  expect_refusal("predict -cpu -model net a.pgm -weights bare",
+                 {"there is no db, and the weights do not tell the size"});
 }
 
 }  // namespace

@@ -227,7 +227,7 @@ TEST_F(Photos, FaultsInTheFoldersAreNamed) {
   fs::remove("train/blue/bad.png");
   fs::rename("val/red", "val/Red");
   EXPECT_EQ(run(train), 1);
-  expect_holds(log, "val/Red is not one of the 3 classes");
+  expect_holds(log, "\"Red\" is not one of the 3 classes");
   fs::create_directory("train/empty");
   EXPECT_EQ(run(train), 1);
   expect_holds(log, "train/empty holds no images");

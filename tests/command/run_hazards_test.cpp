@@ -151,7 +151,8 @@ TEST_F(FileHazards, TheWrongKindOfFileNamesTheRightFlag) {
 }
 
 TEST_F(FileHazards, ASnapshotThatCannotBeWrittenIsRefusedBeforeTheFirstStep) {
-  expect_refusal(train + "-set snapshot_prefix=absent/run", {"absent", "snapshot_prefix"});
+  expect_refusal(train + "-set snapshot_prefix=net/run",
+                 {"cannot make the folder", "snapshot_prefix"});
   EXPECT_EQ(log.find("Iteration"), std::string::npos);
   put_file("net", R"(input: "x" input_dim: [1, 24000, 1, 1]
     layer { name: "fc" type: "InnerProduct" bottom: "x" top: "y" inner_product_param { num_output: 24000 } })");
@@ -161,9 +162,10 @@ TEST_F(FileHazards, ASnapshotThatCannotBeWrittenIsRefusedBeforeTheFirstStep) {
 
 TEST_F(FileHazards, AFullDiskIsReportedAndLeavesNoStateWithoutItsWeights) {
   succeed(train);
-  std::filesystem::create_symlink("/dev/full", "run_iter_2.caffemodel");
-  expect_refusal(train + "-resume -set max_iter=9 -set snapshot=2",
-                 {"run_iter_2.caffemodel: No space left on device"});
+  shell(fmt::format(
+      "(ulimit -f 1; '{}' {} -resume -set max_iter=9 -set snapshot=2; echo status $?) 2>&1 | cat",
+      CORTADO_COMMAND, train));
+  expect_holds(log, "run_iter_2.caffemodel: File too large\nstatus 1");
   EXPECT_FALSE(data::path_exists("run_iter_2.solverstate"));
   expect_holds(succeed(train + "-resume -set max_iter=3"), "Resuming from run_iter_1.solverstate");
 }

@@ -42,7 +42,7 @@ class Slips : public HazardTest {
     std::istringstream lines(succeed(arguments));
     std::vector<std::string> warnings;
     for (std::string line; std::getline(lines, line);) {
-      const bool of_a_rerun = line.find("This run will replace") != std::string::npos;
+      const bool of_a_rerun = line.find("files of earlier snapshots") != std::string::npos;
       if (line.starts_with('W') && !of_a_rerun) warnings.push_back(line);
     }
     ASSERT_EQ(warnings.size(), wanted.size()) << log;
@@ -86,11 +86,8 @@ TEST_F(Slips, AnEngineMustExistButNeedNotRun) {
 TEST_F(Slips, APolicyWithoutItsFieldsSaysWhatTheRateDoes) {
   // The rate is that of iteration 2.
   const std::tuple<std::string, std::vector<std::string>, double> cases[] = {
-      {"'step' stepsize: 1", {"solver:2: lr_policy \"step\" has no gamma, so the rate falls"}, 0},
       {"'step' stepsize: 1 gamma: 0", {}, 0},
-      {"'exp'", {"no gamma, so the rate is 0"}, 0},
       {"'multistep' gamma: 0.1", {"no stepvalue, so the rate stays at base_lr"}, 0.5},
-      {"'multistep' stepvalue: 1", {"no gamma, so the rate falls to 0"}, 0},
       {"'multistep' step_epochs: 1 gamma: 0.5", {}, 0.25},
       {"'inv'", {"no gamma, so the rate stays", "no power, so the rate stays"}, 0.5},
       {"'poly'", {"no power, so the rate stays at base_lr"}, 0.5},
@@ -101,11 +98,53 @@ TEST_F(Slips, APolicyWithoutItsFieldsSaysWhatTheRateDoes) {
     expect_warnings(kTrain, warnings);
     EXPECT_EQ(number_after("Iteration 2, lr = "), rate) << policy;
   }
+  for (const std::string policy : {"'step' stepsize: 1", "'exp'", "'multistep' stepvalue: 1"}) {
+    put_file("solver", fmt::format("{}base_lr: 0.5 lr_policy: {}", common, policy));
+    expect_refusal(kTrain, {"solver:2: lr_policy", "has no gamma, so the rate would"});
+  }
   put_file("solver", common + "lr_policy: 'fixed'");
-  expect_warnings(kTrain, {"no base_lr"});
+  expect_refusal(kTrain, {"no base_lr"});
+  put_file("solver", "net: 'net' base_lr: 1 lr_policy: 'fixed'");
+  expect_refusal(kTrain, {"solver: the solver has no length; give it epochs or max_iter"});
 }
 
-TEST_F(Slips, TestFoldersThatLackAClassNeedNames) {
+TEST_F(Slips, NetsThatCannotLearnWellAreNamedBeforeTheFirstStep) {
+  const auto norm = [](const std::string& settings) {
+    return "layer { name: 'norm' type: 'BatchNorm' bottom: 'y' top: 'y' batch_norm_param { " +
+           settings + " } }\n";
+  };
+  put_net(linear("x", "y") + "layer { name: 'soft' type: 'Softmax' bottom: 'y' top: 'y' }" + kLoss);
+  expect_warnings(kTrain, {"layer \"loss\": SoftmaxWithLoss takes a softmax itself"});
+  put_net(linear("x", "y") + norm("") + kLoss);
+  expect_warnings(kTrain + "-set snapshot_prefix=sound", {});
+  expect_warnings(kTrain + "-batch 1", {"layer \"norm\": it has one value for each channel"});
+  put_net(linear("x", "y") + norm("use_global_stats: true") + kLoss);
+  expect_refusal(kTrain, {"layer \"norm\": use_global_stats is true"});
+  expect_warnings(kTrain + "-weights sound_iter_1.caffemodel", {});
+
+  const auto in_phase = [](std::string layer, const std::string& phase) {
+    return layer.insert(layer.find("top:"), "include { phase: " + phase + " } ");
+  };
+  put_file("net", in_phase(idx_layer(3, "scale: 0.01"), "TRAIN") + in_phase(idx_layer(3), "TEST") +
+                      linear("x", "y") + kLoss);
+  for (const char* tests : {"", "-set test_epochs=1"})
+    expect_warnings(kTrain + tests, {"scale is 1, not 0.01"});
+}
+
+TEST_F(Slips, OtherFrameworksWordsSuggestOurs) {
+  const std::pair<std::string, std::string> cases[] = {
+      {"type: 'Conv2d'", "\"Convolution\"?"},
+      {"type: 'Linear'", "\"InnerProduct\"?"},
+      {"type: 'Convolution' convolution_param { padding: 1 }", "\"pad\"?"}};
+  for (const auto& [layer, words] : cases) {
+    put_net("layer { bottom: 'x' top: 'y' " + layer + " }");
+    expect_refusal(kTrain, {words});
+  }
+  put_file("solver", "net: 'net' lr: 0.1");
+  expect_refusal(kTrain, {"\"base_lr\"?"});
+}
+
+TEST_F(Slips, TestFoldersBesideNumberedDataNeedNames) {
   const auto put_class = [](const std::string& name) {
     std::filesystem::create_directories("val/" + name);
     put_file("val/" + name + "/0.pgm", "P5 8 8 255\n" + std::string(64, 'x'));
@@ -122,22 +161,16 @@ TEST_F(Slips, TestFoldersThatLackAClassNeedNames) {
       linear("x", "y") + kLoss +
       "layer { name: 'hits' type: 'Accuracy' bottom: 'y' bottom: 'label' top: 'hits' }";
   const std::string train = kTrain + "-set test_iter=0 -set test_interval=1";
-  const std::string warning = "layer \"val\": it has 2 class folders, but the net scores 3 classes";
   put_file("net", layers);
-  expect_warnings(train, {warning});
-  expect_holds(log, "class_name");
-  expect_warnings("test" + kTrained + "-whole_set", {warning});
+  expect_refusal(train, {"layer \"val\": its classes have names", "class_name"});
   put_file("net", "class_name: ['a', 'b', 'c']" + layers);
-  expect_warnings(train, {});
-  put_file("net", layers);
-  put_class("b");
   expect_warnings(train, {});
 }
 
 TEST_F(Slips, TrainingWithoutALossWarns) {
   put_net(linear("x", "y"));
   expect_warnings(kTrain, {"layer \"y\": the net ends here with no loss"});
-  expect_warnings("test" + kTrained + "-iterations 1", {});
+  expect_warnings("test" + kTrained + "-iterations 2", {});
   expect_warnings("time" + kTrained + "-iterations 1", {});
   put_net(linear("x", "y", kXavier, "loss_weight: 1"));
   expect_warnings(kTrain, {});

@@ -48,7 +48,7 @@ TEST(Config, OverridesReachVariablesImportsAndSolverFields) {
   put_file("m/part", "variables { n: 1 k: 1 path: 'x' } layer { name: '${path}${n}${k}' }");
   put_file("m/net", "\xef\xbb\xbfvariables { k: 2 }\r# comment\rimport: 'part'");
   put_file("m/solver.prototxt",
-           "net: '${here}/net' max_iter: 5 lr_policy: 'fixed' solver_type: ADAM");
+           "net: '${here}/net' max_iter: 5 base_lr: 1 lr_policy: 'fixed' solver_type: ADAM");
   Overrides overrides{{{"n", "4"}, {"path", "a b"}, {"max_iter", "9"}, {"lr_policy", "cosine"}}};
   const SolverConfig config = read_solver("m/solver.prototxt", overrides);
   overrides.require_all_used();

@@ -2,6 +2,7 @@
 // devices against fp32 on the CPU. tests/parity holds the outputs to real Caffe's; the layers that
 // Caffe 1.0 lacks have worked values here.
 #include "data/random.hpp"
+#include "framework/net/parameter_store.hpp"
 #include "framework/nets.hpp"
 
 namespace cortado::framework {
@@ -168,7 +169,7 @@ class Bench {
     }
     text += fmt::format("layer {{ name: 'it' type: '{}' {} top: 'y' {} }}\n", layer.type, wiring,
                         layer.settings);
-    Array weights{make_net(text)->forward_pass().sizes.at("y")};
+    Array weights{make_net(text)->blob_sizes().at("y")};
     for (int64_t j = 0; j < product(weights.sizes); ++j)
       weights.values.push_back((j * 5 % 7 - 2.5F) / 4);
     net = make_net(text + input("w", weights.sizes) + R"(

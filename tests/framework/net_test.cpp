@@ -2,6 +2,7 @@
 #include "data/files.hpp"
 #include "framework/fillers.hpp"
 #include "framework/nets.hpp"
+#include "framework/study/timed_step.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -9,6 +10,8 @@ namespace {
 const std::string kLinear = input("x", {1, 2}) + R"(
     layer { name: 'a/fc' type: 'InnerProduct' bottom: 'x' top: 'y'
             inner_product_param { num_output: 2 weight_filler { type: 'gaussian' } } })";
+
+const RunOptions kOnCpu = {.device = Device::cpu(), .precision = Precision::fp32};
 
 std::pair<double, double> mean_and_deviation(const Values& values) {
   double sum = 0, squares = 0;
@@ -151,6 +154,40 @@ TEST_P(Nets, LabelsStayExactIn16Bits) {
   EXPECT_EQ(net->blob("y").values, (Values{21841, 999}));
 }
 
+// With every kind of state: running statistics, dropout's masks, and what an LSTM carries.
+TEST_P(Nets, TheTwoHalvesGiveWhatAWholePassDoes) {
+  const std::string text =
+      "force_backward: true " + input("x", {3, 4, 2}) + input("cont", {3, 4}) + R"(
+      layer { name: 'norm' type: 'BatchNorm' bottom: 'x' top: 'n' }
+      layer { name: 'drop' type: 'Dropout' bottom: 'n' top: 'd' }
+      layer { name: 'lstm' type: 'LSTM' bottom: 'd' bottom: 'cont' top: 'h'
+              recurrent_param { num_output: 2 weight_filler { type: 'gaussian' } } })";
+  proto::FillerParameter noise;
+  noise.set_type("gaussian");
+  const RunOptions options = {.device = device(), .seed = 3};
+  const auto whole =
+      make_net(text + "layer { type: 'Power' bottom: 'h' top: 'y' loss_weight: 2 }", options);
+  const auto halves = make_net(text, options), late = make_net(text, options);
+  for (int pass = 0; pass < 3; ++pass) {
+    for (Net* net : {whole.get(), halves.get(), late.get()}) {
+      net->set_input("x", {{3, 4, 2}, fill(noise, {24}, pass)});
+      net->set_input("cont", {{3, 4}, Values(12, 1)});
+    }
+    whole->forward_backward();
+    for (Net* net : {halves.get(), late.get()}) {
+      net->forward();
+      if (net == late.get() && pass == 1) net->keep("d");  // so this pass must be repeated
+      net->backward({{"h", {{3, 4, 2}, Values(24, 2)}}});
+      expect_near(net->blob("h").values, whole->blob("y").values, 1e-5);
+      expect_near(all_parameters(*net), all_parameters(*whole), 1e-5);
+      for (size_t i = 0; i < net->distinct_parameters().size(); ++i) {
+        expect_near(net->gradient(net->distinct_parameters()[i]).values,
+                    whole->gradient(whole->distinct_parameters()[i]).values, 1e-4);
+      }
+    }
+  }
+}
+
 TEST(Weights, LoadByNameAndReportTheRest) {
   const test::ScratchFolder folder;
   const auto source =
@@ -210,8 +247,11 @@ TEST(StandIns, AreNamedWhenTheirGuessedSizeDoesNotSuitTheNet) {
     layer { name: "flat" type: "Flatten" bottom: "x" top: "flat" })";
   const std::string loss = R"(
     layer { name: "loss" type: "EuclideanLoss" bottom: "flat" bottom: "y" top: "loss" })";
-  make_net(data + input("y", {2, 3072}) + loss, {.stand_ins = true});
-  expect_error([&] { make_net(data + input("y", {2, 784}) + loss, {.stand_ins = true}); },
+  const auto make = [&](int64_t size) {
+    stand_in_net(parse_net(data + input("y", {2, size}) + loss), kOnCpu);
+  };
+  make(3072);
+  expect_error([&] { make(784); },
                "The data is missing: there is no absent_lmdb, and 3x32x32 is only a guess");
 }
 
@@ -224,8 +264,8 @@ TEST(Models, HaveThePublishedNumberOfParameters) {
     Overrides none;
     const SolverConfig config =
         read_solver(fmt::format("{}/models/{}solver.prototxt", CORTADO_ROOT, model), none);
-    const auto runtime = std::make_shared<Runtime>(RunOptions{.stand_ins = true});
-    const Net train(config.train_net, runtime), test(config.test_nets.at(0), runtime);
+    const auto train = stand_in_net(config.train_net, kOnCpu);
+    const NetCore test(config.test_nets.at(0), train->context, {MissingData::stand_in});
     int64_t found = 0;
     for (const Parameter& parameter : test.distinct_parameters()) {
       if (parameter.record->learns()) found += parameter.value.count();

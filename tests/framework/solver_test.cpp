@@ -1,8 +1,9 @@
 #include <algorithm>
 
 #include "data/files.hpp"
-#include "framework/train/learning_rate.hpp"
+#include "framework/net/core.hpp"
 #include "framework/nets.hpp"
+#include "framework/train/learning_rate.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -59,6 +60,8 @@ TEST(LearningRate, FollowsItsPolicy) {
   }
 }
 
+RunContext& context_of(Solver& solver) { return *solver.net().core().context; }
+
 class Training : public test::OnEachDevice {
  protected:
   Training() { test::put_toy_images(50); }
@@ -96,7 +99,7 @@ TEST_P(Training, StepsAreThoseWorkedByHand) {
       {"weight_decay: 0.5 regularization_type: 'L1'", 2 - 0.1 * (3 + 0.5)},
       {"iter_size: 4", 2 - 0.1 * 3},
       {"iter_size: 2 clip_gradients: 1", 2 - 0.1 * 0.5},
-      {"type: 'AdamW' momentum: 0.9 weight_decay: 0.5", 2 - 0.1 * (1 + 1)},
+      {"type: 'AdamW' weight_decay: 0.5", 2 - 0.1 * (1 + 1)},
       {"type: 'LARS' weight_decay: 0.5 lars_trust: 0.1", 2 - 0.1 * 0.1 * 2}};
   for (const auto& [settings, wanted] : cases) {
     for (const Precision precision : {Precision::fp32, Precision::fp16}) {
@@ -172,7 +175,7 @@ TEST_P(Training, AMemoryLimitShortensLivesAndChangesNoBit) {
         with_wide_layers(kToy) + "base_lr: 0.001 weight_decay: 0.1 " + settings;
     const auto whole = solver(text, precision);
     // With no room at all, it says the least that it needs.
-    const size_t least = solver(text, precision, 1, 1)->runtime().compile().needed;
+    const size_t least = context_of(*solver(text, precision, 1, 1)).compile().needed;
     whole->step(3);
     const std::vector<double> scores = whole->test(0);
     for (const size_t limit : {kRoomy, least + (64 << 10)}) {
@@ -180,11 +183,13 @@ TEST_P(Training, AMemoryLimitShortensLivesAndChangesNoBit) {
       lean->step(3);
       EXPECT_TRUE(all_parameters(lean->net()) == all_parameters(whole->net())) << limit;
       EXPECT_EQ(lean->test(0), scores) << limit;
-      const auto updates = std::ranges::count(lean->pass().program->executable->steps(), "update",
-                                              [](const Step& step) { return step.problem.name(); });
+      const auto updates =
+          std::ranges::count(lean->net().core().last_run->routine->executable->steps(), "update",
+                             [](const Step& step) { return step.problem.name(); });
       EXPECT_EQ(updates > 2, transient);
     }
-    EXPECT_TRUE(!transient || least + kWideBytes / 2 < whole->runtime().compile().needed) << least;
+    EXPECT_TRUE(!transient || least + kWideBytes / 2 < context_of(*whole).compile().needed)
+        << least;
   }
 }
 
@@ -196,13 +201,73 @@ TEST_P(Training, UnderAMemoryLimitABadLossStillHoldsBackEveryUpdate) {
   text += "base_lr: 0.1 weight_decay: 0.1 test_initialization: false";
   const auto run = solver(text, Precision::bf16, 1, size_t{1} << 30);
   const auto weights = [&] {
-    const Storage& flat = *run->runtime().parameters().weights;
-    return flat.read(run->runtime().stream(), flat.front()).values;
+    const Storage& flat = *context_of(*run).parameters().weights;
+    return flat.read(context_of(*run).stream(), flat.front()).values;
   };
-  run->runtime().prepare();
+  context_of(*run).prepare();
   const std::vector<float> before = weights();
   EXPECT_THROW(run->step(2), Error);
   EXPECT_TRUE(weights() == before);
+}
+
+TEST_P(Training, AnUpdateFromTheHalvesIsAStep) {
+  const std::pair<std::string, Precision> variants[] = {
+      {"momentum: 0.9", Precision::fp32},
+      {"type: 'AdamW' iter_size: 2 clip_gradients: 1", Precision::fp32},
+      {"type: 'LARS' weight_decay: 0.1", Precision::bf16}};
+  for (const auto& [settings, precision] : variants) {
+    SCOPED_TRACE(settings);
+    const auto stepped = solver(kToy + "base_lr: 0.01 " + settings, precision),
+               by_hand = solver(kToy + "base_lr: 0.01 " + settings, precision);
+    stepped->step(8);
+    by_hand->step(1);
+    for (int t = 1; t < 7; ++t) {
+      for (int i = 0; i < by_hand->settings().iter_size(); ++i) {
+        by_hand->net().forward();
+        by_hand->net().backward();
+      }
+      by_hand->apply_update();
+    }
+    expect_error([&] { by_hand->apply_update(); }, "no gradients to apply");
+    by_hand->step(1);
+    EXPECT_EQ(all_parameters(by_hand->net()), all_parameters(stepped->net()));
+  }
+}
+
+TEST_P(Training, ASeededGradientIsAppliedOnceAndNeverDropped) {
+  for (const Precision precision : {Precision::fp32, Precision::fp16}) {
+    const auto run = solver(one_weight(1) + "base_lr: 0.25", precision);
+    Net& net = run->net();
+    const Parameter weight = net.distinct_parameters()[0];
+    expect_error([&] { net.gradient(weight); }, "run a backward pass or a step first");
+    run->step(1);
+    EXPECT_EQ(net.gradient(weight).values, Values{1});
+    net.forward();
+    net.backward({{"y", {{1, 1}, {2}}}});
+    EXPECT_EQ(net.gradient(weight).values, Values{3});
+    expect_error([&] { run->step(1); }, "apply_update");
+    run->apply_update();
+    run->step(1);
+    EXPECT_EQ(all_parameters(net), Values{2 - 0.25 * (1 + 3 + 1)});
+  }
+  const auto lean = solver(one_weight(1) + "base_lr: 1", Precision::fp32, 1, size_t{1} << 30);
+  lean->step(1);
+  expect_error([&] { lean->net().gradient(lean->net().distinct_parameters()[0]); },
+               "memory limit keeps none");
+}
+
+TEST_P(Training, TheConfigChoosesWhatTheOptionsLeaveUnset) {
+  const std::string text =
+      kToy + "base_lr: 0.01 random_seed: 7 precision: 'bf16' solver_mode: CPU max_iter: 3 ";
+  Solver first(parse_solver(text));
+  const RunOptions& chosen = context_of(first).options();
+  EXPECT_TRUE(chosen.seed == 7 && chosen.precision == Precision::bf16 && !chosen.device.is_cuda());
+  first.solve();
+  Solver tuned(parse_solver(text + "weights: 'toy_iter_3.caffemodel'")),
+      resumed(parse_solver(text), {}, {.resume = true});
+  EXPECT_EQ(all_parameters(tuned.net()), all_parameters(first.net()));
+  EXPECT_EQ(resumed.iteration(), 3);
+  expect_error([&] { tuned.solve(); }, "would overwrite the starting weights");
 }
 
 TEST_P(Training, TheFinalLossLineMakesNoUpdate) {
@@ -215,7 +280,7 @@ TEST_P(Training, BadLabelsAndLossesStopTheRunAndSaveNothing) {
   std::string labels(50, '\0');
   labels[17] = 3;
   put_file("labels", test::idx_bytes({50}, labels));
-  expect_error([&] { solver(kToy + "max_iter: 5 test_initialization: false")->solve(); },
+  expect_error([&] { solver(kToy + "base_lr: 0 max_iter: 5 test_initialization: false")->solve(); },
                "layer \"loss\": \"label\" is 3 for record 17 of images");
   expect_error([&] { solver(one_weight(1e20) + "base_lr: 1 max_iter: 9 snapshot: 5")->solve(); },
                "the loss is -inf at iteration 1");
@@ -224,13 +289,16 @@ TEST_P(Training, BadLabelsAndLossesStopTheRunAndSaveNothing) {
 }
 
 TEST_P(Training, WrongFilesAreRefusedByName) {
-  const auto run = solver(kToy);
+  const auto run = solver(kToy + "base_lr: 0");
   const std::string state = run->snapshot();
   expect_error([&] { run->restore("toy_iter_0.caffemodel"); }, "-weights");
   expect_error([&] { run->load_weights({state}); }, "-snapshot");
-  expect_error([&] { solver(kToy + "type: 'Adam'")->restore(state); }, "history blobs");
-  expect_error([&] { solver("snapshot_prefix: 'absent/x' net_param {" + input("x", {1}) + "}"); },
-               "solver:1: cannot write in the folder absent");
+  expect_error([&] { solver(kToy + "base_lr: 0 type: 'Adam'")->restore(state); }, "history blobs");
+  expect_error(
+      [&] {
+        solver("snapshot_prefix: 'images/x' net_param {" + input("x", {1}) + "}")->snapshot();
+      },
+      "cannot make the folder");
   expect_error(
       [&] {
         solver("net_param {" + input("x", {1, 24000}) + R"(

@@ -1,6 +1,5 @@
 # Every build replays the seeds. One that is instrumented for libFuzzer also gets build/fuzzer.
-add_library(cortado_fuzz_targets STATIC targets.cpp
-  ${PROJECT_SOURCE_DIR}/apps/cortado/study/curves.cpp)
+add_library(cortado_fuzz_targets STATIC targets.cpp)
 target_compile_options(cortado_fuzz_targets PRIVATE -O0)
 target_link_libraries(cortado_fuzz_targets PRIVATE cortado_framework)
 target_sources(test_framework PRIVATE seeds_test.cpp)

@@ -3,14 +3,16 @@
 #include <fstream>
 #include <stdexcept>
 
-#include "apps/cortado/study/curves.hpp"
-#include "data/images/augment.hpp"
 #include "data/formats/datum.hpp"
-#include "data/images/images.hpp"
 #include "data/formats/safetensors.hpp"
-#include "framework/log.hpp"
-#include "framework/solver.hpp"
+#include "data/images/augment.hpp"
+#include "data/images/images.hpp"
+#include "framework/checkpoint/blobs.hpp"
 #include "framework/checkpoint/solver_state.hpp"
+#include "framework/log.hpp"
+#include "framework/net/core.hpp"
+#include "framework/solver.hpp"
+#include "framework/study/curves.hpp"
 
 namespace cortado::fuzz {
 namespace {
@@ -39,7 +41,7 @@ void parse_config(const std::string& text) {
   require(text.find_first_of("/\\") == std::string::npos, "it may hold a path");
   if (text.find("net_param") != std::string::npos) return static_cast<void>(parse_solver(text));
   Net net(select_layers(parse_net(text), proto::TRAIN), std::make_shared<Runtime>());
-  net.record({.backward = true});
+  net.core().record({.backward = true});
 }
 
 Seeds config_seeds() {
@@ -196,7 +198,7 @@ Seeds problem_seeds() {
 // Training logs, for reports.
 
 void parse_log(const std::string& text) {
-  require(!app::curves_of_log(data::read_lines(as_file(text))).empty(), "it has no curves");
+  require(!curves_of_log(data::read_lines(as_file(text))).empty(), "it has no curves");
 }
 
 Seeds log_seeds() {

@@ -24,6 +24,13 @@ layer { name: "in" type: "Input" top: "x" input_param { shape { dim: [50, 2] } }
 layer { name: "norm" type: "BatchNorm" bottom: "x" top: "normal" }
 layer { name: "drop" type: "Dropout" bottom: "x" top: "y" loss_weight: 1 }
 """
+CLASSIFIER = """
+base_lr: 0.05 lr_policy: "fixed" momentum: 0.9 max_iter: 40 snapshot_prefix: "it" net_param {
+layer { name: "data" type: "Data" top: "x" top: "label" transform_param { scale: 0.004 }
+        data_param { source: "train" batch_size: 3 } }
+layer { name: "fc" type: "InnerProduct" bottom: "x" top: "y" inner_product_param { num_output: 3 } }
+layer { name: "loss" type: "SoftmaxWithLoss" bottom: "y" bottom: "label" top: "loss" } }
+"""
 LENET = cortado.MODELS / "lenet"
 RANDOM = np.random.default_rng(1)
 
@@ -108,7 +115,63 @@ class Net(InScratchFolder):
                 mistake()
 
 
+class TrainedNet(InScratchFolder):
+    COLOURS = {"cat": (192, 0, 0), "dog": (0, 192, 0), "fox": (0, 0, 192)}
+
+    def setUp(self):
+        super().setUp()
+        for name, colour in self.COLOURS.items():
+            Path("train", name).mkdir(parents=True)
+            Path("train", name, "0.ppm").write_bytes(b"P6 4 4 255\n" + bytes(colour) * 16)
+        Path("solver").write_text(CLASSIFIER)
+        self.solver = cortado.Solver("solver", precision="fp32")
+        self.solver.solve()
+
+    def test_weights_alone_keep_their_names_and_predict(self):
+        os.rename("train", "new")
+        cortado.Net("it_iter_40.caffemodel").save("again.safetensors")
+        net = cortado.Net(weights="again.safetensors", precision="fp32")
+        self.assertEqual(net.class_names, list(self.COLOURS))
+        found = net.predict("new")
+        self.assertEqual([each.name for each in found], list(self.COLOURS))
+        assert_allclose(
+            self.solver.net.predict(["new/dog/0.ppm"])[0].probabilities,
+            found[1].probabilities,
+            atol=1e-6,
+        )
+        with self.assertRaisesRegex(cortado.Error, "train"):
+            net.forward()
+
+    def test_arrays_take_the_place_of_a_data_layer(self):
+        net = cortado.Net("it_iter_40.caffemodel", precision="fp32")
+        w, b = (each.data for each in net.params["fc"])
+        x = RANDOM.normal(size=(5, 3, 4, 4))
+        self.assertEqual(list(outputs := net.forward(x=x)), ["y"])
+        assert_allclose(outputs["y"], x.reshape(5, -1) @ w.T + b, atol=1e-5)
+        self.assertEqual(list(net.forward(x=x, label=np.zeros(5))), ["loss"])
+        self.assertLess(net.forward()["loss"], 0.1)
+
+
 class Solver(InScratchFolder):
+    def test_a_loss_in_numpy_trains(self):
+        Path("solver").write_text(
+            f"base_lr: 0.1 lr_policy: 'fixed' momentum: 0.5 net_param {{ {LINEAR} }}".replace(
+                '"ReLU"', '"Power"'
+            )
+        )
+        solver = cortado.Solver("solver", precision="fp32", keep=())
+        truth = RANDOM.normal(size=(4, 12))
+        for _ in range(150):
+            x = RANDOM.normal(size=(16, 3, 2, 2))
+            error = solver.net.forward(x=x)["y"] - (x.reshape(16, 12) @ truth.T)[..., None, None]
+            solver.net.backward(y=error / 16)
+            solver.apply_update()
+        self.assertEqual(solver.iter, 150)
+        assert_allclose(solver.net.params["conv"][0].data.reshape(4, 12), truth, atol=1e-3)
+        solver.net.backward(y=error)
+        with self.assertRaisesRegex(cortado.Error, "apply_update"):
+            solver.step(1)
+
     def lenet(self, **variables):
         variables = {"test_iter": 5, "warmup_iter": 10, **variables}
         return cortado.Solver(LENET / "solver.prototxt", variables=variables, deterministic=True)

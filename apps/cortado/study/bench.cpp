@@ -3,14 +3,16 @@
 
 #include <algorithm>
 
-#include "apps/cortado/study/baseline.hpp"
+#include "apps/cortado/output.hpp"
+#include "apps/cortado/study/commands.hpp"
 #include "apps/cortado/study/embedded.hpp"
-#include "apps/cortado/study/json.hpp"
-#include "apps/cortado/study/measure.hpp"
-#include "apps/cortado/study/output.hpp"
 #include "data/outputs.hpp"
-#include "framework/log.hpp"
+#include "framework/log_output.hpp"
+#include "framework/quoting.hpp"
 #include "framework/spelling.hpp"
+#include "framework/study/baseline.hpp"
+#include "framework/study/json.hpp"
+#include "framework/study/measure.hpp"
 
 namespace cortado::app {
 
@@ -46,18 +48,13 @@ std::vector<SuiteEntry> entries_of(const StudyFlags& flags) {
   return entries;
 }
 
-// Replaces each of the `special` characters by what `escape` makes of it, and control characters by
-// blanks.
+// Replaces each of the `special` characters by what `escape` makes of it, once the text is
+// printable.
 template <class Escape>
 std::string escaped(const std::string& text, std::string_view special, const Escape& escape) {
   std::string result;
-  for (const char letter : text) {
-    if (special.find(letter) != std::string_view::npos) {
-      result += escape(letter);
-    } else {
-      result += static_cast<unsigned char>(letter) < ' ' ? ' ' : letter;
-    }
-  }
+  for (const char letter : printable(text))
+    result += special.find(letter) != std::string_view::npos ? escape(letter) : std::string{letter};
   return result;
 }
 std::string xml(const std::string& text) {
@@ -66,7 +63,7 @@ std::string xml(const std::string& text) {
 std::string markdown(const std::string& text) {
   return escaped(text, "\\`*_[<&|", [](char letter) { return std::string{'\\', letter}; });
 }
-std::string plain(const std::string& text) { return text; }
+std::string plain(const std::string& text) { return printable(text); }
 
 const char* outcome_name(const Verdict& verdict) {
   constexpr const char* kNames[] = {"ok", "REGRESSED", "NOT COMPARABLE"};
@@ -148,8 +145,8 @@ int bench(const StudyFlags& flags) {
     try {
       baseline = read_bench(flags.baseline);
     } catch (const Error& error) {
-      fmt::print(stderr, "cortado: {}; a baseline is what `cortado bench -json` wrote\n",
-                 error.what());
+      report_failure(
+          fmt::format("{}; a baseline is what `cortado bench -json` wrote", error.what()));
       return Verdict::incomparable;
     }
   }
@@ -159,7 +156,7 @@ int bench(const StudyFlags& flags) {
   int status = Verdict::passed;
   for (const SuiteEntry& entry : entries) {
     if (!entry.name.empty()) log_info("Benchmark " + entry.name);
-    Benchmark& result = run.benchmarks.emplace_back(run_benchmark(entry.flags));
+    Benchmark& result = run.benchmarks.emplace_back(run_benchmark(entry.settings));
     if (!entry.name.empty()) result.name = entry.name;
     if (!baseline) continue;
     verdicts.push_back(judge(result, *baseline, flags.tolerance.value_or(kDefaultTolerance)));

@@ -3,22 +3,18 @@
 #pragma once
 
 #include "apps/cortado/commands.hpp"
+#include "framework/study/settings.hpp"
 
 namespace cortado::app {
 
-struct StudyFlags {
-  RunFlags run;
-  std::string model;
-  std::string phase;
+struct StudyFlags : framework::StudySettings {
   std::string json;  // a file, or "-" for stdout in place of the text
-  double seconds = 1;
   std::optional<double> tolerance;
   // explain
   std::string layer;
   // profile
   std::string trace;
   // check
-  std::string weights;
   std::string against;
   // report
   std::vector<std::string> logs;
@@ -26,7 +22,6 @@ struct StudyFlags {
   // bench
   std::string suite;
   std::string only;
-  float rate = 1e-3F;
   std::string baseline;
   std::string markdown;
   std::string junit;

@@ -2,11 +2,13 @@
 #include <algorithm>
 #include <set>
 
-#include "apps/cortado/study/json.hpp"
-#include "apps/cortado/study/measure.hpp"
-#include "apps/cortado/study/output.hpp"
-#include "framework/log.hpp"
+#include "apps/cortado/output.hpp"
+#include "apps/cortado/study/commands.hpp"
+#include "framework/log_output.hpp"
+#include "framework/quoting.hpp"
 #include "framework/spelling.hpp"
+#include "framework/study/json.hpp"
+#include "framework/study/measure.hpp"
 
 namespace cortado::app {
 
@@ -25,7 +27,7 @@ std::string workspace_text(size_t bytes) {
 
 std::string launch_text(const Launch& launch, size_t number) {
   std::string text = fmt::format("    #{} {}\n", number, launch.problem);
-  const auto line = [&](const std::string& words) { text += "      " + words + "\n"; };
+  const auto line = [&](const std::string& words) { text += "      " + printable(words) + "\n"; };
   line(fmt::format(
       "engine {}: about {}, {}{}{}", launch.choice.name(), format_seconds(launch.choice.seconds),
       workspace_text(launch.choice.workspace_bytes), launch.beside ? ", on the second stream" : "",
@@ -52,7 +54,8 @@ std::string label_text(const StepRecord& step, const std::string& label) {
     if (launch.labels[0] == label) {
       text += launch_text(launch, i);
     } else if (std::ranges::count(launch.labels, label) > 0) {
-      text += fmt::format("    in #{}, the {} of {}\n", i, launch.primitive, launch.labels[0]);
+      text += fmt::format("    in #{}, the {} of {}\n", i, launch.primitive,
+                          printable(launch.labels[0]));
     }
   }
   return text;
@@ -61,7 +64,8 @@ std::string label_text(const StepRecord& step, const std::string& label) {
 std::string layer_text(const StepRecord& step, const LayerInfo& layer) {
   const std::string forward = label_text(step, layer.name);
   const std::string backward = label_text(step, layer.name + " backward");
-  std::string text = layer.name + (layer.type.empty() ? "" : " (" + layer.type + ")") + "\n";
+  std::string text =
+      printable(layer.name) + (layer.type.empty() ? "" : " (" + layer.type + ")") + "\n";
   if (forward.empty() && backward.empty()) return text + "  no launch\n";
   if (!forward.empty()) text += (layer.type.empty() ? "" : "  forward\n") + forward;
   return backward.empty() ? text : text + "  backward\n" + backward;

@@ -1,12 +1,16 @@
 // cortado profile and cortado ablate: where a step's time goes, and what each technique saves.
 #include <algorithm>
 
-#include "apps/cortado/study/json.hpp"
-#include "apps/cortado/study/measure.hpp"
-#include "apps/cortado/study/output.hpp"
-#include "framework/log.hpp"
+#include "apps/cortado/output.hpp"
+#include "apps/cortado/study/commands.hpp"
+#include "framework/log_output.hpp"
+#include "framework/study/json.hpp"
+#include "framework/study/measure.hpp"
 
 namespace cortado::app {
+
+using namespace framework;
+
 namespace {
 
 std::string milliseconds(double seconds) { return fmt::format("{:.3f}", seconds * 1e3); }
@@ -71,9 +75,8 @@ int ablate(const StudyFlags& flags) {
   const auto [name, config, stages] = run_ablation(flags);
   std::vector<Row> rows = {{"Stage", "ms", "Speed", "Peak MiB", "Launches", "Loss"}};
   const auto first = std::ranges::find_if(stages, [](const Stage& s) { return s.seconds > 0; });
-  framework::require(first != stages.end(),
-                     "no stage fits in memory: the last needs {}; lower -batch",
-                     framework::format_bytes(stages.back().peak_bytes));
+  require(first != stages.end(), "no stage fits in memory: the last needs {}; lower -batch",
+          format_bytes(stages.back().peak_bytes));
   for (const Stage& stage : stages) {
     const bool ran = stage.seconds > 0;
     rows.push_back({stage.name + (ran ? "" : " (does not fit)"),

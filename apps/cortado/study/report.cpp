@@ -1,11 +1,12 @@
 // cortado report: one HTML page for training runs, a model, or both. The drawing is in report/.
-#include "apps/cortado/study/curves.hpp"
+#include "apps/cortado/output.hpp"
+#include "apps/cortado/study/commands.hpp"
 #include "apps/cortado/study/embedded.hpp"
-#include "apps/cortado/study/json.hpp"
-#include "apps/cortado/study/measure.hpp"
-#include "apps/cortado/study/output.hpp"
 #include "data/files.hpp"
-#include "framework/log.hpp"
+#include "framework/log_output.hpp"
+#include "framework/study/curves.hpp"
+#include "framework/study/json.hpp"
+#include "framework/study/measure.hpp"
 
 namespace cortado::app {
 

@@ -9,11 +9,11 @@ MODELS = Path(__file__).parent / "models"
 
 __version__: str
 __all__ = ["MODELS", "TEST", "TRAIN", "Blob", "Error", "Net", "Parameter", "Solver"]
-__all__ += ["gpu_count", "run"]
+__all__ += ["Prediction", "gpu_count", "run"]
 
 if TYPE_CHECKING:
     from ._native import Error, gpu_count
-    from ._net import TEST, TRAIN, Blob, Net, Parameter
+    from ._net import TEST, TRAIN, Blob, Net, Parameter, Prediction
     from ._operations import run
     from ._solver import Solver
 else:

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Final, Literal
 
 import numpy as np
@@ -20,8 +21,10 @@ FilePath = str | os.PathLike[str]
 Device = Literal["cpu"] | int
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
+_WEIGHTS_ENDINGS = (".caffemodel", ".h5", ".safetensors")
 
-def make_flags(
+
+def make_settings(
     device: Device | None,
     precision: Precision | None,
     variables: Mapping[str, object] | None,
@@ -29,22 +32,22 @@ def make_flags(
     level: int | None,
     deterministic: bool,
     tune: bool,
-) -> _native.Flags:
+) -> _native.Settings:
     if not (device in (None, "cpu") or isinstance(device, int)):
         raise Error(f'device is {device!r}, but must be "cpu" or the index of a GPU')
-    flags = _native.Flags()
-    flags.cpu = device == "cpu"
-    flags.gpu = str(device) if isinstance(device, int) else ""
-    flags.precision = precision or ""
-    flags.assignments = [
+    settings = _native.Settings()
+    settings.cpu = device == "cpu"
+    settings.gpu = str(device) if isinstance(device, int) else ""
+    settings.precision = precision or ""
+    settings.assignments = [
         f"{name}={str(value).lower() if isinstance(value, bool) else value}"
         for name, value in (variables or {}).items()
     ]
-    flags.stages = stages if isinstance(stages, str) else ",".join(stages)
+    settings.stages = stages if isinstance(stages, str) else ",".join(stages)
     if level is not None:
-        flags.level = level
-    flags.deterministic, flags.tune = deterministic, tune
-    return flags
+        settings.level = level
+    settings.deterministic, settings.tune = deterministic, tune
+    return settings
 
 
 def _floats(values: ArrayLike) -> Floats:
@@ -114,40 +117,30 @@ class State:
                 parameter._pull()
 
 
-class _Passes:
-    """A net's inputs, and its last results. Apart from Net, so that blobs make no cycle with it."""
+class _Inputs:
+    """The arrays that a net's next pass reads. Apart from Net, so that blobs make no cycle."""
 
     def __init__(self, native: _native.Net) -> None:
-        self.native = self.last = native
-        sizes, inputs, self.outputs = native.blobs()
-        self.inputs = {name: np.zeros(sizes[name], np.float32) for name in inputs}
+        self.native = native
+        sizes = native.sizes()
+        self.arrays = {name: np.zeros(sizes[name], np.float32) for name in native.ends()[0]}
 
-    def push_inputs(self, native: _native.Net) -> None:
-        for name, values in self.inputs.items():
-            native.set_input(name, values)
-
-    def result(self, name: str, gradient: bool = False) -> Floats:
-        values = self.last.result(name, gradient)
-        if values is None:
-            call = "backward" if gradient else "forward"
-            raise Error(
-                f'the last pass left no {"gradient" if gradient else "value"} for "{name}"; call '
-                f"{call}() on a net that keeps this blob"
-            )
-        return values
+    def push(self) -> None:
+        for name, values in self.arrays.items():
+            self.native.set_input(name, values)
 
 
 class Blob:
     """A named value between layers."""
 
-    def __init__(self, passes: _Passes, name: str) -> None:
-        self._passes, self._name = passes, name
+    def __init__(self, inputs: _Inputs, name: str) -> None:
+        self._inputs, self._name = inputs, name
 
     @property
     def data(self) -> Floats:
         """An input's array, which the next pass reads; else a read-only copy from the last pass."""
-        if self._name in self._passes.inputs:
-            return self._passes.inputs[self._name]
+        if self._name in self._inputs.arrays:
+            return self._inputs.arrays[self._name]
         return self._read(gradient=False)
 
     @property
@@ -158,23 +151,35 @@ class Blob:
     @property
     def shape(self) -> tuple[int, ...]:
         """Its shape in the next pass."""
-        self._passes.push_inputs(self._passes.native)
-        return tuple(self._passes.native.blobs()[0][self._name])
+        self._inputs.push()
+        return tuple(self._inputs.native.sizes()[self._name])
 
     def reshape(self, *shape: int) -> None:
         """Gives an input a new shape, and zeros. The other blobs follow."""
-        if self._name not in self._passes.inputs:
+        if self._name not in self._inputs.arrays:
             raise Error(f'"{self._name}" is not an input; its shape follows theirs')
-        self._passes.inputs[self._name] = np.zeros(shape, np.float32)
+        self._inputs.arrays[self._name] = np.zeros(shape, np.float32)
 
     def _read(self, gradient: bool) -> Floats:
-        values = self._passes.result(self._name, gradient)
+        values = self._inputs.native.result(self._name, gradient)
         values.flags.writeable = False
         return values
 
 
+@dataclass(frozen=True)
+class Prediction:
+    """What a net takes one image for."""
+
+    file: str
+    name: str
+    """Of the likeliest class; its number, if it has no name."""
+    label: int
+    probabilities: Floats
+    """Of all classes, by label."""
+
+
 class Net:
-    """The layers of one phase of a prototxt. Use it from one thread at a time.
+    """One phase of a prototxt, or of the net that weights carry. Use it from one thread at a time.
 
     `keep` names the blobs that can be read besides the outputs. By default that is all of them,
     which stops layers from being fused; `keep=()` runs as fast as the command does. The other
@@ -188,7 +193,7 @@ class Net:
 
     def __init__(
         self,
-        model: FilePath,
+        model: FilePath | None = None,
         weights: FilePath | None = None,
         phase: Literal["TRAIN", "TEST"] = TEST,
         *,
@@ -206,95 +211,99 @@ class Net:
             weights, phase = None, TRAIN if weights == TRAIN else TEST
         if phase not in (TRAIN, TEST):
             raise Error(f"phase is {phase!r}, but must be cortado.TRAIN or cortado.TEST")
-        flags = make_flags(device, precision, variables, stages, level, deterministic, tune)
-        self._wrap(_native.open_net(os.fspath(model), phase == TRAIN, seed, flags), State(), keep)
-        if weights is not None:
-            self.copy_from(weights)
+        prototxt = "" if model is None else os.fspath(model)
+        files = [] if weights is None else [os.fspath(weights)]
+        if not files and prototxt.lower().endswith(_WEIGHTS_ENDINGS):
+            prototxt, files = "", [prototxt]
+        settings = make_settings(device, precision, variables, stages, level, deterministic, tune)
+        native = _native.open_net(prototxt, files, phase == TRAIN, seed, settings)
+        self._wrap(native, State(), keep, native.load)
 
-    def _wrap(self, native: _native.Net, state: State, keep: Iterable[str] | None) -> None:
-        self._state, self._passes = state, _Passes(native)
-        self._forwards = 0
-        self._seeded: dict[tuple[str, ...], _native.Net] = {}
-        self._memory_data: dict[str, tuple[Floats, Floats]] = {}
+    def _wrap(
+        self,
+        native: _native.Net,
+        state: State,
+        keep: Iterable[str] | None,
+        load: Callable[[str], None],
+    ) -> None:
+        self._native, self._state, self._inputs, self._load = native, state, _Inputs(native), load
         layers = native.layers()
-        self.blobs = {top: Blob(self._passes, top) for _, tops, _ in layers for top in tops}
+        self.blobs = {top: Blob(self._inputs, top) for _, tops, _ in layers for top in tops}
         self.params = {
             name: [Parameter(native, layer, index) for index in range(count)]
             for layer, (name, _, count) in enumerate(layers)
             if count > 0
         }
         state.parameters += [each for layer in self.params.values() for each in layer]
-        self.inputs, self.outputs = list(self._passes.inputs), self._passes.outputs
-        self._kept = [*(self.blobs if keep is None else keep)]
-        for name in self._kept:
+        self.inputs, self.outputs = native.ends()
+        for name in self.blobs if keep is None else keep:
             native.keep(name)
 
+    @property
+    def class_names(self) -> list[str]:
+        """By label: the weights', the config's, or else the data's. Empty if none names them."""
+        return [os.fsdecode(name) for name in self._native.class_names()]
+
     def forward(self, blobs: Iterable[str] = (), **inputs: ArrayLike) -> dict[str, Floats]:
-        """Runs the next batch, and returns the outputs and `blobs`. Inputs may change shape."""
-        passes, wanted = self._passes, list(blobs)
+        """Runs the next batch, and returns the outputs and `blobs`. Inputs may change shape.
+
+        An array for a top of a data layer takes the place of that layer's batch, in this pass.
+        Layers that need one of its other tops, such as a loss, run only if that is given too.
+        """
+        wanted = list(blobs)
+        self._native.read_own_data()
         for name, values in inputs.items():
-            if name not in passes.inputs:
-                raise Error(f'the net has no input "{name}"; its inputs are {self.inputs}')
-            passes.inputs[name] = _floats(values)
+            array = _floats(values)
+            self._native.set_input(name, array)
+            if name in self._inputs.arrays:
+                self._inputs.arrays[name] = array
         for name in wanted:
-            passes.native.keep(name)
+            self._native.keep(name)
         with self._state.synchronized():
-            passes.push_inputs(passes.native)
-            passes.native.forward(self._forwards)
-        self._forwards += 1
-        passes.last = passes.native
-        return {name: passes.result(name) for name in self.outputs + wanted}
+            self._inputs.push()
+            outputs = self._native.forward()
+        return {name: self._native.result(name, False) for name in outputs + wanted}
 
     def backward(self, diffs: Iterable[str] = (), **seeds: ArrayLike) -> dict[str, Floats]:
         """Finds the gradients for the last forward pass, and returns the inputs' and `diffs`.
 
         They are of the net's loss. `seeds` add gradients of the caller's own to the blobs that
-        they name. Inputs get theirs only if the net has `force_backward: true`.
+        they name.
         """
-        if self._forwards == 0:
-            raise Error("backward() needs a forward pass; call forward() first")
-        given = {name: _floats(values) for name, values in seeds.items()}
-        native, wanted = self._net_for(given), [*self.inputs, *diffs]
-        for name in self._kept + wanted:
-            native.keep(name)
-        for name, values in given.items():
-            native.set_input(f"{name} diff", values)
+        wanted = list(diffs)
+        for name in self.inputs + wanted:
+            self._native.keep(name)
         with self._state.synchronized():
-            self._passes.push_inputs(native)
-            native.backward(self._forwards - 1)
-        self._passes.last = native
-        return {name: self._passes.result(name, gradient=True) for name in wanted}
+            self._native.backward({name: _floats(values) for name, values in seeds.items()})
+        wanted += filter(self._native.has_gradient, self.inputs)
+        return {name: self._native.result(name, True) for name in wanted}
+
+    def clear_param_diffs(self) -> None:
+        """Forgets the gradients that `backward` has left for the solver's `apply_update`."""
+        self._native.clear_gradients()
+
+    def predict(self, images: FilePath | Iterable[FilePath]) -> list[Prediction]:
+        """Classifies image files, or folders of them, prepared as the net's tests prepare them."""
+        paths = [images] if isinstance(images, str | os.PathLike) else images
+        with self._state.synchronized():
+            files, names, rows = self._native.predict([os.fsencode(path) for path in paths])
+        labels = [int(row.argmax()) for row in rows]
+        return [
+            Prediction(os.fsdecode(file), os.fsdecode(names[label]), label, row)
+            for file, label, row in zip(files, labels, rows, strict=True)
+        ]
 
     def set_input_arrays(self, samples: ArrayLike, labels: ArrayLike, layer: str = "") -> None:
         """Gives a MemoryData layer, by default the net's first layer, what it cycles through."""
-        layer = layer or self._passes.native.layers()[0][0]
-        arrays = _floats(samples), _floats(labels)
-        self._passes.native.set_memory_data(layer, *arrays)
-        self._memory_data[layer] = arrays
-        self._seeded.clear()
-        self._forwards = 0
+        layer = layer or self._native.layers()[0][0]
+        self._native.set_memory_data(layer, _floats(samples), _floats(labels))
 
     def copy_from(self, weights: FilePath) -> None:
         """Loads the layers that a .caffemodel, .h5 or .safetensors file has, by name."""
         with self._state.synchronized():
-            self._passes.native.load(os.fspath(weights))
+            self._load(os.fspath(weights))
 
     def save(self, weights: FilePath) -> None:
-        """Writes the parameters, in the format that the name ends in."""
+        """Writes the parameters and the net, in the format that the name ends in."""
         with self._state.synchronized():
-            self._passes.native.save(os.fspath(weights))
-
-    def _net_for(self, seeds: dict[str, Floats]) -> _native.Net:
-        if not seeds:
-            return self._passes.native
-        for name, values in seeds.items():
-            if name not in self.blobs:
-                raise Error(f'the net has no blob "{name}"')
-            if values.shape != (shape := self.blobs[name].shape):
-                raise Error(f'"{name}" is {shape}, but its gradient is {values.shape}')
-        names = tuple(seeds)
-        if names not in self._seeded:
-            self._seeded[names] = self._passes.native.with_seeds(names)
-            for layer, arrays in self._memory_data.items():
-                self._seeded[names].set_memory_data(layer, *arrays)
-        return self._seeded[names]
+            self._native.save(os.fspath(weights))

@@ -2,18 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from . import _native
 from ._native import Error
-from ._net import Device, FilePath, Net, Precision, State, make_flags
+from ._net import Device, FilePath, Net, Precision, State, make_settings
 
 
 class Solver:
     """Trains as a solver's prototxt says. Use it from one thread at a time.
 
     The options are the command's flags. `variables` sets the nets' variables and the solver's
-    fields, as `-set` does.
+    fields, as `-set` does. `keep` is for `net`, as in Net.
     """
 
     net: Net
@@ -23,6 +23,9 @@ class Solver:
         self,
         solver: FilePath,
         *,
+        weights: FilePath | None = None,
+        resume: bool = False,
+        keep: Iterable[str] | None = None,
         device: Device | None = None,
         precision: Precision | None = None,
         variables: Mapping[str, object] | None = None,
@@ -31,9 +34,13 @@ class Solver:
         deterministic: bool = False,
         tune: bool = False,
     ) -> None:
-        flags = make_flags(device, precision, variables, stages, level, deterministic, tune)
-        self._native, self._state = _native.Solver(os.fspath(solver), flags), State()
-        self.net, *self.test_nets = map(self._wrap, self._native.nets())
+        settings = make_settings(device, precision, variables, stages, level, deterministic, tune)
+        files = [] if weights is None else [os.fspath(weights)]
+        self._native = _native.Solver(os.fspath(solver), settings, files, resume)
+        self._state = State()
+        training, *tests = self._native.nets()
+        self.net = self._wrap(training, keep, self._native.load)
+        self.test_nets = [self._wrap(test, None, test.load) for test in tests]
 
     @property
     def iter(self) -> int:
@@ -44,13 +51,18 @@ class Solver:
         """Trains. Afterwards `net.blobs` has the last batch's outputs."""
         if iterations < 0:
             raise Error(f"iterations is {iterations}, but must be 0 or more")
-        with self._training():
+        with self._synchronized():
             self._native.step(iterations)
 
     def solve(self) -> None:
         """Trains to `max_iter`, with the tests and snapshots that the solver asks for."""
-        with self._training():
+        with self._synchronized():
             self._native.solve()
+
+    def apply_update(self) -> None:
+        """One iteration with the gradients that `net.backward()` has left, `iter_size` times."""
+        with self._synchronized():
+            self._native.apply_update()
 
     def test(self, index: int = 0) -> dict[str, float]:
         """Runs a test net over its data, and returns the mean of each output."""
@@ -67,23 +79,16 @@ class Solver:
         with self._synchronized():
             self._native.restore(os.fspath(state))
 
-    def _wrap(self, native: _native.Net) -> Net:
+    def _wrap(
+        self, native: _native.Net, keep: Iterable[str] | None, load: Callable[[str], None]
+    ) -> Net:
         net = Net.__new__(Net)
-        net._wrap(native, self._state, keep=None)
+        net._wrap(native, self._state, keep, load)
         return net
 
     @contextlib.contextmanager
     def _synchronized(self) -> Iterator[None]:
         with self._state.synchronized():
             for net in [self.net, *self.test_nets]:
-                net._passes.push_inputs(net._passes.native)
+                net._inputs.push()
             yield
-
-    @contextlib.contextmanager
-    def _training(self) -> Iterator[None]:
-        before, passes = self.iter, self.net._passes
-        with self._synchronized():
-            yield
-        if self.iter != before:
-            self._native.show_step(passes.native)
-            passes.last = passes.native

@@ -1,0 +1,10 @@
+find_package(MPI QUIET COMPONENTS C)
+if(NOT MPI_C_FOUND)
+  message(STATUS "MPI was not found, so training will use one machine")
+  return()
+endif()
+
+add_library(cortado_mpi MODULE module.cpp)
+target_include_directories(cortado_mpi PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_definitions(cortado_mpi PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+target_link_libraries(cortado_mpi PRIVATE MPI::MPI_C)

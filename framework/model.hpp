@@ -1,0 +1,46 @@
+// Opening a net from a prototxt, from weights that carry it, or from both; and predicting with it.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "framework/config/overrides.hpp"
+#include "framework/net.hpp"
+
+namespace cortado::framework {
+
+struct NetSource {
+  std::string prototxt;              // empty: the net that the weights carry
+  std::vector<std::string> weights;  // later files win
+  // A TEST net is used as it was trained: the weights must have all its layers, their class names
+  // hold, and variables that `overrides` leaves alone have the values that they had in training.
+  proto::Phase phase = proto::TEST;
+  Overrides overrides;
+  proto::NetState state;  // stages and a level
+  int64_t batch = 0;      // above 0, in place of the net's own
+};
+
+// Settles what `options` leaves unset. The net's data need not be there until it is read.
+std::unique_ptr<Net> open_net(const NetSource& source, const RunOptions& options = {});
+
+struct Prediction {
+  const std::string& file;
+  std::span<const float> probabilities;         // by label
+  const std::vector<std::string>& class_names;  // by label; its number for a class with no name
+
+  // The labels of the `count` likeliest classes, likeliest first.
+  std::vector<int64_t> top(int64_t count) const;
+};
+using TakePrediction = std::function<void(const Prediction&)>;
+
+// Prepares images as a test does, and hands over each one's class probabilities, in order. `paths`
+// are files, or folders of them.
+void predict(const NetSource& source, const RunOptions& options,
+             const std::vector<std::string>& paths, const TakePrediction& take);
+// The same with the present parameters of a net of either phase.
+void predict(Net& net, const std::vector<std::string>& paths, const TakePrediction& take);
+
+}  // namespace cortado::framework

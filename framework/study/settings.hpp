@@ -1,0 +1,17 @@
+// What a study of a step is asked for.
+#pragma once
+
+#include "framework/config/settings.hpp"
+
+namespace cortado::framework {
+
+struct StudySettings {
+  RunSettings run;
+  std::string model;
+  std::string weights;  // a list with commas
+  std::string phase;    // TRAIN if empty
+  double seconds = 1;   // roughly how long to time a step for
+  float rate = 1e-3F;   // of a benchmark's seeded steps
+};
+
+}  // namespace cortado::framework

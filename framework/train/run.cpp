@@ -1,0 +1,139 @@
+#include "framework/train/run.hpp"
+
+#include <climits>
+#include <sstream>
+
+#include "data/random.hpp"
+#include "framework/checkpoint/model.hpp"
+#include "framework/log.hpp"
+#include "framework/net/classes.hpp"
+#include "framework/spelling.hpp"
+
+namespace cortado::framework {
+namespace {
+
+// What ranks must agree on, a line for each item. Where an item was read from does not matter.
+std::string shared_settings(const SolverConfig& config, const RunOptions& options) {
+  std::string all = config.settings.DebugString() + net_text(config.train_net);
+  for (const proto::NetParameter& net : config.test_nets) all += net_text(net);
+  std::string text = fmt::format("device {}\nprecision {}\nreduce_bf16 {}\n",
+                                 options.device.is_cuda() ? "GPU" : "CPU",
+                                 precision_name(options.precision), options.reduce_in_bf16);
+  std::istringstream lines(all);
+  for (std::string line; std::getline(lines >> std::ws, line);) {
+    if (!line.starts_with("origin: ")) text += line + "\n";
+  }
+  return text;
+}
+
+}  // namespace
+
+RunOptions settle_training(const SolverConfig& config, RunOptions options) {
+  const std::shared_ptr<Ranks> ranks = options.ranks;
+  ranks->together([&] { options = settled(options, config.train_net, config.settings); });
+  if (ranks->count() == 1) {
+    options.reduce_in_bf16 = false;
+    return options;
+  }
+  ranks->require_same(shared_settings(config, options), "give all the same configs and flags");
+  options.seed = std::stoull(ranks->gather(std::to_string(options.seed))[0]);
+  ranks->connect(options.device);
+  log_info(fmt::format("Training on {} ranks, each with a batch of its own", ranks->count()));
+  return options;
+}
+
+Run::Run(SolverConfig solver, const RunOptions& options)
+    : config(std::move(solver)),
+      context(std::make_shared<RunContext>(options)),
+      net(std::make_shared<NetCore>(config.train_net, context)) {
+  net.core().require_data();
+  count_epochs();
+  const std::vector<std::string> classes = named_classes(net.core().classes);
+  if (!classes.empty()) log_info(fmt::format("{} classes: {}", classes.size(), join(classes, 10)));
+  for (int i = 0; i < std::ssize(config.test_nets); ++i)
+    add_test(config.test_nets[i], settings.test_iter(i));
+  trainer.emplace(net.core(), settings);
+}
+
+void Run::add_test(proto::NetParameter test, int batches) {
+  give_trained_images(test, image_layers(net.core()));
+  NetCore& core =
+      test_nets.emplace_back(std::make_shared<NetCore>(std::move(test), context)).core();
+  line_up_classes(core, net.core().classes, "the training net");
+  core.require_data();
+  const std::string uneven = tests.emplace_back(core, batches).unevenness();
+  if (!uneven.empty())
+    log_warning(fmt::format("{}: {}; test_iter: 0 would score each once",
+                            config.origin("test_iter"), uneven));
+}
+
+// Rewrites the settings that count epochs as those that count iterations.
+void Run::count_epochs() {
+  proto::SolverParameter& s = config.settings;
+  const auto iterations = [&](const char* field, int64_t epochs) {
+    const data::Feed* feed = net.core().feed();
+    require(feed != nullptr && feed->epoch_size() > 0,
+            "{}: {} needs a net that reads a data set; count iterations instead",
+            config.origin(field), field);
+    const int64_t samples = feed->batch_size() * s.iter_size() * ranks().count();
+    const int64_t per_epoch = (feed->epoch_size() + samples - 1) / samples;
+    require(epochs <= INT_MAX / per_epoch, "{}: {} epochs of {} iterations pass the limit of {}",
+            config.origin(field), epochs, per_epoch, INT_MAX);
+    return static_cast<int>(epochs * per_epoch);
+  };
+  if (s.epochs() > 0) {
+    s.set_max_iter(iterations("epochs", s.epochs()));
+    log_info(fmt::format("{} epochs of {} samples are {} iterations", s.epochs(),
+                         net.core().feed()->epoch_size(), s.max_iter()));
+  }
+  if (s.warmup_epochs() > 0) s.set_warmup_iter(iterations("warmup_epochs", s.warmup_epochs()));
+  if (s.test_epochs() > 0) s.set_test_interval(iterations("test_epochs", s.test_epochs()));
+  if (s.snapshot_epochs() > 0) s.set_snapshot(iterations("snapshot_epochs", s.snapshot_epochs()));
+  if (s.step_epochs().empty()) return;
+  s.clear_stepvalue();
+  for (const uint32_t epochs : s.step_epochs()) s.add_stepvalue(iterations("step_epochs", epochs));
+  s.set_stepsize(s.stepvalue(0));
+}
+
+std::vector<Net*> Run::nets() {
+  std::vector<Net*> all = {&net};
+  for (Net& test : test_nets) all.push_back(&test);
+  return all;
+}
+
+void Run::prepare() {
+  if (prepared_) return context->prepare();
+  context->prepare(batch_size(config.train_net), [&](int64_t batch, const RunOptions& limited) {
+    SolverConfig smaller = config;
+    set_batch_size(smaller.train_net, batch);
+    return Run(smaller, limited).context->compile();
+  });
+  prepared_ = true;
+}
+
+void Run::require_equal_ranks() {
+  if (ranks().count() == 1) return;
+  std::string text;
+  for (const Net* each : nets()) {
+    const data::Feed* feed = each->core().feed();
+    text += fmt::format("{} {} samples\n", feed != nullptr ? feed->epoch_size() : 0,
+                        each == &net ? "training" : "test");
+  }
+  const Storage& flat = *context->parameters().weights;
+  const std::vector<float> weights = flat.read(context->stream(), flat.front()).values;
+  const std::string_view bytes(reinterpret_cast<const char*>(weights.data()),
+                               weights.size() * sizeof(float));
+  text += fmt::format("iteration {}\nweights with the hash {:x}", iteration, data::mix(0, bytes));
+  ranks().require_same(text, "give every rank the same files, kind of CPU and number of threads");
+}
+
+// The sums are in double precision, so that statistics that are already equal keep their bits.
+void Run::average_statistics() {
+  Storage& flat = *context->parameters().statistics;
+  if (ranks().count() == 1 || flat.front().count() == 0) return;
+  const std::vector<float> own = flat.read(context->stream(), flat.front()).values;
+  const std::vector<double> means = ranks().mean({own.begin(), own.end()});
+  flat.write(context->stream(), flat.front(), {means.begin(), means.end()});
+}
+
+}  // namespace cortado::framework

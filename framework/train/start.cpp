@@ -1,0 +1,185 @@
+#include "framework/train/start.hpp"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "data/files.hpp"
+#include "data/unicode.hpp"
+#include "framework/checkpoint/blobs.hpp"
+#include "framework/checkpoint/loading.hpp"
+#include "framework/checkpoint/snapshot_files.hpp"
+#include "framework/log.hpp"
+#include "framework/net/classes.hpp"
+#include "framework/spelling.hpp"
+
+namespace cortado::framework {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A file that is gone passes by its name. A state that does not tell is older than any new weights.
+void require_same_start(const SolverState& state, const std::string& path,
+                        const std::vector<std::string>& weights) {
+  const std::vector<FirstWeights> first = state.first_weights.value_or(std::vector<FirstWeights>());
+  const auto same = [](const std::string& given, const FirstWeights& before) {
+    return data::path_exists(given) ? weights_fingerprint(given) == before.fingerprint
+                                    : given == before.path;
+  };
+  const auto older = [&](const std::string& given) {
+    return !data::path_exists(given) || fs::last_write_time(given) <= fs::last_write_time(path);
+  };
+  if (state.first_weights ? std::ranges::equal(weights, first, same)
+                          : std::ranges::all_of(weights, older))
+    return;
+  fail(
+      "the run that wrote {} did not begin from {}. To continue that run, leave out the weights; "
+      "to "
+      "start from them, leave out -resume or change snapshot_prefix",
+      path, join(weights));
+}
+
+void require_same_classes(const NetCore& net, const WeightsFile& file) {
+  const auto names = [](const proto::Classes& classes) {
+    std::vector<std::string> sorted = named_classes(classes);
+    for (std::string& name : sorted) name = data::to_nfc(name);
+    std::ranges::sort(sorted);
+    return sorted;
+  };
+  const std::vector<std::string> before = names(file.model.classes()), now = names(net.classes);
+  require(
+      before.empty() || now.empty() || before == now,
+      "{} was trained on the classes {}, but now they are {}; restore the folders, or fine-tune "
+      "with -weights",
+      file.path, join(before, 10), join(now, 10));
+}
+
+void restore_weights(Run& run, const std::string& path) {
+  std::vector<WeightsFile> files = read_weights_files({path});
+  NetCore& net = run.net.core();
+  require_same_classes(net, files[0]);
+  if (files[0].model.classes().ByteSizeLong() == 0) *files[0].model.mutable_classes() = net.classes;
+  const LoadReport report = load_files(run.nets(), files, WeightsUse::as_trained,
+                                       "To train this layer afresh, rename it and use -weights");
+  require(report.fresh.empty(), "{} lacks the layers {}; it is cut short, or from another net",
+          path, join(report.fresh, 8));
+  for (const Net* each : run.nets()) each->core().require_data();
+}
+
+void restore_history(Run& run, const SolverState& state) {
+  const std::vector<Parameter> parameters = run.net.distinct_parameters();
+  for (size_t i = 0; i < state.history.size(); ++i) {
+    const Parameter& parameter = parameters[i % parameters.size()];
+    const Array array = within("history of " + parameter.record->name,
+                               [&] { return fitted(state.history[i], parameter.value.sizes); });
+    if (parameter.record->kind == ParameterKind::statistic) continue;
+    Storage& history = *run.trainer->histories()[i / parameters.size()];
+    history.write(run.context->stream(), ParameterStore::view_in(history, parameter.value),
+                  array.values);
+  }
+}
+
+void restore_carried(Run& run, const SolverState& state, const std::string& path) {
+  bool lacks = false;
+  for (const auto& [name, storage] : carried_states(run)) {
+    storage->clear(run.context->stream());
+    lacks |= !state.carried.contains(name);
+    if (state.carried.contains(name))
+      storage->write(run.context->stream(), storage->front(), state.carried.at(name).values);
+  }
+  if (lacks)
+    log_warning(path +
+                " has no recurrent state for this batch size and these ranks, so that starts at 0");
+}
+
+}  // namespace
+
+LoadReport fine_tune(Run& run, Snapshots& snapshots, const std::vector<std::string>& paths) {
+  log_info("Finetuning from " + join(paths));
+  run.prepare();
+  LoadReport report = load_files(run.nets(), read_weights_files(paths), WeightsUse::fine_tuning,
+                                 "To train this layer afresh, rename it");
+  log_report(report);
+  for (const std::string& path : paths) {
+    snapshots.prefix.keep(path);
+    snapshots.first_weights.push_back({path, weights_fingerprint(path)});
+  }
+  snapshots.saved_iteration = -1;
+  return report;
+}
+
+void restore_state(Run& run, Snapshots& snapshots, const std::string& path,
+                   const std::vector<std::string>& weights) {
+  log_info("Resuming from " + path);
+  const SolverState state = read_solver_state(path);
+  const std::string& type = run.settings.type();
+  const size_t blobs = run.net.distinct_parameters().size() * run.trainer->histories().size();
+  require(
+      state.type.empty() || state.type == type,
+      "{} has the history blobs of {}, but the solver's type is {}; set that type again. To keep "
+      "only the weights, use -weights",
+      path, state.type, type);
+  require(state.history.size() == blobs,
+          "{} has {} history blobs, but {} on this net needs {}; it is cut short, or from another "
+          "net or solver type. To keep only the weights, use -weights",
+          path, state.history.size(), type, blobs);
+  if (!weights.empty()) require_same_start(state, path, weights);
+  const std::string own_weights = weights_of(state, path);
+  if (state.seed) run.context->set_seed(*state.seed);
+  run.prepare();
+  within(path, [&] {
+    restore_weights(run, own_weights);
+    restore_history(run, state);
+  });
+  restore_carried(run, state, path);
+  run.trainer->set_loss_scaling(state.loss_scaling);
+  run.net.clear_gradients();
+  run.net.core().next_pass = state.iteration * run.settings.iter_size();
+  run.iteration = state.iteration;
+  run.rate_drops = state.rate_drops;
+
+  std::error_code absent;
+  snapshots.prefix.continue_from(path);
+  snapshots.saved_iteration =
+      fs::equivalent(path, snapshots.prefix.state_path(run.iteration), absent) ? run.iteration : -1;
+  snapshots.first_weights = state.first_weights.value_or(std::vector<FirstWeights>());
+  for (const std::string& given : weights) {
+    snapshots.prefix.keep(given);
+    if (!state.first_weights)
+      snapshots.first_weights.push_back(
+          {given, data::path_exists(given) ? weights_fingerprint(given) : 0});
+  }
+}
+
+void go_to_start(Run& run, Snapshots& snapshots, const Start& start) {
+  std::vector<std::string> weights = start.weights;
+  if (weights.empty() && start.snapshot.empty()) {
+    for (const std::string& listed : run.settings.weights())
+      std::ranges::copy(split_commas(listed), std::back_inserter(weights));
+  }
+  Ranks& ranks = run.ranks();
+  std::string snapshot = start.snapshot;
+  ranks.together([&] {
+    require(snapshot.empty() || weights.empty(),
+            "give -snapshot to resume or -weights to fine-tune, not both");
+    require(snapshot.empty() || !start.resume,
+            "give -snapshot to name a snapshot or -resume to find the newest, not both");
+    if (!start.resume || ranks.rank() > 0) return;
+    snapshots.prefix.lock();
+    snapshot = newest_whole_snapshot(run.settings.snapshot_prefix()).value_or("");
+    if (snapshot.empty()) log_info("There is no snapshot to resume from, so the run starts afresh");
+  });
+  if (start.resume) snapshot = ranks.gather(snapshot)[0];
+  ranks.together([&] {
+    if (snapshot.empty() && !weights.empty()) fine_tune(run, snapshots, weights);
+    if (snapshot.empty()) return;
+    restore_state(run, snapshots, snapshot, weights);
+    require(run.iteration <= run.settings.max_iter() || !run.settings.has_max_iter(),
+            "{} is at iteration {}, past this run's end at {}; raise max_iter or epochs, name an "
+            "earlier state with -snapshot, or change snapshot_prefix to start a new run",
+            snapshot, run.iteration, run.settings.max_iter());
+    if (!weights.empty())
+      log_info(fmt::format("Not loading {}: the snapshot began from it", join(weights)));
+  });
+}
+
+}  // namespace cortado::framework
