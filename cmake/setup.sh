@@ -5,7 +5,7 @@
 build_packages=(
   cmake g++ ninja-build protobuf-compiler libcli11-dev libeigen3-dev libfmt-dev libgtest-dev
   libhdf5-dev libjpeg-dev libleveldb-dev liblmdb-dev libprotobuf-dev libsndfile1-dev libstb-dev
-  nlohmann-json3-dev zlib1g-dev
+  libutf8proc-dev nlohmann-json3-dev zlib1g-dev
 )
 
 # Installs those of the named Debian packages that are missing.

@@ -6,6 +6,7 @@ find_package(Protobuf REQUIRED)
 find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
 find_library(CORTADO_LMDB lmdb REQUIRED)
+find_library(CORTADO_UTF8PROC utf8proc REQUIRED)
 find_path(CORTADO_STB stb_image.h PATH_SUFFIXES stb REQUIRED)
 find_library(CORTADO_LEVELDB leveldb)
 find_library(CORTADO_SNDFILE sndfile)
@@ -20,7 +21,8 @@ target_include_directories(cortado_data PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(cortado_data SYSTEM PRIVATE ${CORTADO_STB})
 target_link_libraries(cortado_data
   PUBLIC cortado fmt::fmt Threads::Threads
-  PRIVATE JPEG::JPEG nlohmann_json::nlohmann_json protobuf::libprotobuf ZLIB::ZLIB ${CORTADO_LMDB})
+  PRIVATE JPEG::JPEG nlohmann_json::nlohmann_json protobuf::libprotobuf ZLIB::ZLIB ${CORTADO_LMDB}
+    ${CORTADO_UTF8PROC})
 
 if(CORTADO_LEVELDB)
   target_compile_definitions(cortado_data PUBLIC CORTADO_WITH_LEVELDB)

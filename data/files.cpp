@@ -58,6 +58,16 @@ std::string read_file(const std::string& path, size_t limit) {
   return bytes;
 }
 
+std::optional<std::string> read_start(const std::string& path, size_t count) {
+  std::error_code irregular;
+  const size_t size = std::filesystem::file_size(path, irregular);
+  const File file(irregular ? nullptr : std::fopen(path.c_str(), "rb"), std::fclose);
+  if (!file) return std::nullopt;
+  std::string bytes(std::min(size, count), '\0');
+  bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file.get()));
+  return bytes;
+}
+
 std::string read_unzipped(const std::string& path) {
   constexpr size_t kLimit = size_t{16} << 30;
   const std::string found = !path_exists(path) && path_exists(path + ".gz") ? path + ".gz" : path;

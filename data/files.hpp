@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,7 +15,9 @@ bool path_exists(const std::string& path);
 
 // Throws if the file is larger than `limit` bytes.
 std::string read_file(const std::string& path, size_t limit = size_t{2} << 30);
-// The same, unpacked if it is gzipped. If `path` is missing, `path`.gz is read.
+// Up to `count` bytes, to tell a file's kind by. Nothing if it is not a regular, readable file.
+std::optional<std::string> read_start(const std::string& path, size_t count);
+// The whole file, unpacked if it is gzipped. If `path` is missing, `path`.gz is read.
 std::string read_unzipped(const std::string& path);
 // Text with any byte-order mark removed and every line end turned into "\n".
 std::string read_text(const std::string& path, size_t limit = size_t{2} << 30);

@@ -12,6 +12,8 @@
 #include <ctime>
 #include <mutex>
 
+#include "data/warnings.hpp"
+
 namespace cortado::framework {
 namespace {
 
@@ -45,6 +47,9 @@ void write_line(Severity severity, const std::string& message, const std::source
     std::fflush(file);
   }
 }
+
+[[maybe_unused]] const data::WarningHandler kReplacedHandler =
+    data::set_warning_handler([](const std::string& message) { log_warning(message); });
 
 }  // namespace
 

@@ -1,8 +1,7 @@
 #include "data/formats/hdf5.hpp"
 
-#include <fstream>
-
 #include "data/files.hpp"
+#include "data/formats/mistaken_files.hpp"
 #include "data/outputs.hpp"
 #include "data/require.hpp"
 
@@ -13,9 +12,8 @@
 namespace cortado::data {
 
 bool is_hdf5_file(const std::string& path) {
-  char signature[8] = {};
-  std::ifstream(path, std::ios::binary).read(signature, sizeof(signature));
-  return std::string_view(signature, sizeof(signature)) == "\x89HDF\r\n\x1a\n";
+  constexpr std::string_view kSignature = "\x89HDF\r\n\x1a\n";
+  return read_start(path, kSignature.size()) == kSignature;
 }
 
 #ifdef CORTADO_WITH_HDF5
@@ -39,6 +37,13 @@ hid_t with_parent_groups() {
   return list;
 }
 
+// Without the time of writing, equal contents make equal files.
+hid_t without_times(hid_t kind) {
+  const hid_t list = H5Pcreate(kind);
+  H5Pset_obj_track_times(list, false);
+  return list;
+}
+
 std::recursive_mutex library_mutex;
 
 }  // namespace
@@ -51,12 +56,14 @@ Hdf5File::Hdf5File(std::string path, Mode mode) : lock_(library_mutex), path_(st
     require(path_exists(path_), "cannot read {}: No such file or directory", path_);
     require_not_output(path_);
     file_ = H5Fopen(path_.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT);
+    if (file_ < 0) refuse_mistaken_file(path_);
     require(file_ >= 0, "{} is not a whole, readable HDF5 file", path_);
   } else {
     const Handle access(H5Pcreate(H5P_FILE_ACCESS));
     H5Pset_fapl_core(access.id, size_t{16} << 20, /*backing_store=*/false);
+    const Handle creation(without_times(H5P_FILE_CREATE));
     file_ =
-        checked(H5Fcreate((path_ + ".memory").c_str(), H5F_ACC_TRUNC, H5P_DEFAULT, access.id), "/");
+        checked(H5Fcreate((path_ + ".memory").c_str(), H5F_ACC_TRUNC, creation.id, access.id), "/");
   }
 }
 
@@ -122,20 +129,30 @@ std::string Hdf5File::read_text(const std::string& name) const {
   return text.substr(0, text.find('\0'));
 }
 
+std::string Hdf5File::read_bytes(const std::string& name) const {
+  const int64_t count = product(sizes(name));
+  const Handle dataset(H5Dopen2(file_, name.c_str(), H5P_DEFAULT));
+  const Handle type(H5Dget_type(dataset.id));
+  checked(H5Tequal(type.id, H5T_NATIVE_UINT8) > 0 ? 0 : -1, name);
+  std::string bytes(count, '\0');
+  checked(H5Dread(dataset.id, type.id, H5S_ALL, H5S_ALL, H5P_DEFAULT, bytes.data()), name);
+  return bytes;
+}
+
 void Hdf5File::add_group(const std::string& name) {
   if (contains(name)) return;
-  const Handle links(with_parent_groups());
+  const Handle links(with_parent_groups()), creation(without_times(H5P_GROUP_CREATE));
   const Handle group(
-      checked(H5Gcreate2(file_, name.c_str(), links.id, H5P_DEFAULT, H5P_DEFAULT), name));
+      checked(H5Gcreate2(file_, name.c_str(), links.id, creation.id, H5P_DEFAULT), name));
 }
 
 void Hdf5File::write_dataset(const std::string& name, int64_t type, const Dims& sizes,
                              const void* values) {
   const std::vector<hsize_t> extents(sizes.begin(), sizes.end());
   const Handle space(H5Screate_simple(static_cast<int>(extents.size()), extents.data(), nullptr));
-  const Handle links(with_parent_groups());
+  const Handle links(with_parent_groups()), creation(without_times(H5P_DATASET_CREATE));
   const Handle dataset(checked(
-      H5Dcreate2(file_, name.c_str(), type, space.id, links.id, H5P_DEFAULT, H5P_DEFAULT), name));
+      H5Dcreate2(file_, name.c_str(), type, space.id, links.id, creation.id, H5P_DEFAULT), name));
   checked(H5Dwrite(dataset.id, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, values), name);
 }
 
@@ -151,6 +168,10 @@ void Hdf5File::write_text(const std::string& name, const std::string& text) {
   const Handle type(H5Tcopy(H5T_C_S1));
   H5Tset_size(type.id, text.size() + 1);
   write_dataset(name, type.id, {}, text.c_str());
+}
+
+void Hdf5File::write_bytes(const std::string& name, std::string_view bytes) {
+  write_dataset(name, H5T_NATIVE_UINT8, {std::ssize(bytes)}, bytes.data());
 }
 
 void Hdf5File::save() {
@@ -174,10 +195,12 @@ Dims Hdf5File::sizes(const std::string&) const { return {}; }
 Array Hdf5File::read(const std::string&) const { return {}; }
 int64_t Hdf5File::read_integer(const std::string&) const { return 0; }
 std::string Hdf5File::read_text(const std::string&) const { return {}; }
+std::string Hdf5File::read_bytes(const std::string&) const { return {}; }
 void Hdf5File::add_group(const std::string&) {}
 void Hdf5File::write(const std::string&, const Array&) {}
 void Hdf5File::write_integer(const std::string&, int64_t) {}
 void Hdf5File::write_text(const std::string&, const std::string&) {}
+void Hdf5File::write_bytes(const std::string&, std::string_view) {}
 void Hdf5File::save() {}
 
 #endif

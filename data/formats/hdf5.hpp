@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "data/array.hpp"
@@ -33,13 +34,17 @@ class Hdf5File {
   Array read(const std::string& name) const;
   int64_t read_integer(const std::string& name) const;
   std::string read_text(const std::string& name) const;
+  std::string read_bytes(const std::string& name) const;
 
   // These make the groups above the name as needed.
   void add_group(const std::string& name);
   void write(const std::string& name, const Array& array);
   void write_integer(const std::string& name, int64_t value);
   void write_text(const std::string& name, const std::string& text);
-  // A created file is built in memory; this puts it at its path, whole or not at all.
+  // Any bytes, as an array of uint8.
+  void write_bytes(const std::string& name, std::string_view bytes);
+  // A created file is built in memory; this puts it at its path, whole or not at all. It holds
+  // no clock times.
   void save();
 
  private:

@@ -7,12 +7,13 @@
 
 #include "data/files.hpp"
 #include "data/formats/hdf5.hpp"
+#include "data/formats/mistaken_files.hpp"
 #include "data/formats/safetensors.hpp"
+#include "framework/checkpoint/state_dict.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/log.hpp"
 #include "framework/proto/solver.pb.h"
 #include "framework/spelling.hpp"
-#include "framework/checkpoint/state_dict.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -95,7 +96,8 @@ std::vector<StoredLayer> read_layers(const std::vector<Net*>& nets, const std::s
     const StateDict tensors = data::read_safetensors(path).tensors;
     return within(path, [&] { return from_state_dict(nets, tensors); });
   }
-  return data::is_hdf5_file(path) ? read_hdf5(path) : read_binary(path);
+  return data::naming_mistakes(
+      path, [&] { return data::is_hdf5_file(path) ? read_hdf5(path) : read_binary(path); });
 }
 
 void load_layer(Net& net, const std::vector<Parameter>& parameters, const StoredLayer& stored,
@@ -297,8 +299,10 @@ void log_report(const LoadReport& report) {
 void save_weights(Net& net, const std::string& path, WeightFormat format, bool with_gradients,
                   const ReadValues& read) {
   const proto::NetParameter values = with_values(net, with_gradients, read);
-  if (data::is_safetensors(path)) {
-    return data::write_safetensors({to_state_dict(net, values), net.class_names()}, path);
+  if (data::has_safetensors_name(path)) {
+    const std::string names = within(path, [&] { return data::to_json_list(net.class_names()); });
+    return data::write_safetensors({to_state_dict(net, values), {{"cortado_class_names", names}}},
+                                   path);
   }
   if (format == WeightFormat::binary) return save_binary(values, path);
   std::vector<std::string> keys;
@@ -307,7 +311,12 @@ void save_weights(Net& net, const std::string& path, WeightFormat format, bool w
 }
 
 std::vector<std::string> read_class_names(const std::string& path) {
-  if (data::is_safetensors(path)) return data::read_safetensors(path).class_names;
+  if (data::is_safetensors(path)) {
+    const auto metadata = data::read_safetensors_metadata(path);
+    const auto names = metadata.find("cortado_class_names");
+    if (names == metadata.end()) return {};
+    return within(path, [&] { return data::parse_json_list(names->second); });
+  }
   if (!data::is_hdf5_file(path)) {
     proto::StoredWeights file;
     if (!file.ParseFromString(data::read_file(path, INT_MAX))) return {};
