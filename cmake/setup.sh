@@ -3,9 +3,10 @@
 
 # shellcheck disable=SC2034
 build_packages=(
-  cmake g++ ninja-build protobuf-compiler libcli11-dev libeigen3-dev libfmt-dev libgtest-dev
-  libhdf5-dev libjpeg-dev libleveldb-dev liblmdb-dev libprotobuf-dev libsndfile1-dev libstb-dev
-  libutf8proc-dev nlohmann-json3-dev zlib1g-dev
+  cmake g++ ninja-build protobuf-compiler libavif-dev libcli11-dev libcsv-dev libeigen3-dev
+  libfmt-dev libgraphicsmagick1-dev libgtest-dev libhdf5-dev libheif-dev libjpeg-dev libleveldb-dev
+  liblmdb-dev libmpg123-dev libnetpbm-dev libpng-dev libprotobuf-dev libsndfile1-dev libstb-dev
+  libtiff-dev libutf8proc-dev libwebp-dev nlohmann-json3-dev zlib1g-dev
 )
 
 # Installs those of the named Debian packages that are missing.

@@ -3,6 +3,8 @@
 
 #include <map>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 namespace cortado::data {
@@ -16,5 +18,11 @@ struct Classes {
   // Empty unless the paths show that each label has a folder of its own.
   std::map<int, std::string> folders;
 };
+
+using LabelledPaths = std::vector<std::pair<std::string_view, int>>;
+
+// For Classes::folders, in NFC. They are the folders at which the paths part, or else the
+// innermost. It takes two labels to show anything.
+std::map<int, std::string> folders_by_label(const LabelledPaths& files);
 
 }  // namespace cortado::data

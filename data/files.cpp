@@ -1,6 +1,7 @@
 #include "data/files.hpp"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #include <zlib.h>
 
@@ -34,6 +35,20 @@ bool flush_to_disk(const std::string& path) {
   if (descriptor < 0) return false;
   const bool flushed = fsync(descriptor) == 0;
   return close(descriptor) == 0 && flushed;
+}
+
+// Where any links lead. Nothing for a pipe, a device or an open descriptor such as /dev/stdout,
+// which a rename would replace.
+std::optional<std::string> replaceable_file(std::filesystem::path path) {
+  namespace fs = std::filesystem;
+  constexpr int kMostLinks = 40;
+  std::error_code ignored;
+  for (int links = 0; fs::is_symlink(path, ignored); ++links) {
+    const fs::path folder = fs::canonical(folder_of(path), ignored);
+    if (links == kMostLinks || folder.string().starts_with("/proc/")) return std::nullopt;
+    path = folder / fs::read_symlink(path, ignored);
+  }
+  return fs::is_other(path, ignored) ? std::nullopt : std::optional<std::string>(path);
 }
 
 }  // namespace
@@ -137,6 +152,8 @@ void replace_file(const std::string& path, const std::function<void(const std::s
   const std::string aside = fmt::format("{}.{}.partial", path, getpid());
   try {
     write(aside);
+    if (struct stat old = {}; stat(path.c_str(), &old) == 0)
+      chmod(aside.c_str(), old.st_mode | S_IRUSR);
     check_system(flush_to_disk(aside) && std::rename(aside.c_str(), path.c_str()) == 0, "write",
                  path);
   } catch (...) {
@@ -147,19 +164,15 @@ void replace_file(const std::string& path, const std::function<void(const std::s
 }
 
 void write_file(const std::string& path, std::string_view bytes) {
-  const auto write = [&](const std::string& target) {
-    File file(std::fopen(target.c_str(), "wb"), std::fclose);
+  const auto write = [&](const std::string& target, const char* mode) {
+    File file(std::fopen(target.c_str(), mode), std::fclose);
     check_system(file && std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
                      std::fclose(file.release()) == 0,
                  "write", path);
   };
-  // Renaming over a pipe or a device, such as /dev/stdout, would replace it.
-  std::error_code ignored;
-  if (std::filesystem::is_other(path, ignored) || std::filesystem::is_symlink(path, ignored)) {
-    write(path);
-  } else {
-    replace_file(path, write);
-  }
+  const std::optional<std::string> target = replaceable_file(path);
+  if (!target) return write(path, "ab");
+  replace_file(*target, [&](const std::string& aside) { write(aside, "wb"); });
 }
 
 void require_writable(const std::string& path) {

@@ -35,6 +35,7 @@ std::vector<Line> read_lines(const std::string& path);
 // Has `write` fill a file beside `path`, then flushes and renames it, so that `path` holds either
 // its old content or all of the new.
 void replace_file(const std::string& path, const std::function<void(const std::string&)>& write);
+// The same, for the file that any links lead to. A pipe or a device is simply written to.
 void write_file(const std::string& path, std::string_view bytes);
 // Throws unless a file of this name can be made.
 void require_writable(const std::string& path);

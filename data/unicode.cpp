@@ -26,4 +26,10 @@ std::string to_nfc(std::string_view name) {
   return size < 0 ? std::string(name) : std::string(composed, composed + size);
 }
 
+std::string to_lower_ascii(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter = letter >= 'A' && letter <= 'Z' ? letter + 32 : letter;
+  return lower;
+}
+
 }  // namespace cortado::data

@@ -12,4 +12,7 @@ bool is_utf8(std::string_view bytes);
 // macOS writes apart. Bytes that are not UTF-8 come back as they are.
 std::string to_nfc(std::string_view name);
 
+// Changes only A to Z.
+std::string to_lower_ascii(std::string_view text);
+
 }  // namespace cortado::data

@@ -7,12 +7,14 @@
 
 #include "apps/cortado/setup.hpp"
 #include "apps/cortado/trained_weights.hpp"
+#include "data/files.hpp"
 #include "data/formats/database.hpp"
 #include "data/formats/datum.hpp"
-#include "data/files.hpp"
 #include "data/images/images.hpp"
 #include "data/outputs.hpp"
+#include "data/unicode.hpp"
 #include "framework/log.hpp"
+#include "framework/spelling.hpp"
 
 namespace cortado::app {
 
@@ -44,20 +46,21 @@ void copy_records(const data::Dataset& from, const std::string& folder, data::Ba
 }
 
 // The format that an extension or -encode_type names.
-std::string format_of(std::string name) {
-  name.erase(0, name.rfind('.') + 1);
-  for (char& letter : name)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return name == "jpeg" ? "jpg" : name;
+std::string format_of(const std::string& name) {
+  const std::string format = data::to_lower_ascii(name.substr(name.rfind('.') + 1));
+  return format == "jpeg" ? "jpg" : format;
 }
 
-// An encoded Datum keeps the file's own bytes unless the image has to change.
+// An encoded Datum keeps the file's own bytes unless the image has to change. A format that cannot
+// be written then gives way to PNG.
 std::string encoded_record(const std::string& file, const data::Record& image,
                            const std::string& path, const ToolFlags& flags) {
   const std::string format = format_of(flags.encode_type.empty() ? path : flags.encode_type);
-  const bool unchanged =
-      format == format_of(path) && data::decode_image(file, {}).sizes == image.sizes;
-  return data::encoded_datum(unchanged ? file : data::encode_image(image, format), image.label);
+  if (format == format_of(path) && data::decode_image(file, {}).sizes == image.sizes) {
+    return data::encoded_datum(file, image.label);
+  }
+  return data::encoded_datum(
+      data::encode_image(image, format == "jpg" || format == "bmp" ? format : "png"), image.label);
 }
 
 }  // namespace
@@ -69,12 +72,19 @@ void convert_imageset(const ToolFlags& flags) {
   if (!flags.encode_type.empty()) {
     data::encode_image({.sizes = {1, 1, 1}, .pixels = " "}, format_of(flags.encode_type));
   }
-  std::vector<data::ListedImage> images = data::read_image_list(flags.arguments[1]);
+  data::LabelledFiles listed = data::read_image_list(flags.arguments[1], root);
+  std::vector<data::LabelledFile>& images = listed.files;
   if (flags.shuffle)
     std::shuffle(images.begin(), images.end(), std::mt19937(std::random_device()()));
   log_info(fmt::format("A total of {} images.", images.size()));
 
   data::DatabaseWriter database(flags.arguments[2], backend_of(flags.backend));
+  database.name_classes(listed.class_names);
+  if (!listed.class_names.empty()) {
+    constexpr size_t kNames = 20;
+    log_info(
+        fmt::format("{} classes: {}", listed.class_names.size(), join(listed.class_names, kNames)));
+  }
   const data::Decoding decoding{flags.gray ? 1 : 3, flags.resize_height, flags.resize_width};
   Dims first_sizes;
   size_t skipped = 0;

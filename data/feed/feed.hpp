@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "data/array.hpp"
-#include "data/images/augment.hpp"
 #include "data/formats/dataset.hpp"
+#include "data/images/augment.hpp"
 
 namespace cortado::data {
 
@@ -33,7 +33,8 @@ class Feed {
   // The samples in one pass over the data, or 0 if there is no such number.
   virtual int64_t epoch_size() const { return 0; }
   virtual Classes classes() const { return {}; }
-  // From now on a record of the named class i gets labels[i]. No thread may be filling.
+  // From now on a record of class i gets labels[i]; a label outside them stays as it is. No thread
+  // may be filling.
   void set_labels(std::vector<int> labels) { labels_ = std::move(labels); }
 
   // Hands over all samples, if they fit in these bytes and the device can do the rest. The first
@@ -46,7 +47,9 @@ class Feed {
   virtual std::string describe(uint64_t key, int64_t position) const = 0;
 
  protected:
-  int label_for(int own) const { return labels_.empty() ? own : labels_[own]; }
+  int label_for(int own) const {
+    return own >= 0 && own < std::ssize(labels_) ? labels_[own] : own;
+  }
 
   std::vector<Tensor> fields_;
 

@@ -1,16 +1,14 @@
 #include "data/formats/database.hpp"
 
-#include <sys/stat.h>
-
-#include <cerrno>
-#include <cstring>
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <set>
 
+#include "data/files.hpp"
 #include "data/formats/dataset.hpp"
 #include "data/formats/datum.hpp"
-#include "data/files.hpp"
+#include "data/formats/safetensors.hpp"
 #include "data/outputs.hpp"
 #include "data/require.hpp"
 
@@ -39,17 +37,46 @@ class Datums : public Dataset {
   std::string describe(int64_t index) const override {
     return fmt::format("record {} (\"{}\") of {}", index, database_->key(index), folder_);
   }
+  Classes classes() const override {
+    const std::string names = folder_ + kClassNamesFile;
+    if (!path_exists(names)) return {.folders = folders_by_label(labelled_paths())};
+    const std::string text = read_text(names);
+    return {.names = within(names, [&] { return parse_json_list(text); })};
+  }
 
  private:
+  // convert_imageset's keys are a number, "_" and a path. To read every label would be to read the
+  // whole database, so this takes each folder's first record, and some thousands more.
+  LabelledPaths labelled_paths() const {
+    constexpr int64_t kSamples = 2048;
+    constexpr size_t kMostFolders = 100000;
+    const int64_t stride = size() / kSamples + 1;
+    std::set<std::string_view> folders;
+    std::vector<std::pair<std::string_view, int64_t>> chosen;
+    for (int64_t i = 0; i < size(); ++i) {
+      const std::string_view key = database_->key(i);
+      const size_t mark = key.find_first_not_of("0123456789");
+      const size_t slash = key.rfind('/');
+      if (slash == std::string_view::npos || folders.size() > kMostFolders) return {};
+      const size_t start = mark > 0 && key[mark] == '_' ? mark + 1 : 0;
+      if (folders.insert(key.substr(start, slash - start)).second || i % stride == 0) {
+        chosen.emplace_back(key.substr(start), i);
+      }
+    }
+    if (folders.size() < 2) return {};
+    LabelledPaths paths;
+    std::string scratch;
+    for (const auto& [path, index] : chosen) {
+      const std::optional<int> label = datum_label(database_->value(index, scratch));
+      if (label) paths.emplace_back(path, *label);
+    }
+    return paths;
+  }
+
   std::string folder_;
   std::shared_ptr<const Database> database_;
   Decoding decoding_;
 };
-
-void remove_folder(const std::string& folder) {
-  std::error_code ignored;
-  std::filesystem::remove_all(folder, ignored);
-}
 
 }  // namespace
 
@@ -59,6 +86,8 @@ std::shared_ptr<const Database> Database::open(const std::string& folder) {
 
   std::error_code error;
   const std::string canonical = std::filesystem::canonical(folder, error);
+  require(!path_exists(folder + kUnfinishedMark),
+          "the database {} is unfinished; wait for its conversion, or run that again", folder);
   require(!error, "cannot open the database {}: {}. Relative paths start at the working directory",
           folder, error.message());
   require_not_output(folder);
@@ -78,46 +107,6 @@ std::shared_ptr<const Database> Database::open(const std::string& folder) {
 
 std::unique_ptr<Dataset> open_datums(const std::string& folder, const Decoding& decoding) {
   return std::make_unique<Datums>(folder, decoding);
-}
-
-DatabaseWriter::DatabaseWriter(std::string folder, Backend backend) : folder_(std::move(folder)) {
-  if (mkdir(folder_.c_str(), 0777) != 0) {
-    require(errno != EEXIST, "{} exists already; remove it or choose another name", folder_);
-    fail("cannot create {}: {}", folder_, std::strerror(errno));
-  }
-  try {
-    store_ = within(folder_, [&] {
-      return backend == Backend::lmdb ? create_lmdb(folder_) : create_leveldb(folder_);
-    });
-  } catch (...) {
-    remove_folder(folder_);
-    throw;
-  }
-}
-
-DatabaseWriter::~DatabaseWriter() {
-  if (!store_) return;
-  store_.reset();
-  remove_folder(folder_);
-}
-
-void DatabaseWriter::put(std::string key, std::string value) {
-  constexpr size_t kBytesPerCommit = size_t{64} << 20;
-  pending_bytes_ += key.size() + value.size();
-  pending_.emplace_back(std::move(key), std::move(value));
-  if (pending_bytes_ >= kBytesPerCommit) commit();
-}
-
-void DatabaseWriter::finish() {
-  commit();
-  within(folder_, [&] { store_->finish(); });
-  store_.reset();
-}
-
-void DatabaseWriter::commit() {
-  within(folder_, [&] { store_->commit(pending_); });
-  pending_.clear();
-  pending_bytes_ = 0;
 }
 
 }  // namespace cortado::data

@@ -12,6 +12,10 @@ namespace cortado::data {
 
 enum class Backend { lmdb, leveldb };
 
+// Each follows the name of a database's folder.
+constexpr const char* kUnfinishedMark = "/UNFINISHED";
+constexpr const char* kClassNamesFile = "/class_names.json";
+
 // The entries in key order. Any number of threads may read at once.
 class Database {
  public:
@@ -27,7 +31,8 @@ class Database {
   virtual std::string_view value(int64_t index, std::string& scratch) const = 0;
 };
 
-// Makes a new database. Its folder is removed again unless finish() is reached.
+// Makes a new database. Its folder is removed again unless finish() is reached. If the process is
+// killed, a mark stays in it: no reader takes the folder, and the next writer clears it.
 class DatabaseWriter {
  public:
   using Entries = std::vector<std::pair<std::string, std::string>>;
@@ -39,19 +44,24 @@ class DatabaseWriter {
     virtual void finish() {}
   };
 
-  // Throws if the folder exists.
+  // Throws if the folder exists, unless a killed writer left it.
   DatabaseWriter(std::string folder, Backend backend);
   DatabaseWriter(const DatabaseWriter&) = delete;
   DatabaseWriter& operator=(const DatabaseWriter&) = delete;
   ~DatabaseWriter();
 
+  // Kept in a file beside the records, where Caffe does not look.
+  void name_classes(const std::vector<std::string>& names);
   void put(std::string key, std::string value);
   void finish();
 
  private:
+  class Draft;
+
   void commit();
 
   std::string folder_;
+  std::unique_ptr<Draft> draft_;
   std::unique_ptr<Store> store_;
   Entries pending_;
   size_t pending_bytes_ = 0;

@@ -10,6 +10,7 @@
 
 #include "cortado/tensor.hpp"
 #include "data/classes.hpp"
+#include "data/formats/folders.hpp"
 
 namespace cortado::data {
 
@@ -64,25 +65,19 @@ std::unique_ptr<Dataset> open_idx(const std::string& images, const std::string& 
 // CIFAR-10's binary format: one file, or a folder's data_batch_1.bin to data_batch_5.bin.
 std::unique_ptr<Dataset> open_cifar10(const std::string& path);
 
-struct ListedImage {
-  std::string path;
-  int label = 0;
-};
-// Reads lines of a path, blanks or a comma, and an integer label, below an optional header.
-std::vector<ListedImage> read_image_list(const std::string& list);
+using ListedImage = LabelledFile;
+// See read_list().
+LabelledFiles read_image_list(const std::string& list, const std::string& root = "");
 std::unique_ptr<Dataset> open_image_list(const std::string& list, const std::string& root,
                                          const Decoding& decoding);
 
-std::unique_ptr<Dataset> open_images(std::vector<ListedImage> images, const Decoding& decoding,
-                                     std::vector<std::string> class_names = {});
+std::unique_ptr<Dataset> open_images(std::vector<ListedImage> images, const Decoding& decoding);
 
-// The files below a folder that have an image's extension, sorted bytewise. Hidden files and
-// folders are left out.
+// The files below a folder that have an image's extension or content. See find_files().
 std::vector<std::string> find_images(const std::string& folder);
 // Whether this is a folder, and not a database.
 bool is_image_folder(const std::string& path);
-// A folder that holds a folder of images for each class. The classes are the folders' names, sorted
-// bytewise.
+// A folder that holds a folder of images for each class. See find_labelled_files().
 std::unique_ptr<Dataset> open_image_folder(const std::string& folder, const Decoding& decoding);
 
 // Random pixels with the labels 0 and 1, for timing a net whose data is elsewhere.

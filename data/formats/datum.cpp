@@ -6,8 +6,8 @@
 #include <climits>
 
 #include "data/images/images.hpp"
-#include "data/require.hpp"
 #include "data/images/resample.hpp"
+#include "data/require.hpp"
 
 namespace cortado::data {
 namespace {
@@ -38,23 +38,27 @@ class Writer {
   std::string bytes_;
 };
 
-}  // namespace
-
-Record parse_datum(std::string_view bytes, const Decoding& decoding, const Framing& framing) {
-  require(bytes.size() <= INT_MAX, "it is larger than 2 GiB");
-  io::CodedInputStream in(reinterpret_cast<const uint8_t*>(bytes.data()),
-                          static_cast<int>(bytes.size()));
+struct Fields {
   int numbers[kFields] = {};
   std::string_view pixels;
   std::string floats;
+};
+
+// Nothing if the bytes are not a Datum.
+std::optional<Fields> parse_fields(std::string_view bytes) {
+  if (bytes.size() > INT_MAX) return std::nullopt;
+  io::CodedInputStream in(reinterpret_cast<const uint8_t*>(bytes.data()),
+                          static_cast<int>(bytes.size()));
+  Fields fields;
+  auto& [numbers, pixels, floats] = fields;
   while (!in.ExpectAtEnd()) {
     const uint32_t tag = in.ReadTag(), field = tag >> 3, wire = tag & 7;
     uint64_t value = wire == kFixed32 ? 4 : 8;
     const bool known = wire == kVarint || wire == kBytes ? in.ReadVarint64(&value)
                                                          : wire == kFixed32 || wire == kFixed64;
     const size_t start = in.CurrentPosition();
-    require(field != 0 && known && (wire == kVarint || value <= bytes.size() - start),
-            "it is not a Datum, or is damaged");
+    if (field == 0 || !known || (wire != kVarint && value > bytes.size() - start))
+      return std::nullopt;
     if (wire == kVarint) {
       if (field < kFields) numbers[field] = static_cast<int>(value);
       continue;
@@ -63,7 +67,21 @@ Record parse_datum(std::string_view bytes, const Decoding& decoding, const Frami
     if (field == kData) pixels = bytes.substr(start, value);
     if (field == kFloatData) floats += bytes.substr(start, value);
   }
+  return fields;
+}
 
+}  // namespace
+
+std::optional<int> datum_label(std::string_view bytes) {
+  const std::optional<Fields> fields = parse_fields(bytes);
+  return fields ? std::optional(fields->numbers[kLabel]) : std::nullopt;
+}
+
+Record parse_datum(std::string_view bytes, const Decoding& decoding, const Framing& framing) {
+  require(bytes.size() <= INT_MAX, "it is larger than 2 GiB");
+  std::optional<Fields> fields = parse_fields(bytes);
+  require(fields.has_value(), "it is not a Datum, or is damaged");
+  auto& [numbers, pixels, floats] = *fields;
   Record record;
   if (numbers[kEncoded] != 0) {
     record = decode_image(pixels, decoding, framing);

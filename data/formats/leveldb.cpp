@@ -7,6 +7,8 @@
 
 #include <cerrno>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 
 namespace cortado::data {
 namespace {
@@ -28,6 +30,45 @@ std::unique_ptr<leveldb::DB> open_folder(const std::string& folder, bool create)
           "another process has it open, and a LevelDB admits only one; for several, use LMDB");
   check(status);
   return std::unique_ptr<leveldb::DB>(raw);
+}
+
+// Whether a file in LevelDB's log format ends where a write did. Each block of it holds pieces: a
+// checksum, a length, a kind, and the bytes.
+bool is_whole_log(const std::filesystem::path& path) {
+  constexpr int64_t kBlock = 32768, kHeader = 7;
+  enum Kind { kNone, kWhole, kFirst, kMiddle, kLast };
+  std::ifstream file(path, std::ios::binary | std::ios::ate);
+  const int64_t size = file.tellg();
+  int64_t at = 0;
+  uint8_t header[kHeader] = {0, 0, 0, 0, 0, 0, kWhole};
+  while (at < size) {
+    if (kBlock - at % kBlock < kHeader) at += kBlock - at % kBlock;
+    file.seekg(at).read(reinterpret_cast<char*>(header), kHeader);
+    if (!file || header[6] == kNone) return false;
+    at += kHeader + header[4] + 256 * header[5];
+  }
+  return at == size && (header[6] == kWhole || header[6] == kLast);
+}
+
+// LevelDB takes a cut in its log or its manifest for a write that never finished. On opening it
+// drops those records without a word, and deletes the evidence.
+void require_whole_logs(const std::string& folder) {
+  bool has_log = false;
+  std::error_code error;
+  for (const std::filesystem::path& path : std::filesystem::directory_iterator(folder, error)) {
+    const std::string name = path.filename();
+    const bool log =
+        name.ends_with(".log") && name.find_first_not_of("0123456789") == name.size() - 4;
+    has_log |= log;
+    require(
+        !(log || name.starts_with("MANIFEST-")) || is_whole_log(path),
+        "{} is cut short or unreadable, so records are missing; copy or convert the database again",
+        name);
+  }
+  require(!error, "cannot read the folder: {}", error.message());
+  require(has_log,
+          "it has no .log file, in which LevelDB keeps the last records; copy the database again, "
+          "or if that file was empty, make an empty 0.log");
 }
 
 leveldb::ReadOptions checked_reads() {
@@ -72,8 +113,8 @@ class LevelStore : public DatabaseWriter::Store {
     check(database_->Write(options, &batch));
   }
 
-  // LevelDB takes a log that is cut short for a write that never finished, and drops its records.
-  // Opening moves them into a table, where a cut shows. Unlike CompactRange(), it reports failure.
+  // Opening moves the log's records into a table, where any cut shows, even one between two writes.
+  // Unlike CompactRange(), it reports failure.
   void finish() override {
     database_.reset();
     database_ = open_folder(folder_, false);
@@ -87,6 +128,7 @@ class LevelStore : public DatabaseWriter::Store {
 }  // namespace
 
 std::shared_ptr<const Database> open_leveldb(const std::string& folder) {
+  require_whole_logs(folder);
   return std::make_shared<LevelReader>(folder);
 }
 

@@ -1,6 +1,5 @@
 #include <lmdb.h>
 
-#include <cerrno>
 #include <filesystem>
 
 #include "data/formats/database.hpp"
@@ -16,19 +15,15 @@ void check(int status) {
   if (status != MDB_SUCCESS) fail("LMDB reports: {}", mdb_strerror(status));
 }
 
+// LMDB's locks need a writable file, a file system that has locks, and process IDs that differ even
+// between containers. A writer has its folder to itself, and a reader checks for changes instead.
 Environment open_environment(const std::string& folder, unsigned flags) {
   MDB_env* raw = nullptr;
   check(mdb_env_create(&raw));
   Environment environment(raw, mdb_env_close);
   // A reader maps what the file holds, not the terabyte that its writer may have reserved.
   if ((flags & MDB_RDONLY) != 0) check(mdb_env_set_mapsize(raw, size_t{1} << 20));
-  const int status = mdb_env_open(raw, folder.c_str(), flags, 0664);
-  // Another user's database is readable even though its lock file is not writable.
-  if ((status == EACCES || status == EPERM) && (flags & (MDB_RDONLY | MDB_NOLOCK)) == MDB_RDONLY) {
-    environment.reset();
-    return open_environment(folder, flags | MDB_NOLOCK);
-  }
-  check(status);
+  check(mdb_env_open(raw, folder.c_str(), flags | MDB_NOLOCK, 0664));
   return environment;
 }
 
@@ -69,15 +64,24 @@ class LmdbReader : public Database {
       entries_.emplace_back(view(key), view(value));
     }
     if (status != MDB_NOTFOUND) check(status);
+    require_unchanged();
   }
 
   int64_t size() const override { return static_cast<int64_t>(entries_.size()); }
   std::string_view key(int64_t index) const override { return entries_[index].first; }
   std::string_view value(int64_t index, std::string& /*scratch*/) const override {
+    require_unchanged();
     return entries_[index].second;
   }
 
  private:
+  void require_unchanged() const {
+    MDB_envinfo info;
+    check(mdb_env_info(environment_.get(), &info));
+    require(info.me_last_txnid == mdb_txn_id(transaction_.get()),
+            "another program is writing to the database; let it finish, or read a copy");
+  }
+
   Environment environment_;
   Transaction transaction_{nullptr, mdb_txn_abort};
   std::vector<std::pair<std::string_view, std::string_view>> entries_;

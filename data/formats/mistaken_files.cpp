@@ -96,7 +96,7 @@ std::string mistaken_content(std::string_view bytes) {
   const auto has = [&](size_t at, std::string_view part) {
     return at <= start.size() && start.substr(at).starts_with(part);
   };
-  if (start.empty()) return "empty; copy or download it again";
+  if (start.empty()) return "empty, as if cut short; copy or download it again";
   if (start.size() > 8 && start.find_first_not_of('\0') == std::string_view::npos) {
     return "filled with zeros, as an unfinished copy is; copy or download it again";
   }

@@ -1,15 +1,12 @@
-// Image files: JPEG through libjpeg-turbo; PNG, BMP, GIF and PNM through stb.
+// Image files to records, and back. docs/files.md lists the formats.
 #pragma once
 
 #include "data/formats/dataset.hpp"
 
 namespace cortado::data {
 
-// Larger images are refused before they are decoded.
-constexpr int64_t kMaxImagePixels = int64_t{1} << 28;
-
-// Tells the format from the content. The result is upright, and BGR if it has colour; resizing is
-// bilinear, with OpenCV's rounding. Throws if the file is damaged or cut short.
+// Tells the format from the content. The result is upright, opaque, and BGR if it has colour;
+// resizing is bilinear, with OpenCV's rounding. Throws if the file is damaged or cut short.
 //
 // With a framing the result is only the view. A JPEG is then decoded just where the view lies, and
 // at a half, a quarter or an eighth of its size if that leaves the view enough pixels.

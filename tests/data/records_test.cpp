@@ -1,7 +1,7 @@
 // Files, databases and image decoding.
+#include "data/files.hpp"
 #include "data/formats/database.hpp"
 #include "data/formats/datum.hpp"
-#include "data/files.hpp"
 #include "data/images/images.hpp"
 #include "framework/proto/blob.pb.h"
 #include "support/scratch.hpp"
@@ -40,6 +40,19 @@ TEST_F(Records, FailedWriteLeavesTheOldFile) {
   expect_error([&] { replace_file("kept", fail_halfway); }, "disk full");
   EXPECT_EQ(read_file("kept"), "old");
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator("."), {}), 1);
+}
+
+TEST_F(Records, WritingThroughALinkReplacesItsTarget) {
+  namespace fs = std::filesystem;
+  fs::permissions(put_file("target", "old"), fs::perms::owner_read | fs::perms::owner_write);
+  fs::create_hard_link("target", "before");
+  fs::create_symlink("target", "link");
+  write_file("link", "new");
+  EXPECT_TRUE(fs::is_symlink("link"));
+  EXPECT_EQ(read_file("target"), "new");
+  EXPECT_EQ(read_file("before"), "old");  // so a failure midway would have harmed nothing
+  EXPECT_EQ(fs::status("target").permissions(), fs::status("before").permissions());
+  expect_error([] { write_file("/dev/full", "x"); }, "No space left");
 }
 
 TEST_F(Records, IdxReadsGzippedOrNot) {
@@ -131,7 +144,7 @@ TEST_F(Records, DatabasesReadBackInKeyOrder) {
 
 TEST_F(Records, ListsSplitAtTheLastBlank) {
   const auto images =
-      read_image_list(put_file("list", "\xef\xbb\xbfmy cat 2.jpg 7\r\n\r\nb.png\t -1 \n"));
+      read_image_list(put_file("list", "\xef\xbb\xbfmy cat 2.jpg 7\r\n\r\nb.png\t -1 \n")).files;
   ASSERT_EQ(images.size(), 2);
   EXPECT_EQ(images[0].path, "my cat 2.jpg");
   EXPECT_EQ(images[0].label, 7);
@@ -182,7 +195,7 @@ TEST_F(Records, AHeaderMustNotPromiseMoreThanItsFileHolds) {
   EXPECT_EQ(decode_image("P5 # a comment\r2\t1 255\nxy", {}).pixels, "xy");
   expect_error([] { decode_image("P5 2 1 255\nx", {}); }, "cut short");
   expect_error([] { decode_image("P5 2 1 #", {}); }, "cut short");
-  expect_error([] { decode_image("P5 1 1 65535\nxy", {}); }, "16 bits");
+  EXPECT_EQ(decode_image("P5 1 1 65535\nxy", {}).pixels, "x");
   expect_error([] { decode_image("P6 44444444444444444444 1 255\nxyz", {}); }, "damaged");
   std::string bmp = encode_image(image({3, 2, 4}, std::string(24, 'x')), "bmp");
   bmp.replace(2, 4, 4, '\0');  // many programs leave the file's size out

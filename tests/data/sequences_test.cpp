@@ -1,9 +1,16 @@
 // Text and sound.
 #include "data/feed/sequences.hpp"
 
+#include <cmath>
 #include <set>
 
+#include "data/files.hpp"
+#include "data/formats/sound_file.hpp"
 #include "support/scratch.hpp"
+
+#ifdef CORTADO_WITH_SNDFILE
+#include <sndfile.h>
+#endif
 
 namespace cortado::data {
 namespace {
@@ -86,6 +93,63 @@ TEST(Sound, NamesTheFault) {
   expect_error([] { sample_of(*sound_feed("all", {}), 1); }, "2.wav");
   expect_error([] { sample_of(*sound_feed("all", {}), 2); }, "cannot read all/a/3.wav as sound");
   expect_error([] { sound_feed("all/a", {}); }, "put each class's sound files in a folder");
+}
+
+// Writes a rising tone, and returns what libsndfile decodes from its start.
+Values put_tone(const std::string& path, int format) {
+  Values tone(32000);
+  for (size_t i = 0; i < tone.size(); ++i) tone[i] = 0.4F * std::sin(i * (0.1F + i * 1e-5F));
+  SF_INFO info = {.samplerate = 16000, .channels = 1, .format = format};
+  std::filesystem::create_directories(std::filesystem::path(path).parent_path());
+  SNDFILE* file = sf_open(path.c_str(), SFM_WRITE, &info);
+  sf_writef_float(file, tone.data(), std::ssize(tone));
+  sf_close(file);
+  file = sf_open(path.c_str(), SFM_READ, &info);
+  tone.resize(2 * tone.size());
+  tone.resize(sf_readf_float(file, tone.data(), std::ssize(tone)));
+  sf_close(file);
+  return tone;
+}
+
+void expect_centre(const Values& whole) {
+  const Values crop = sample_of(*sound_feed("all", {.samples = 1000}), 0).first;
+  for (size_t i = 0; i < crop.size(); ++i) {
+    ASSERT_NEAR(crop[i], whole[(whole.size() - crop.size()) / 2 + i], 1e-5) << i;
+  }
+}
+
+constexpr int kMp3 = SF_FORMAT_MPEG | SF_FORMAT_MPEG_LAYER_III;
+
+TEST(Sound, ACropIsWhatDecodingFromTheStartGives) {
+  const test::ScratchFolder folder;
+  for (const int format :
+       {kMp3, SF_FORMAT_WAV | SF_FORMAT_GSM610, SF_FORMAT_WAV | SF_FORMAT_IMA_ADPCM,
+        SF_FORMAT_OGG | SF_FORMAT_VORBIS, SF_FORMAT_OGG | SF_FORMAT_OPUS,
+        SF_FORMAT_AU | SF_FORMAT_ULAW, SF_FORMAT_W64 | SF_FORMAT_FLOAT,
+        SF_FORMAT_AIFF | SF_FORMAT_PCM_24, SF_FORMAT_FLAC | SF_FORMAT_PCM_16}) {
+    SCOPED_TRACE(format);
+    const Values whole = put_tone("all/a/no_extension", format);
+    expect_centre(whole);
+    const std::string file = read_file("all/a/no_extension");
+    put_file("all/a/no_extension", file.substr(0, file.size() * 7 / 8));
+    expect_error([] { sample_of(*sound_feed("all", {.samples = 32000}), 0); }, "cut short");
+  }
+}
+
+TEST(Sound, ALengthThatIsNotStatedIsCounted) {
+  const test::ScratchFolder folder;
+  const Values whole = put_tone("all/a/1.flac", SF_FORMAT_FLAC | SF_FORMAT_PCM_16);
+  put_file("all/a/1.flac", read_file("all/a/1.flac").replace(22, 4, 4, '\0'));
+  expect_centre(whole);
+
+  // Frames of 576 silent samples, at 32 and at 64 kbit/s. The first misleads an estimate.
+  const std::string small = "\xff\xf3\x48\xc4" + std::string(140, 0);
+  const std::string large = "\xff\xf3\x88\xc4" + std::string(284, 0);
+  std::string shrinking = large, growing = small;
+  for (int i = 1; i < 30; ++i) shrinking += small, growing += large;
+  for (const std::string& file : {shrinking, growing}) {
+    EXPECT_EQ(SoundFile::open(put_file("a.mp3", file))->count_frames(), 30 * 576);
+  }
 }
 
 #else

@@ -1,0 +1,24 @@
+// Each format's library behind one function. A file of several images gives its first or main one.
+// All throw if the file is damaged, cut short or too large.
+#pragma once
+
+#include "data/images/bitmap.hpp"
+
+namespace cortado::data {
+
+// If `channels` is 1, colour may be left undecoded. With a framing the result may have a view, and
+// hold only that part of the image, at a smaller scale.
+Bitmap decode_jpeg(std::string_view file, int channels, const Framing& framing);
+Bitmap decode_png(std::string_view file);
+Bitmap decode_gif(std::string_view file);
+Bitmap decode_bmp(std::string_view file);
+Bitmap decode_pnm(std::string_view file);
+Bitmap decode_tiff(std::string_view file);
+Bitmap decode_webp(std::string_view file);
+Bitmap decode_heif(std::string_view file);
+Bitmap decode_avif(std::string_view file);
+
+// From interleaved grey or RGB. stb would store grey as colour.
+std::string encode_jpeg(std::string& pixels, int height, int width, int channels);
+
+}  // namespace cortado::data

@@ -1,0 +1,240 @@
+// Folders, lists and databases: what is in them, and what they know of their classes.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "data/feed/feed.hpp"
+#include "data/files.hpp"
+#include "data/formats/database.hpp"
+#include "data/formats/datum.hpp"
+#include "data/warnings.hpp"
+#include "support/scratch.hpp"
+
+#ifdef CORTADO_WITH_LEVELDB
+#include <leveldb/db.h>
+#endif
+
+namespace cortado::data {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::string_literals;
+using test::expect_error;
+using test::expect_holds;
+using test::put_file;
+using Names = std::vector<std::string>;
+using Folders = std::map<int, std::string>;
+
+std::string warnings;
+
+class Sources : public testing::Test {
+ protected:
+  Sources() { warnings.clear(); }
+  ~Sources() override { set_warning_handler(replaced_); }
+
+  static void put_images(const Names& paths) {
+    for (const fs::path path : paths) {
+      fs::create_directories("." / path.parent_path());
+      put_file(path, "P5 1 1 255\nx");
+    }
+  }
+  // "PATH=LABEL " for each record.
+  static std::string listed(const std::string& text) {
+    std::string records;
+    const LabelledFiles list = read_image_list(put_file("list", text));
+    for (const auto& [path, label] : list.files)
+      records += path + "=" + std::to_string(label) + " ";
+    return records;
+  }
+  static Classes classes_of(const std::string& text) {
+    return open_image_list(put_file("list", text), "", {})->classes();
+  }
+  static std::string datum(int label) {
+    return raw_datum({.sizes = {1, 1, 1}, .pixels = "x", .label = label});
+  }
+
+ private:
+  test::ScratchFolder folder_;
+  WarningHandler replaced_ = set_warning_handler([](const std::string& text) { warnings += text; });
+};
+
+TEST_F(Sources, AFolderCountsWhatItLeavesOut) {
+  put_images({"set/a/1.pgm", "set/a/no_extension", "set/a/2.jpg_large", "set/thumbs/deep/1.WEBP",
+              "set/a/._1.pgm", "set/a/Thumbs.db", "set/__MACOSX/a/1.pgm", "set/.git/1.pgm"});
+  put_file("set/README", "text");
+  fs::create_directory_symlink("..", "set/a/up");
+  EXPECT_EQ(open_image_folder("set", {})->size(), 4);
+  EXPECT_EQ(warnings, "");
+
+  put_images({"set/@eaDir/a/1.jpg", "set/a/@eaDir/1.pgm/S.jpg", "set/a/Thumbnails/1.jpg",
+              "set/a/.hidden.png", "set/loose.png", "set/loose2.png", "set/a/raw.NEF"});
+  put_file("set/a/notes.txt", "text");
+  const auto set = open_image_folder("set", {});
+  EXPECT_EQ(set->size(), 4);
+  EXPECT_EQ(set->classes().names, (Names{"a", "thumbs"}));
+  for (const char* words : {"thumbnails or deleted files (3)", "set/@eaDir",
+                            "hidden files or folders (1)", "in no class's folder (2)",
+                            "not readable images (2), such as set/a/raw.NEF, set/a/notes.txt"}) {
+    expect_holds(warnings, words);
+  }
+  fs::create_symlink("unmounted", "set/b");
+  expect_error([] { open_image_folder("set", {}); }, "set/b is a link that leads nowhere");
+}
+
+TEST_F(Sources, AnAccentIsOneClassHoweverItIsWritten) {
+  put_images({"set/cafe\u0301/1.pgm", "set/caff/1.pgm", "set/caf\u00e9/2.pgm"});
+  const auto set = open_image_folder("set", {});
+  EXPECT_EQ(set->classes().names, (Names{"caff", "caf\u00e9"}));
+  EXPECT_EQ(set->size(), 3);
+  EXPECT_EQ(classes_of("a.jpg,cafe\u0301\nb.jpg,caf\u00e9").names, Names{"caf\u00e9"});
+}
+
+TEST_F(Sources, ListsReadAlikeHoweverTheyWereWritten) {
+  for (const char* text : {
+           "x/a b.jpg 1\nc.png\t0",
+           "x\\a b.jpg 1\r\nc.png 0\r\n",
+           "# file label\nx/a b.jpg 1.000000000000000000e+00\n# more\nc.png 0.0",
+           "file;label\r\nx/a b.jpg;1,0\r\n;\r\nc.png;0\r\n",
+           "sep=;\nDatei;Klasse\nx/a b.jpg;1\nc.png;0",
+           "Label\tFile name\n1\tx/a b.jpg\n0\tc.png",
+           "x/a b.jpg | 1\nc.png | 0\xc2\xa0",
+           ",file,label\n0,x/a b.jpg,1\n1,c.png,0",
+           "Unnamed: 0,Bild,Art\n7,x/a b.jpg,1\n3,c.png,0",
+           ",0,1\n0,x/a b.jpg,1\n1,c.png,0",
+           "0,x/a b.jpg,1\n1,c.png,0",
+           "\"\",\"file.name\",\"class.id\"\n\"1\",\"x/a b.jpg\",1\n\"2\",\"c.png\",0",
+           "\"file\" \"label\"\n\"1\" \"x/a b.jpg\" 1\n\"2\" \"c.png\" 0",
+           "Pets,,\nExported,2024,\n,,\nfile,label,fold\nx/a b.jpg,1,3\nc.png,0,4",
+           "file,label\nx/a b.jpg,1\nfile,label\nc.png,0\nTotal,1",
+           "id,name,path,class_id,class_name\n5,b.jpg,x/a b.jpg,1,cat\n6,c.png,c.png,0,dog",
+           "file,note,label\nx/a b.jpg,\"one, \"\"two\"\"\nthree\",1\nc.png,,0",
+           "file,label\nx/a b.jpg,big dog\nc.png,\"Ant, red\"",
+       }) {
+    EXPECT_EQ(listed(text), "x/a b.jpg=1 c.png=0 ") << text;
+  }
+  EXPECT_EQ(listed("a,b.jpg 1e+05\nc;d.jpg -1"), "a,b.jpg=100000 c;d.jpg=-1 ");
+  put_images({"first", "second", "a\\b.jpg"});
+  EXPECT_EQ(listed("first,dog\nsecond,cat\na\\b.jpg,cat"), "first=1 second=0 a\\b.jpg=0 ");
+}
+
+TEST_F(Sources, AListThatCouldBeMisreadIsRefused) {
+  const std::pair<std::string, const char*> cases[] = {
+      {"a.jpg,0,3\nb.jpg,1,4", "which column holds the labels"},
+      {"file,cat,dog\na.jpg,1,0", "which column holds the labels"},
+      {"file,class,category\na.jpg,1,0\nb.jpg,1,1", "which column holds the labels"},
+      {"file,id,camera\na.jpg,7,0\nb.jpg,7,1", "which column holds the labels"},
+      {",file\n0,a.jpg\n1,b.jpg", "no column holds labels"},
+      {"file,label\na.jpg,1\nb.jpg,", "list:3:"},
+      {"a.jpg,cat\nb.jpg,NA", "missing"},
+      {"a.jpg,cat\nb.jpg,#N/A", "missing"},
+      {"a.jpg,1.5", "whole number"},
+      {"a.jpg,1 2", "whole number"},
+      {"a.jpg,99999999999", "whole number"},
+      {"a.jpg;1.000", "thousands"},
+      {"a.jpg,0\nb.jpg,1O\nc.jpg,1", "list:2:"},
+      {"a.jpg,cat\nb.jpg,Cat", "only in case"},
+      {"a.jpg,caf\xe9", "CSV UTF-8"},
+      {"a.jpg,0\nb.jpg;1", "list:1:"},
+      {"a.jpg,0\nb,c.jpg,1", "more columns"},
+      {"file,label,note\na.jpg,0,\"open\nb.jpg,1,", "not closed"},
+      {"C:\\photos\\a.jpg,0", "Windows"},
+      {"PK\3\4\0\0xl/workbook.xml"s, "spreadsheet"},
+      {"\n,,\n", "list"}};
+  for (const auto& bad : cases) expect_error([&] { listed(bad.first); }, bad.second);
+}
+
+TEST_F(Sources, AListKnowsItsClasses) {
+  EXPECT_EQ(classes_of("a.jpg dog\nb.jpg cat").names, (Names{"cat", "dog"}));
+  EXPECT_EQ(classes_of("a.jpg 7\nb.jpg A\nc.jpg a\nd.jpg B").names, (Names{"7", "A", "B", "a"}));
+  const Folders pets = {{0, "dog"}, {2, "cat"}};
+  EXPECT_EQ(classes_of("x/cat/a.jpg 2\nx/dog/a.jpg 0\nx/cat/b/c.jpg 2").folders, pets);
+  EXPECT_EQ(classes_of("x/cat/a.jpg 2\nx/dog/a.jpg 0\ny/cat/c.jpg 2").folders, pets);
+  for (const char* text :
+       {"x/a.jpg 0\nx/b.jpg 1", "x/a.jpg 0", "x/a.jpg 0\ny/a.jpg 1\nx/b.jpg 1"}) {
+    EXPECT_EQ(classes_of(text).folders, Folders()) << text;
+  }
+}
+
+TEST_F(Sources, ALabelOutsideTheClassesIsNotMapped) {
+  put_images({"a.pgm"});
+  ImageFeed feed(open_images({{"a.pgm", 1}, {"a.pgm", -1}, {"a.pgm", 255}}, {}), {});
+  feed.set_labels({5, 6});
+  std::vector<float> labels(3);
+  for (int i = 0; i < 3; ++i) {
+    std::byte pixel, placement[12];
+    feed.fill(0, i, {&pixel, placement, reinterpret_cast<std::byte*>(&labels[i])});
+  }
+  EXPECT_EQ(labels, (std::vector<float>{6, -1, 255}));
+}
+
+TEST_F(Sources, ADatabaseKnowsItsClasses) {
+  const auto classes = [](const std::string& folder, const std::string& third, const Names& names) {
+    DatabaseWriter writer(folder + "/", Backend::lmdb);
+    writer.name_classes(names);
+    writer.put("00000000_dog/a.jpg", datum(0));
+    writer.put("00000001_cat/a.jpg", datum(1));
+    writer.put("00000002_" + third, datum(1));
+    writer.finish();
+    return open_datums(folder)->classes();
+  };
+  EXPECT_EQ(classes("own", "cat/b.jpg", {}).folders, (Folders{{0, "dog"}, {1, "cat"}}));
+  EXPECT_EQ(classes("mixed", "dog/b.jpg", {}).folders, Folders());
+  EXPECT_EQ(classes("named", "b.jpg", {"a", "größe"}).names, (Names{"a", "größe"}));
+}
+
+TEST_F(Sources, AKilledConversionCannotPassForADatabase) {
+  const pid_t child = fork();
+  if (child == 0) {
+    DatabaseWriter writer("db", Backend::lmdb);
+    writer.put("committed", std::string(size_t{64} << 20, 'x'));
+    _exit(0);
+  }
+  waitpid(child, nullptr, 0);
+  expect_error([] { open_datums("db"); }, "is unfinished");
+
+  DatabaseWriter again("db", Backend::lmdb);
+  expect_error([] { const DatabaseWriter rival("db", Backend::lmdb); }, "another conversion");
+  again.put("new", datum(0));
+  again.finish();
+  EXPECT_EQ(open_datums("db")->size(), 1);
+}
+
+TEST_F(Sources, AnLmdbNeedsNoLocksAndNoticesAWriter) {
+  DatabaseWriter writer("db", Backend::lmdb);
+  writer.put("a", datum(3));
+  writer.finish();
+  const auto set = open_datums("db");
+  EXPECT_EQ(set->read(0).label, 3);
+  EXPECT_FALSE(path_exists("db/lock.mdb"));
+  create_lmdb("db")->commit({{"b", datum(4)}});
+  expect_error([&] { set->read(0); }, "another program is writing");
+}
+
+#ifdef CORTADO_WITH_LEVELDB
+TEST_F(Sources, ALevelDbWithACutLogIsRefusedUntouched) {
+  leveldb::DB* database = nullptr;
+  leveldb::Options options;
+  options.create_if_missing = true;
+  ASSERT_TRUE(leveldb::DB::Open(options, "db", &database).ok());
+  database->Put({}, "a", std::string(100000, 'x'));  // spans blocks of the log
+  database->Put({}, "b", "y");
+  delete database;
+  const std::string path = "db/000003.log", log = read_file(path);
+  for (const size_t size :
+       {size_t{3}, size_t{32768}, size_t{65536}, log.size() - 20, log.size() - 1}) {
+    put_file(path, log.substr(0, size));
+    expect_error([] { Database::open("db"); }, "000003.log is cut short");
+    EXPECT_EQ(fs::file_size(path), size);
+  }
+  fs::remove(path);
+  expect_error([] { Database::open("db"); }, "no .log file");
+  put_file(path, log);
+  EXPECT_EQ(Database::open("db")->size(), 2);
+  const std::string current = read_file("db/CURRENT");
+  const std::string manifest = "db/" + current.substr(0, current.size() - 1);
+  fs::resize_file(manifest, fs::file_size(manifest) - 1);
+  expect_error([] { Database::open("db"); }, "is cut short");
+}
+#endif
+
+}  // namespace
+}  // namespace cortado::data
