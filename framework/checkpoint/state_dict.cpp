@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <string_view>
 
 #include "framework/config/net_config.hpp"
 #include "framework/log.hpp"
@@ -21,6 +22,17 @@ struct Module {
   bool transposed = false;           // the weights are [inputs, outputs]
   bool reads_bgr = false;
 };
+
+// The part of a name before its last dot, or all of it.
+std::string owner_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
+
+// PyTorch keeps these directly in a module, with no ".weight" after their names.
+bool is_bare_parameter(const proto::LayerParameter& layer, const std::string& key) {
+  const std::string last = key.substr(key.rfind('.') + 1);
+  return layer.type() == "Parameter" || ((layer.type() == "Scale" || layer.type() == "Bias") &&
+                                         (last.starts_with("gamma") || last.starts_with("beta") ||
+                                          last.starts_with("layer_scale")));
+}
 
 // Whether this layer's bottom comes straight from a layer that gives images with blue first.
 bool reads_bgr(const proto::NetParameter& net, int index) {
@@ -61,6 +73,8 @@ Module module_of(const Net& net, int index) {
     const std::string field = i < fields.size() ? fields[i] : std::to_string(i);
     module.tensors.push_back(field.empty() ? "" : module.name + "." + field);
   }
+  if (parameters.size() == 1 && is_bare_parameter(layer, module.name))
+    module.tensors = {module.name};
   return module;
 }
 
@@ -81,19 +95,131 @@ void rearrange(const Module& module, Array& weights) {
   }
 }
 
-StoredLayer stored_layer(const proto::LayerParameter& layer, const Module& module,
-                         const StateDict& tensors) {
+// The names that a file may have for a parameter. The first is the one that is written.
+std::vector<std::string> spellings(const Module& module, size_t parameter) {
+  const std::string& name = module.tensors[parameter];
+  if (name.empty()) return {};
+  if (module.tensors.size() == 1) {
+    const std::string& bare = module.name;
+    if (name == bare) return {bare, bare + ".weight", bare + ".bias"};
+    return {name, bare, bare + (name.ends_with(".bias") ? ".beta" : ".gamma")};
+  }
+  if (name.ends_with(".weight")) return {name, module.name + ".gamma"};
+  if (name.ends_with(".bias")) return {name, module.name + ".beta"};
+  return {name};
+}
+
+// A file's tensors, by their names without the prefixes that wrappers add.
+class Unwrapped {
+ public:
+  // `known` has the names of the nets' modules.
+  Unwrapped(const StateDict& tensors, const std::set<std::string>& known) {
+    const auto is_known = [&](const std::string& name) {
+      return known.contains(name) || known.contains(owner_of(name));
+    };
+    // The map is sorted, so its ends have in common what all have.
+    const std::string& first = tensors.empty() ? "" : tensors.begin()->first;
+    const std::string& last = tensors.empty() ? "" : tensors.rbegin()->first;
+    const std::string shared(first.begin(), std::ranges::mismatch(first, last).in1);
+    for (const auto& entry : tensors) {
+      std::string name = entry.first;
+      const size_t own_prefix = is_known(name) ? 0 : shared.rfind('.') + 1;
+      for (size_t removed = 0; !is_known(name);) {
+        const size_t before = name.size();
+        if (!remove_wrapper(name, removed < own_prefix)) {
+          name = entry.first;
+          break;
+        }
+        removed += before - name.size();
+      }
+      add(name, entry);
+    }
+  }
+
+  const std::map<std::string, const StateDict::value_type*>& entries() const { return entries_; }
+
+ private:
+  static bool remove_wrapper(std::string& name, bool any_prefix) {
+    const std::string start = name.substr(0, name.find('.') + 1);
+    if (!start.empty() && (any_prefix || start == "model." || start == "base_model." ||
+                           start == "net." || start == "state_dict.")) {
+      name.erase(0, start.size());
+      return true;
+    }
+    // These wrap a part of a model as well as the whole.
+    for (const std::string_view wrapper :
+         {".module.", "._orig_mod.", "._forward_module.", "._fsdp_wrapped_module.",
+          "._checkpoint_wrapped_module."}) {
+      const size_t at = ("." + name).find(wrapper);
+      if (at == std::string::npos) continue;
+      name.erase(at, wrapper.size() - 1);
+      return true;
+    }
+    return false;
+  }
+
+  void add(const std::string& name, const StateDict::value_type& entry) {
+    const auto [place, added] = entries_.emplace(name, &entry);
+    require(added, "\"{}\" and \"{}\" both stand for \"{}\"; save only one model in the file",
+            place->second->first, entry.first, name);
+  }
+
+  std::map<std::string, const StateDict::value_type*> entries_;
+};
+
+Dims without_last_ones(Dims sizes) {
+  while (!sizes.empty() && sizes.back() == 1) sizes.pop_back();
+  return sizes;
+}
+
+// Linear weights are those of a 1x1 convolution, and a factor for each channel may be C x 1 x 1.
+// Any other difference is left for the loader to refuse.
+void fit_axes(const proto::LayerParameter& layer, const Module& module, Dims wanted, Array& array) {
+  const bool linear_for_deconvolution = layer.type() == "Deconvolution" &&
+                                        array.sizes.size() == 2 &&
+                                        layer.convolution_param().group() == 1;
+  if (linear_for_deconvolution) rearrange({.transposed = true}, array);
+  if (module.transposed) std::ranges::reverse(wanted);
+  const auto without_ones = [](Dims sizes) {
+    std::erase(sizes, 1);
+    return sizes;
+  };
+  const bool fits = wanted.size() == 1
+                        ? without_ones(array.sizes) == without_ones(wanted)
+                        : without_last_ones(array.sizes) == without_last_ones(wanted);
+  if (fits) array.sizes = wanted;
+}
+
+// Nothing if the file has none of the layer's tensors. Adds those that it takes to `used`.
+std::optional<StoredLayer> stored_layer(const Net& net, int index, const Unwrapped& file,
+                                        std::set<std::string>& used) {
+  const proto::LayerParameter& layer = net.config().layer(index);
+  const Module module = module_of(net, index);
   // The weight that the sums tend to, so that they go on as PyTorch's averages would.
   const float decay = layer.batch_norm_param().moving_average_fraction();
   const float weight = module.sums && decay < 1 ? 1 / (1 - decay) : 1;
-  StoredLayer stored;
-  for (const std::string& name : module.tensors) {
-    require(name.empty() || tensors.contains(name), "{}: the file lacks \"{}\"", place_of(layer),
-            name);
-    Array array = name.empty() ? Array{{1}, {1}} : tensors.at(name);
+  StoredLayer stored{net.layers()[index].key};
+  std::string lacking;
+  bool any = false;
+  for (size_t i = 0; i < module.tensors.size(); ++i) {
+    const std::vector<std::string> names = spellings(module, i);
+    const auto name =
+        std::ranges::find_if(names, [&](auto& n) { return file.entries().contains(n); });
+    Array array{{1}, {1}};
+    if (name != names.end()) {
+      any = true;
+      used.insert(*name);
+      array = file.entries().at(*name)->second;
+      fit_axes(layer, i == 0 ? module : Module(), net.layers()[index].parameters[i].value.sizes,
+               array);
+    } else if (lacking.empty()) {
+      lacking = module.tensors[i];
+    }
     for (float& value : array.values) value *= weight;
     stored.blobs.emplace_back(std::move(array));
   }
+  if (!any) return std::nullopt;
+  require(lacking.empty(), "{}: the file lacks \"{}\"", place_of(layer), lacking);
   rearrange(module, *stored.blobs[0]);
   return stored;
 }
@@ -119,29 +245,35 @@ StateDict to_state_dict(const Net& net, const proto::NetParameter& values) {
 }
 
 std::vector<StoredLayer> from_state_dict(const std::vector<Net*>& nets, const StateDict& tensors) {
-  std::vector<StoredLayer> layers;
-  std::set<std::string> keys, modules, used;
+  std::vector<std::pair<const Net*, int>> places;
+  std::set<std::string> keys, known;
   for (const Net* net : nets) {
     for (int index = 0; index < net->config().layer_size(); ++index) {
       const Net::LayerState& layer = net->layers()[index];
       if (layer.parameters.empty() || !keys.insert(layer.key).second) continue;
-      const Module module = module_of(*net, index);
-      if (std::ranges::none_of(module.tensors, [&](auto& name) { return tensors.contains(name); }))
-        continue;
-      layers.push_back(stored_layer(net->config().layer(index), module, tensors));
-      layers.back().name = layer.key;
-      modules.insert(module.name);
-      used.insert(module.tensors.begin(), module.tensors.end());
+      places.emplace_back(net, index);
+      known.insert(module_of(*net, index).name);
     }
   }
+  const Unwrapped file(tensors, known);
+
+  std::vector<StoredLayer> layers;
+  std::set<std::string> modules, used;
+  for (const auto& [net, index] : places) {
+    std::optional<StoredLayer> layer = stored_layer(*net, index, file, used);
+    if (!layer) continue;
+    layers.push_back(std::move(*layer));
+    modules.insert(module_of(*net, index).name);
+  }
   std::set<std::string> skipped;
-  for (const auto& [name, array] : tensors) {
+  for (const auto& [name, entry] : file.entries()) {
     if (used.contains(name)) continue;
-    const std::string module = name.substr(0, name.rfind('.'));
-    require(!modules.contains(module),
+    // A bare parameter's name may be that of a layer with several.
+    const std::string module = known.contains(name) ? name : owner_of(name);
+    require(!modules.contains(module) && !known.contains(name),
             "layer \"{}\" has no parameter for \"{}\"; make it match the module, or rename it to "
             "train it afresh",
-            module, name);
+            module, entry->first);
     if (skipped.insert(module).second) layers.push_back({module});
   }
   return layers;

@@ -1,4 +1,4 @@
-// A net's parameters as PyTorch names and arranges them. docs/images.md has the rules.
+// A net's parameters as PyTorch names and arranges them. docs/files.md has the rules.
 #pragma once
 
 #include <map>
@@ -23,7 +23,8 @@ struct StoredLayer {
 StateDict to_state_dict(const Net& net, const proto::NetParameter& values);
 
 // The layers that the tensors are for, by key, and then, with no blobs, the modules that no net
-// has. Throws if a module and its layer differ in which tensors they have.
+// has. The prefixes that wrappers add to names are passed over. Throws if a module and its layer
+// differ in which tensors they have.
 std::vector<StoredLayer> from_state_dict(const std::vector<Net*>& nets, const StateDict& tensors);
 
 }  // namespace cortado::framework
