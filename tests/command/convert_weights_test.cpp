@@ -12,7 +12,9 @@ TEST_F(ConvertWeights, GoesToPyTorchsNamesAndBackWithNoData) {
             data_param { source: "missing" backend: LMDB batch_size: 1 } }
     layer { name: "conv" type: "Convolution" bottom: "x" top: "y"
             convolution_param { num_output: 1 kernel_size: 1 bias_term: false } })");
-  data::write_safetensors({{{"conv.weight", {{1, 3, 1, 1}, {1, 2, 3}}}}, {"cat"}}, "a.safetensors");
+  data::write_safetensors(
+      {{{"conv.weight", {{1, 3, 1, 1}, {1, 2, 3}}}}, {{"cortado_class_names", R"(["cat"])"}}},
+      "a.safetensors");
   succeed("convert_weights net.prototxt a.safetensors b.caffemodel");
   succeed("convert_weights net.prototxt b.caffemodel c.safetensors");
   EXPECT_EQ(data::read_file("c.safetensors"), data::read_file("a.safetensors"));

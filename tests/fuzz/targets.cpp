@@ -4,13 +4,13 @@
 #include <stdexcept>
 
 #include "apps/cortado/study/curves.hpp"
-#include "data/images/augment.hpp"
 #include "data/formats/datum.hpp"
-#include "data/images/images.hpp"
 #include "data/formats/safetensors.hpp"
+#include "data/images/augment.hpp"
+#include "data/images/images.hpp"
+#include "framework/checkpoint/solver_state.hpp"
 #include "framework/log.hpp"
 #include "framework/solver.hpp"
-#include "framework/checkpoint/solver_state.hpp"
 
 namespace cortado::fuzz {
 namespace {
@@ -129,7 +129,7 @@ void parse_data_file(const std::string& bytes) {
 
 Seeds data_file_seeds() {
   return {"\0\0\x08\x03\0\0\0\2\0\0\0\1\0\0\0\3uvwxyz"s, std::string(3073, 1),
-          "\xef\xbb\xbfpath,label\r\n\"my cat.jpg\", 7\r\n\rb.png\t-1\n"};
+          "\xef\xbb\xbfpath,label\r\n\"my cat.jpg\", 7\r\n\rb.png,-1\n"};
 }
 
 // Caffe's binary files, and safetensors, into a net.
