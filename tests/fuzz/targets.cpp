@@ -131,7 +131,7 @@ void parse_data_file(const std::string& bytes) {
 
 Seeds data_file_seeds() {
   return {"\0\0\x08\x03\0\0\0\2\0\0\0\1\0\0\0\3uvwxyz"s, std::string(3073, 1),
-          "\xef\xbb\xbfpath,label\r\n\"my cat.jpg\", 7\r\n\rb.png\t-1\n"};
+          "\xef\xbb\xbfpath,label\r\n\"my cat.jpg\", 7\r\n\rb.png,-1\n"};
 }
 
 // Caffe's binary files, and safetensors, into a net.
