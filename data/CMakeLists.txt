@@ -1,4 +1,4 @@
-# Records in, batches out. LevelDB, HDF5 and libsndfile are used where they are found.
+# Records in, batches out. LevelDB, HDF5, libsndfile and four codecs are used where they are found.
 find_package(fmt REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(nlohmann_json REQUIRED)
@@ -7,29 +7,54 @@ find_package(Protobuf REQUIRED)
 find_package(Threads REQUIRED)
 find_package(TIFF REQUIRED)
 find_package(ZLIB REQUIRED)
-foreach(name avif csv GraphicsMagick heif lmdb netpbm utf8proc webpdemux)
+foreach(name csv lmdb utf8proc webpdemux)
   string(TOUPPER CORTADO_${name} variable)
   find_library(${variable} ${name} REQUIRED)
   list(APPEND libraries ${${variable}})
 endforeach()
-find_path(CORTADO_MAGICK_HEADERS magick/symbols.h PATH_SUFFIXES GraphicsMagick REQUIRED)
+find_path(CORTADO_MAGICK_HEADERS magick/symbols.h PATH_SUFFIXES GraphicsMagick)
 find_path(CORTADO_STB stb_image.h PATH_SUFFIXES stb REQUIRED)
 find_library(CORTADO_LEVELDB leveldb)
 find_library(CORTADO_SNDFILE sndfile)
 find_package(HDF5 QUIET COMPONENTS C)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+# Older systems have older versions of these libraries, so each codec is taken if it compiles.
+set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+set(codec_headers ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/primitives/include)
+if(CORTADO_MAGICK_HEADERS)
+  include_directories(SYSTEM ${CORTADO_MAGICK_HEADERS})
+  list(APPEND codec_headers ${CORTADO_MAGICK_HEADERS})
+endif()
+set(codecs avif heif bmp_runs pnm)
+set(codec_libraries avif heif GraphicsMagick netpbm)
+foreach(codec library IN ZIP_LISTS codecs codec_libraries)
+  string(TOUPPER CORTADO_WITH_${codec} with)
+  set(source ${CMAKE_CURRENT_SOURCE_DIR}/images/codecs/${codec}.cpp)
+  if(NOT DEFINED ${with})
+    try_compile(${with} ${CMAKE_CURRENT_BINARY_DIR}/probe SOURCES ${source} LINK_LIBRARIES fmt::fmt
+      CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${codec_headers}")
+  endif()
+  if(${with})
+    list(APPEND CORTADO_CODEC_LIBRARIES ${library})
+    set_property(SOURCE images/codecs/left_out.cpp APPEND PROPERTY COMPILE_DEFINITIONS ${with})
+  else()
+    message(STATUS "No usable lib${library}: the images that need it will be refused")
+    list(REMOVE_ITEM sources ${source})
+  endif()
+endforeach()
+
 cortado_optimize(feed/feed.cpp images/augment.cpp images/bitmap.cpp images/images.cpp
   images/resample.cpp)
 # JSON is slow to optimise, and only the header is in it.
 set_property(SOURCE formats/safetensors.cpp APPEND PROPERTY COMPILE_OPTIONS -O0)
 add_library(cortado_data STATIC ${sources})
 target_include_directories(cortado_data PUBLIC ${PROJECT_SOURCE_DIR})
-target_include_directories(cortado_data SYSTEM PRIVATE ${CORTADO_MAGICK_HEADERS} ${CORTADO_STB})
+target_include_directories(cortado_data SYSTEM PRIVATE ${CORTADO_STB})
 target_link_libraries(cortado_data
   PUBLIC cortado fmt::fmt Threads::Threads
   PRIVATE JPEG::JPEG nlohmann_json::nlohmann_json PNG::PNG protobuf::libprotobuf TIFF::TIFF
-    ZLIB::ZLIB ${libraries})
+    ZLIB::ZLIB ${libraries} ${CORTADO_CODEC_LIBRARIES})
 
 if(CORTADO_LEVELDB)
   target_compile_definitions(cortado_data PUBLIC CORTADO_WITH_LEVELDB)

@@ -1,13 +1,10 @@
 // BMP, through stb_image, or GraphicsMagick if it is run-length encoded. The format has eight kinds
 // of header, and each library misreads some. So both get the pixels under a new one.
-#include <magick/api.h>
 #include <stb_image.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <mutex>
-#include <thread>
 
 #include "data/images/codecs/codecs.hpp"
 #include "data/require.hpp"
@@ -120,40 +117,13 @@ void read_rows(Bmp bmp, Bitmap& bitmap) {
   for (size_t at = 3; at < bitmap.pixels.size(); at += 4) bitmap.pixels[at] = 255;
 }
 
-void start_magick() {
-  InitializeMagickEx(nullptr, MAGICK_OPT_NO_SIGNAL_HANDER, nullptr);
-  SetMagickResourceLimit(DiskResource, 0);
-}
-
 void read_runs(Bmp bmp, Bitmap& bitmap) {
-  // Starting sets the thread's number of OpenMP threads, so it gets a thread of its own.
-  static std::once_flag started;
-  std::call_once(started, [] { std::thread(start_magick).join(); });
   // A file may end its image early, but the library wants an end for each row.
   std::string runs(bmp.pixels);
   if (runs.size() % 2 == 0 && runs.ends_with(std::string_view("\0\1", 2)))
     runs.insert(runs.size() - 2, 2 * bitmap.height, 0);
   bmp.pixels = runs;
-  const std::string file = with_new_header(bmp);
-
-  const std::unique_ptr<ImageInfo, void (*)(ImageInfo*)> info(CloneImageInfo(nullptr),
-                                                              DestroyImageInfo);
-  fmt::format_to(info->magick, "BMP");  // so that no other of its readers runs
-  info->subrange = 1;
-  ExceptionInfo fault;
-  GetExceptionInfo(&fault);
-  const std::unique_ptr<ExceptionInfo, void (*)(ExceptionInfo*)> cleanup(&fault,
-                                                                         DestroyExceptionInfo);
-  const std::unique_ptr<Image, void (*)(Image*)> image(
-      BlobToImage(info.get(), file.data(), file.size(), &fault), DestroyImageList);
-  if (image && fault.severity < ErrorException) {
-    bitmap.channels = 3;
-    bitmap.pixels.resize(3 * bitmap.height * bitmap.width);
-    DispatchImage(image.get(), 0, 0, bitmap.width, bitmap.height, "RGB", CharPixel,
-                  bitmap.pixels.data(), &fault);
-  }
-  require(image && fault.severity < ErrorException, "the BMP is damaged or cut short: {}",
-          fault.reason != nullptr ? fault.reason : "its runs cannot be read");
+  decode_bmp_runs(with_new_header(bmp), bitmap);
 }
 
 }  // namespace

@@ -12,6 +12,8 @@ Bitmap decode_jpeg(std::string_view file, int channels, const Framing& framing);
 Bitmap decode_png(std::string_view file);
 Bitmap decode_gif(std::string_view file);
 Bitmap decode_bmp(std::string_view file);
+// For decode_bmp(), which has set the sizes.
+void decode_bmp_runs(std::string_view file, Bitmap& bitmap);
 Bitmap decode_pnm(std::string_view file);
 Bitmap decode_tiff(std::string_view file);
 Bitmap decode_webp(std::string_view file);
