@@ -35,7 +35,8 @@ target_link_libraries(cortado PRIVATE cortado_internals Eigen3::Eigen OpenMP::Op
 
 if(CORTADO_WITH_CUDA)
   # Not CUDA::nvrtc: it brings the driver's library along, and programs must start without that.
-  target_link_libraries(cortado PRIVATE CUDA::cudart_static CUDA::cublasLt ${CUDA_nvrtc_LIBRARY})
+  target_link_libraries(cortado PRIVATE CUDA::cudart_static CUDA::cublasLt ${CUDA_nvrtc_LIBRARY}
+    ${CMAKE_DL_LIBS})
   if(hopper_sources)
     add_library(cortado_hopper OBJECT ${hopper_sources})
     set_target_properties(cortado_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)

@@ -17,7 +17,10 @@ function(cortado_test_program name folder)
     PROPERTIES ENVIRONMENT "CORTADO_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
 endfunction()
 
-cortado_test_program(primitives primitives)
+cortado_test_program(primitives primitives $<$<BOOL:${CORTADO_WITH_CUDA}>:CUDA::cudart_static>)
+string(REPLACE ";" " " architectures "${CORTADO_CUDA_ARCHITECTURES}")
+set_property(SOURCE primitives/gpu_device_test.cpp
+  APPEND PROPERTY COMPILE_DEFINITIONS CORTADO_CUDA_ARCHITECTURES="${architectures}")
 cortado_test_program(capi capi cortado_c)
 
 find_package(nlohmann_json REQUIRED)

@@ -56,7 +56,8 @@ void declare(CLI::App& app, Flags& flags) {
                   ->check(CLI::Range(0, 1023))
                   ->excludes(cpu);
   auto* list = app.add_flag("--list", flags.list, "Print the candidates and refusals; run nothing");
-  app.add_option("--card", flags.card, "List for h100, h200, a100 or t4, which need not be present")
+  app.add_option("--card", flags.card,
+                 "List for h100, h200, a100, l4 or t4, which need not be present")
       ->needs(list)
       ->excludes(cpu)
       ->excludes(gpu);

@@ -11,7 +11,13 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);
   const nanobind::exception<Error> error(module, "Error", PyExc_RuntimeError);
   module.attr("__version__") = version();
-  module.def("gpu_count", [] { return why_no_cuda().empty() ? cuda_device_count() : 0; });
+  module.def("gpu_count", [] {
+    const int count = cuda_device_count();
+    for (int index = 0; index < count; ++index) {
+      if (cuda_device_is_supported(index)) return count;
+    }
+    return 0;
+  });
   python::define_operations(module);
   python::define_nets(module);
 }

@@ -4,14 +4,17 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <map>
-#include <unordered_map>
+#include <memory>
 #include <vector>
 
 #include "apps/python/module.hpp"
 #include "capi/aliases.hpp"
 #include "capi/named.hpp"
+#include "core/build_config.hpp"
+#include "core/numeric.hpp"
+#include "core/recently_used.hpp"
 #include "core/require.hpp"
+#include "core/scratch.hpp"
 
 namespace cortado::python {
 namespace {
@@ -19,6 +22,10 @@ namespace {
 using Array = nb::ndarray<nb::ro>;
 
 constexpr int kCpu = -1;
+// A plan takes a few KiB, and a model a few for each layer and shape of its input.
+constexpr size_t kMostPlans = 4096;
+// PyTorch has up to 128 for each GPU.
+constexpr size_t kMostStreams = 1024;
 
 // One of the caller's tensors.
 struct Given {
@@ -33,6 +40,8 @@ struct Given {
     require(writable || nb::try_cast(object, array, /*convert=*/false),
             "{} cannot be read through DLPack; give an array or a tensor", name);
   }
+
+  uintptr_t address() const { return reinterpret_cast<uintptr_t>(array.data()); }
 
   int device() const {
     const int kind = array.device_type();
@@ -60,8 +69,8 @@ struct Given {
                   .sizes = {array.shape_ptr(), array.shape_ptr() + array.ndim()},
                   .strides = {array.stride_ptr(), array.stride_ptr() + array.ndim()},
                   .buffer = Tensor::packed(DataType::f32, {}).buffer};
-    const uintptr_t address = reinterpret_cast<uintptr_t>(array.data()) | 16;
-    tensor.buffer_alignment = static_cast<int>(address & -address);
+    const uintptr_t bits = address() | 16;
+    tensor.buffer_alignment = static_cast<int>(bits & -bits);
     return tensor;
   }
 };
@@ -71,8 +80,9 @@ void* pointer(uintptr_t address) {
   return reinterpret_cast<void*>(address);
 }
 
+// Copies share the plan, which outlives its place in the cache for as long as one of them does.
 struct CachedPlan {
-  Plan plan;
+  std::shared_ptr<const Plan> plan;
   std::vector<Operand> operands;  // in the order that they were given
   int device = kCpu;
 
@@ -102,43 +112,22 @@ CachedPlan make_plan(const std::string& line, const std::string& options,
     require(place != operands.end(), "{} must be an array or a tensor", operand.name);
     place->access = operand.access;
   }
-  return {Plan(problem, device == kCpu ? Device::cpu() : Device::cuda(device),
-               capi::parse_plan_options(options.c_str())),
+  return {std::make_shared<Plan>(problem, device == kCpu ? Device::cpu() : Device::cuda(device),
+                                 capi::parse_plan_options(options.c_str())),
           operands, device};
 }
 
-// Neither cache is ever emptied or destroyed: a captured CUDA graph may still use what is in it.
-const CachedPlan& find_plan(const std::string& line, const std::string& options,
-                            const std::vector<Given>& given, int device) {
-  static auto& plans = *new std::unordered_map<std::string, CachedPlan>;
+// Neither cache is ever destroyed: at exit the CUDA runtime may already be gone.
+CachedPlan find_plan(const std::string& line, const std::string& options,
+                     const std::vector<Given>& given, int device) {
+  static auto& plans = *new RecentlyUsed<std::string, CachedPlan>(kMostPlans);
   std::string key = fmt::format("{} # {} on {}", line, options, device);
   std::vector<Tensor> tensors;
   for (const Given& each : given) {
     const Tensor& tensor = tensors.emplace_back(each.describe());
     key += fmt::format(" {}={}", each.name, to_string(tensor));
   }
-  if (const auto found = plans.find(key); found != plans.end()) return found->second;
-  return plans.try_emplace(key, make_plan(line, options, given, tensors, device)).first->second;
-}
-
-struct BorrowedStream {
-  Stream stream;
-  std::vector<Buffer> workspaces;  // each at least twice the one before
-
-  void* workspace(size_t bytes) {
-    const size_t held = workspaces.empty() ? 0 : workspaces.back().size();
-    if (held < bytes) workspaces.emplace_back(stream.device(), std::max(bytes, 2 * held));
-    return bytes == 0 ? nullptr : workspaces.back().data();
-  }
-};
-
-BorrowedStream& borrow(int device, uintptr_t handle) {
-  static auto& streams = *new std::map<std::pair<int, uintptr_t>, BorrowedStream>;
-  if (const auto found = streams.find({device, handle}); found != streams.end()) {
-    return found->second;
-  }
-  Stream stream(Device::cuda(device), pointer(handle));
-  return streams.try_emplace({device, handle}, std::move(stream)).first->second;
+  return plans.get(key, [&] { return make_plan(line, options, given, tensors, device); });
 }
 
 void run_on_cpu(const Plan& plan, const Bindings& bindings) {
@@ -148,18 +137,32 @@ void run_on_cpu(const Plan& plan, const Bindings& bindings) {
   plan.run(bindings, workspace.data(), stream);
 }
 
-void run_on_gpu(const Plan& plan, const Bindings& bindings, int device, uintptr_t handle,
-                nb::handle allocate) {
-  BorrowedStream& borrowed = borrow(device, handle);
-  const size_t bytes = plan.workspace_bytes();
-  if (bytes == 0 || allocate.is_none()) {
-    return plan.run(bindings, borrowed.workspace(bytes), borrowed.stream);
+// With a null workspace it takes the stream's.
+void run_on_gpu(const CachedPlan& cached, const Bindings& bindings, void* workspace,
+                uintptr_t handle) {
+  static auto& streams =
+      *new RecentlyUsed<std::pair<int, uintptr_t>, std::shared_ptr<Stream>>(kMostStreams);
+  const std::shared_ptr<Stream> stream = streams.get({cached.device, handle}, [&] {
+    return std::make_shared<Stream>(Device::cuda(cached.device), pointer(handle));
+  });
+  if constexpr (CORTADO_WITH_CUDA != 0) {
+    keep_for_capture(*stream, cached.plan);
+    if (workspace == nullptr) workspace = stream_workspace(*stream, cached.plan->workspace_bytes());
   }
-  const Given workspace("the workspace", allocate(bytes));
-  require(workspace.writable && workspace.device() == device && workspace.describe().is_dense() &&
-              workspace.array.nbytes() >= bytes,
-          "allocate({}) must return that many consecutive bytes on GPU {}", bytes, device);
-  plan.run(bindings, const_cast<void*>(workspace.array.data()), borrowed.stream);
+  cached.plan->run(bindings, workspace, *stream);
+}
+
+// Memory that holds this many bytes from its first aligned address on.
+Given allocate_workspace(nb::handle allocate, size_t bytes, int device) {
+  const auto ask = [&](size_t size) {
+    Given memory("the workspace", allocate(size));
+    require(memory.writable && memory.device() == device && memory.describe().is_dense() &&
+                memory.array.nbytes() >= size,
+            "allocate({}) must return that many consecutive bytes on GPU {}", size, device);
+    return memory;
+  };
+  if (Given memory = ask(bytes); memory.address() % kMemoryAlignment == 0) return memory;
+  return ask(bytes + kMemoryAlignment);
 }
 
 std::vector<Given> take(const nb::dict& tensors) {
@@ -168,14 +171,14 @@ std::vector<Given> take(const nb::dict& tensors) {
   return given;
 }
 
-const CachedPlan& prepare(const std::string& line, const std::string& options,
-                          const std::vector<Given>& given) {
+CachedPlan prepare(const std::string& line, const std::string& options,
+                   const std::vector<Given>& given) {
   const int device = given.empty() ? kCpu : given[0].device();
   for (const Given& each : given) {
     require(each.device() == device, "{} and {} are on different devices; move one of them",
             given[0].name, each.name);
   }
-  const CachedPlan& cached = find_plan(line, options, given, device);
+  CachedPlan cached = find_plan(line, options, given, device);
   for (size_t i = 0; i < given.size(); ++i) {
     require(given[i].writable || cached.operands[i].access == Access::read,
             "{} is an output, but is read-only; give a writable array", given[i].name);
@@ -186,26 +189,28 @@ const CachedPlan& prepare(const std::string& line, const std::string& options,
 std::string run(const std::string& line, const std::string& options, const nb::dict& tensors,
                 uintptr_t stream, nb::handle allocate) {
   const std::vector<Given> given = take(tensors);
-  const CachedPlan& cached = prepare(line, options, given);
+  const CachedPlan cached = prepare(line, options, given);
   std::vector<uintptr_t> addresses(given.size());
-  std::ranges::transform(given, addresses.begin(), [](const Given& each) {
-    return reinterpret_cast<uintptr_t>(each.array.data());
-  });
+  std::ranges::transform(given, addresses.begin(), &Given::address);
   const Bindings bindings = cached.bind(addresses);
-  capi::require_no_aliases(cached.plan.problem(), cached.operands, bindings);
+  capi::require_no_aliases(cached.plan->problem(), cached.operands, bindings);
   if (cached.device == kCpu) {
-    run_on_cpu(cached.plan, bindings);
+    run_on_cpu(*cached.plan, bindings);
+  } else if (const size_t bytes = cached.plan->workspace_bytes();
+             bytes == 0 || allocate.is_none()) {
+    run_on_gpu(cached, bindings, nullptr, stream);
   } else {
-    run_on_gpu(cached.plan, bindings, cached.device, stream, allocate);
+    const Given workspace = allocate_workspace(allocate, bytes, cached.device);
+    run_on_gpu(cached, bindings, pointer(round_up(workspace.address(), kMemoryAlignment)), stream);
   }
-  return cached.plan.choice().name();
+  return cached.plan->choice().name();
 }
 
 // For a caller that runs one plan often, and answers for its tensors being like the first ones.
 void run_at(const CachedPlan& cached, const std::vector<uintptr_t>& addresses, uintptr_t workspace,
             uintptr_t stream) {
-  if (cached.device == kCpu) return run_on_cpu(cached.plan, cached.bind(addresses));
-  cached.plan.run(cached.bind(addresses), pointer(workspace), borrow(cached.device, stream).stream);
+  if (cached.device == kCpu) return run_on_cpu(*cached.plan, cached.bind(addresses));
+  run_on_gpu(cached, cached.bind(addresses), pointer(workspace), stream);
 }
 
 }  // namespace
@@ -215,14 +220,12 @@ void define_operations(nb::module_& module) {
              nb::arg("allocate").none());
   nb::class_<CachedPlan>(module, "Plan")
       .def_prop_ro("workspace_bytes",
-                   [](const CachedPlan& cached) { return cached.plan.workspace_bytes(); })
+                   [](const CachedPlan& cached) { return cached.plan->workspace_bytes(); })
       .def("run", run_at);
-  module.def(
-      "prepare",
-      [](const std::string& line, const std::string& options, const nb::dict& tensors) {
-        return &prepare(line, options, take(tensors));
-      },
-      nb::rv_policy::reference);
+  module.def("prepare",
+             [](const std::string& line, const std::string& options, const nb::dict& tensors) {
+               return prepare(line, options, take(tensors));
+             });
 }
 
 }  // namespace cortado::python

@@ -186,7 +186,7 @@ void run(const Task& task, const Arguments& args) {
 }  // namespace
 
 Offer sm80_engine(const Task& task, const Device& device) {
-  if (device.architecture < 80) return decline("it needs an Ampere GPU or a later one");
+  if (const std::string why = obstacle_to_sm80(device); !why.empty()) return decline(why);
   if (std::string reason = tensor_core_obstacle(task); !reason.empty()) return decline(reason);
   const auto seconds = [&](Pass pass) {
     return pass_seconds(task, device, pass, kTile, kTile, device.architecture == 90 ? 0.42 : 0.7);

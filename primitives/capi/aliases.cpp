@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/in_place.hpp"
 #include "core/overlap.hpp"
 #include "core/require.hpp"
-#include "cortado/norm.hpp"
-#include "cortado/pointwise.hpp"
 
 namespace cortado::capi {
 namespace {
@@ -19,22 +18,6 @@ bool share_memory(Tensor a, Tensor b, const Bindings& bindings) {
   b.offset = static_cast<int64_t>((b_start - origin) / size_of(b.type));
   b.buffer = a.buffer;
   return may_overlap(a, b);
-}
-
-bool are_one_view(const Tensor& a, const Tensor& b, const Bindings& bindings) {
-  if (bindings[a] != bindings[b] || a.type != b.type || a.sizes != b.sizes) return false;
-  for (int axis = 0; axis < a.rank(); ++axis) {
-    if (a.sizes[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
-  }
-  return true;
-}
-
-// The table "Working in place" of docs/operations.md.
-bool works_in_place(const Problem& problem, const Operand& output, const Operand& input) {
-  if (input.access != Access::read) return false;
-  if (problem.as<Pointwise>() != nullptr) return true;
-  if (problem.as<BatchNormBackward>() != nullptr) return input.name == "dy";
-  return input.name == "addend" && (output.name == "c" || problem.name().starts_with("conv_"));
 }
 
 template <class Allowed>
@@ -82,7 +65,7 @@ void require_no_aliases(const Problem& problem, const std::vector<Operand>& oper
                         const Bindings& bindings) {
   require_apart(operands, bindings, [&](const Operand& output, const Operand& other) {
     return works_in_place(problem, output, other) &&
-           are_one_view(output.tensor, other.tensor, bindings);
+           bindings[output.tensor] == bindings[other.tensor];
   });
 }
 

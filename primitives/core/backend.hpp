@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "cortado/device.hpp"
 
@@ -64,11 +65,19 @@ class DeviceScope {
   int previous_;
 };
 
+// Device memory for work that runs in order. See core/scratch.hpp.
+struct Scratch {
+  Handle counters;
+  std::vector<Buffer> workspaces;  // each at least twice the one before, which may still be in use
+};
+
 struct Stream::State {
   Device device;
   Handle owned;  // empty for a borrowed stream
   void* native = nullptr;
-  Handle counters;  // see stream_counters()
+  Scratch scratch;
+  // Only the library captures it, into graphs that never run at once, so they can share `scratch`.
+  bool internal = false;
 };
 
 }  // namespace cortado

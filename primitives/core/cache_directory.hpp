@@ -12,6 +12,8 @@ namespace cortado {
 // Nothing if there is no entry. A damaged one is reported with a warning and counts as none.
 std::optional<std::string> read_cache(const std::string& kind, const std::string& key);
 // Safe beside other processes. A cache that cannot be written is skipped, with one warning.
-void write_cache(const std::string& kind, const std::string& key, const std::string& value);
+// The entries unused for longest are removed, so that the folder takes at most `limit` bytes.
+void write_cache(const std::string& kind, const std::string& key, const std::string& value,
+                 size_t limit = size_t{256} << 20);
 
 }  // namespace cortado

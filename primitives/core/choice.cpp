@@ -1,6 +1,8 @@
 #include "core/choice.hpp"
 
 #include <algorithm>
+#include <mutex>
+#include <set>
 
 #include "core/operation.hpp"
 #include "core/require.hpp"
@@ -46,6 +48,19 @@ std::string objection(const Engine<Problem>& engine, const Candidate& candidate,
   return "";
 }
 
+// Has the option say, in its choice and on stderr when it is first built, what it stands in for.
+void add_warning(Option& option, const Problem& problem, const std::string& failure) {
+  option.choice.warning =
+      fmt::format("{} may be far slower than {}", option.choice.engine, failure);
+  option.build = [build = std::move(option.build), warning = option.choice.warning, problem] {
+    static std::mutex mutex;
+    static std::set<std::string> given;
+    if (const std::lock_guard lock(mutex); given.insert(warning).second)
+      fmt::print(stderr, "warning: {} (first met in {})\n", warning, problem.to_string());
+    return build();
+  };
+}
+
 [[noreturn]] void refuse(const Problem& problem, const Device& device, const PlanOptions& options,
                          const std::vector<Option>& all) {
   std::string message = fmt::format("{} cannot run this on {}: {}",
@@ -70,18 +85,26 @@ std::vector<Option> list_options(const Problem& problem, const Device& device,
     engines.push_back({"reference", DeviceKind::cpu, reference_engine, true});
   }
   std::vector<Option> all;
+  std::string failure;
   for (const Engine<Problem>& engine : engines) {
     if (engine.device != device.kind) continue;
     Offer offered = engine.offer(problem, device);
     if (offered.candidates.empty()) {
       const std::string reason = offered.declined.empty() ? "nothing fits" : offered.declined;
       all.push_back({{.engine = engine.name, .declined = reason}});
+      if (offered.failed) failure = fmt::format("{}, which cannot run: {}", engine.name, reason);
     }
     for (Candidate& candidate : offered.candidates) {
       Choice choice{engine.name, candidate.config, candidate.seconds, candidate.workspace_bytes};
       choice.declined = objection(engine, candidate, choice, options);
       all.push_back({std::move(choice), std::move(candidate.build)});
     }
+  }
+  for (Option& option : all) {
+    if (failure.empty() || !option.choice.declined.empty()) continue;
+    // One that is near the floor has lost nothing.
+    if (option.choice.seconds > 2 * (floor_seconds(problem, device) + 2 * kLaunchSeconds))
+      add_warning(option, problem, failure);
   }
   std::ranges::stable_sort(all, {}, [](const Option& option) {
     return std::pair(!option.choice.declined.empty(), option.choice.seconds);

@@ -1,4 +1,6 @@
 // A GPU as a device, over the CUDA runtime.
+#include <dlfcn.h>
+
 #include "core/backend.hpp"
 #include "core/cuda.hpp"
 #include "core/require.hpp"
@@ -21,18 +23,37 @@ class RelaxedCapture {
 cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
 cudaEvent_t as_event(void* event) { return static_cast<cudaEvent_t>(event); }
 
+// Asks the driver itself, since a call into the runtime may open GPU 0 for a thread that has none.
+bool thread_has_context() {
+  static const auto kGetContext = [] {
+    void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+    return reinterpret_cast<int (*)(void**)>(driver ? dlsym(driver, "cuCtxGetCurrent") : nullptr);
+  }();
+  void* context = nullptr;
+  return kGetContext != nullptr && kGetContext(&context) == 0 && context != nullptr;
+}
+
+// Owns something of the current GPU's. The thread that lets go of it may never have chosen a GPU.
+template <class T, class Destroy>
+std::shared_ptr<T> own(T* object, Destroy destroy) {
+  int index = 0;
+  cudaGetDevice(&index);
+  return {object, [index, destroy](T* owned) {
+            const DeviceScope scope(Device{.kind = DeviceKind::cuda, .index = index});
+            const RelaxedCapture relaxed;
+            destroy(owned);
+          }};
+}
+
 class CudaBackend final : public Backend {
  public:
   int select(int index) override {
-    static const auto kGetContext =
-        reinterpret_cast<int (*)(void**)>(driver_function("cuCtxGetCurrent"));
-    void* context = nullptr;
-    kGetContext(&context);
+    const bool has_context = thread_has_context();
     // A new thread has no context, and cuBLASLt and the driver need one. It then keeps this device:
     // going back to device 0 would make a context there, and take its memory.
     int previous = index;
-    if (context != nullptr) cudaGetDevice(&previous);
-    if (context == nullptr || previous != index) cudaSetDevice(index);
+    if (has_context) cudaGetDevice(&previous);
+    if (!has_context || previous != index) cudaSetDevice(index);
     return previous;
   }
   size_t free_bytes() override {
@@ -50,10 +71,7 @@ class CudaBackend final : public Backend {
       return nullptr;
     }
     check_cuda(status, "allocating memory");
-    return {data, [pinned](void* memory) {
-              const RelaxedCapture also_relaxed;
-              pinned ? cudaFreeHost(memory) : cudaFree(memory);
-            }};
+    return own(data, pinned ? cudaFreeHost : cudaFree);
   }
   Handle allocate_zeros(size_t bytes) override {
     const RelaxedCapture relaxed;
@@ -69,7 +87,7 @@ class CudaBackend final : public Backend {
     cudaStream_t stream = nullptr;
     check_cuda(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? -1 : 0),
                "cudaStreamCreate");
-    return {stream, cudaStreamDestroy};
+    return own(stream, cudaStreamDestroy);
   }
   void copy(void* stream, void* to, const void* from, size_t bytes) override {
     check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, as_stream(stream)), "a copy");
@@ -87,7 +105,7 @@ class CudaBackend final : public Backend {
   Handle create_event() override {
     cudaEvent_t event = nullptr;
     check_cuda(cudaEventCreate(&event), "cudaEventCreate");
-    return {event, cudaEventDestroy};
+    return own(event, cudaEventDestroy);
   }
   void record(void* event, void* stream) override {
     check_cuda(cudaEventRecord(as_event(event), as_stream(stream)), "cudaEventRecord");
@@ -129,7 +147,7 @@ class CudaBackend final : public Backend {
     cudaGraphExec_t executable = nullptr;
     check_cuda(cudaGraphInstantiate(&executable, graph, cudaGraphInstantiateFlagUseNodePriority),
                "instantiating a CUDA graph");
-    return [owned = std::shared_ptr<CUgraphExec_st>(executable, cudaGraphExecDestroy)](Stream& on) {
+    return [owned = own(executable, cudaGraphExecDestroy)](Stream& on) {
       check_cuda(cudaGraphLaunch(owned.get(), cuda_stream(on)), "launching a CUDA graph");
     };
   }
@@ -150,8 +168,13 @@ void check_cuda(cudaError_t status, const char* what) {
               status == cudaErrorMemoryAllocation ? ErrorKind::out_of_memory : ErrorKind::device);
 }
 
-unsigned* stream_counters(const Stream& stream) {
-  return static_cast<unsigned*>(stream.state().counters.get());
+std::string obstacle_to_sm80(const Device& device) {
+  if (device.architecture < 80) return "it needs Ampere or later";
+  if (device.code_architecture >= 80) return "";
+  return fmt::format(
+      "this build has only sm_{} code for the GPU; add 80 to "
+      "CORTADO_CUDA_ARCHITECTURES",
+      device.code_architecture);
 }
 
 void* driver_function(const char* name) {

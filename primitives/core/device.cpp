@@ -60,6 +60,7 @@ Backend& cuda_backend() {
       ErrorKind::device);
 }
 int cuda_device_count() { return 0; }
+bool cuda_device_is_supported(int /*index*/) { return false; }
 Device Device::cuda(int /*index*/) {
   cuda_backend();
   return {};
@@ -75,32 +76,35 @@ Device Device::described(const std::string& card) {
   constexpr size_t kKiB = 1024;
   constexpr size_t kMiB = kKiB * kKiB;
   const auto gpu = DeviceKind::cuda;
-  if (card == "h100") {
-    return {gpu,       -1,           "NVIDIA H100", 90,      132,   227 * kKiB,
-            50 * kMiB, 81000 * kMiB, 3e12,          53.5e12, 787e12};
+  const std::pair<const char*, Device> cards[] = {
+      {"h100",
+       {gpu, -1, "NVIDIA H100", 90, 132, 227 * kKiB, 50 * kMiB, 81000 * kMiB, 3e12, 53.5e12, 787e12,
+        90}},
+      {"h200",
+       {gpu, -1, "NVIDIA H200", 90, 132, 227 * kKiB, 60 * kMiB, 143000 * kMiB, 4.3e12, 53.5e12,
+        787e12, 90}},
+      {"a100",
+       {gpu, -1, "NVIDIA A100", 80, 108, 163 * kKiB, 40 * kMiB, 81000 * kMiB, 1.8e12, 15.6e12,
+        230e12, 80}},
+      {"l4",
+       {gpu, -1, "NVIDIA L4", 89, 58, 99 * kKiB, 48 * kMiB, 22500 * kMiB, 0.27e12, 24.2e12, 89e12,
+        80}},
+      {"t4",
+       {gpu, -1, "NVIDIA T4", 75, 40, 64 * kKiB, 4 * kMiB, 15000 * kMiB, 0.28e12, 6.5e12, 48e12,
+        75}}};
+  for (const auto& [name, device] : cards) {
+    if (card == name) return device;
   }
-  if (card == "h200") {
-    return {gpu,           -1,     "NVIDIA H200", 90,    132, 227 * kKiB, 60 * kMiB,
-            143000 * kMiB, 4.3e12, 53.5e12,       787e12};
-  }
-  if (card == "a100") {
-    return {gpu,       -1,           "NVIDIA A100", 80,      108,   163 * kKiB,
-            40 * kMiB, 81000 * kMiB, 1.8e12,        15.6e12, 230e12};
-  }
-  if (card == "t4") {
-    return {gpu,      -1,           "NVIDIA T4", 75,     40,   64 * kKiB,
-            4 * kMiB, 15000 * kMiB, 0.28e12,     6.5e12, 48e12};
-  }
-  fail("no card is called '{}'; choose h100, h200, a100 or t4", card);
+  fail("no card is called '{}'; choose h100, h200, a100, l4 or t4", card);
 }
 
 size_t Device::free_bytes() const {
   return index < 0 ? memory_bytes : DeviceScope(*this)->free_bytes();
 }
 
-std::string why_no_cuda() {
+std::string why_no_cuda(int index) {
   try {
-    Device::cuda(0);
+    Device::cuda(index);
     return "";
   } catch (const Error& error) {
     return error.what();
@@ -119,7 +123,7 @@ Stream::Stream(const Device& device, void* native)
   const DeviceScope scope(device);
 #if CORTADO_WITH_CUDA
   if (device.is_cuda())
-    state_->counters = scope->allocate_zeros(kStreamCounters * sizeof(unsigned));
+    state_->scratch.counters = scope->allocate_zeros(kStreamCounters * sizeof(unsigned));
 #endif
 }
 
@@ -139,7 +143,7 @@ void Stream::fill(void* to, int byte, size_t bytes) {
 void Stream::synchronize() { DeviceScope(device())->synchronize_stream(native()); }
 
 struct Event::State {
-  Backend& backend;
+  Device device;
   Handle handle;
 };
 
@@ -148,7 +152,7 @@ void Stream::wait(const Event& event) {
 }
 
 Event::Event(const Device& device)
-    : state_(new State{backend(device), DeviceScope(device)->create_event()}) {}
+    : state_(new State{device, DeviceScope(device)->create_event()}) {}
 Event::Event(Event&&) noexcept = default;
 Event& Event::operator=(Event&&) noexcept = default;
 Event::~Event() = default;
@@ -156,11 +160,14 @@ Event::~Event() = default;
 void Event::record(Stream& stream) {
   DeviceScope(stream.device())->record(state_->handle.get(), stream.native());
 }
-bool Event::reached() const { return state_->backend.reached(state_->handle.get()); }
-void Event::synchronize() const { state_->backend.synchronize_event(state_->handle.get()); }
+bool Event::reached() const { return DeviceScope(state_->device)->reached(state_->handle.get()); }
+void Event::synchronize() const {
+  DeviceScope(state_->device)->synchronize_event(state_->handle.get());
+}
 double Event::seconds_since(const Event& start) const {
   synchronize();
-  return state_->backend.seconds_between(start.state_->handle.get(), state_->handle.get());
+  return DeviceScope(state_->device)
+      ->seconds_between(start.state_->handle.get(), state_->handle.get());
 }
 
 Buffer::Buffer(const Device& device, size_t bytes)

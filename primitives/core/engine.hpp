@@ -47,6 +47,7 @@ struct Candidate {
 struct Offer {
   std::vector<Candidate> candidates;
   std::string declined;  // the reason, when there are none
+  bool failed = false;   // a library let the engine down, so users are told what runs instead
 };
 
 inline Offer decline(std::string reason) { return {.declined = std::move(reason)}; }

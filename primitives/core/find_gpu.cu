@@ -1,8 +1,10 @@
 // Finds GPUs, and says exactly why when there is none that this build can use.
+#include <algorithm>
 #include <string>
 
 #include "core/backend.hpp"
 #include "core/cuda.hpp"
+#include "core/gpu_fault.hpp"
 
 namespace cortado {
 namespace {
@@ -38,6 +40,8 @@ void require_driver() {
   }
 }
 
+constexpr int kOldestCode = std::min({__CUDA_ARCH_LIST__}) / 10;
+
 }  // namespace
 
 int cuda_device_count() {
@@ -47,9 +51,21 @@ int cuda_device_count() {
   return 0;
 }
 
+bool cuda_device_is_supported(int index) {
+  if (index < 0 || index >= cuda_device_count()) return false;
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor, index) +
+             attribute(cudaDevAttrComputeCapabilityMinor, index) >=
+         kOldestCode;
+}
+
 Device Device::cuda(int index) {
   require_driver();
-  const int count = cuda_device_count();
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    if (status != cudaErrorNoDevice) throw gpu_fault("the NVIDIA driver cannot start", status, 0);
+    count = 0;
+  }
   if (index < 0 || index >= count) {
     throw Error("there is no GPU " + std::to_string(index) + ": the NVIDIA driver shows " +
                     std::to_string(count) + "; see nvidia-smi and CUDA_VISIBLE_DEVICES",
@@ -63,28 +79,33 @@ Device Device::cuda(int index) {
   const double peak_bytes =
       2e3 * attribute(cudaDevAttrMemoryClockRate, index) * properties.memoryBusWidth / 8;
   // The shares of the peak rates are what an H100 sustains in a copy and in cuBLAS's products.
-  const Device device{.kind = DeviceKind::cuda,
-                      .index = index,
-                      .name = properties.name,
-                      .architecture = architecture,
-                      .processors = properties.multiProcessorCount,
-                      .shared_bytes = properties.sharedMemPerBlockOptin,
-                      .cache_bytes = static_cast<size_t>(properties.l2CacheSize),
-                      .memory_bytes = properties.totalGlobalMem,
-                      .bytes_per_second = 0.895 * peak_bytes,
-                      .fp32_flops = 0.8 * cycles * (architecture <= 80 ? 128 : 256),
-                      .tensor_flops = 0.735 * cycles * tensor_flops_per_cycle(architecture)};
+  Device device{.kind = DeviceKind::cuda,
+                .index = index,
+                .name = properties.name,
+                .architecture = architecture,
+                .processors = properties.multiProcessorCount,
+                .shared_bytes = properties.sharedMemPerBlockOptin,
+                .cache_bytes = static_cast<size_t>(properties.l2CacheSize),
+                .memory_bytes = properties.totalGlobalMem,
+                .bytes_per_second = 0.895 * peak_bytes,
+                .fp32_flops = 0.8 * cycles * (architecture <= 80 ? 128 : 256),
+                .tensor_flops = 0.735 * cycles * tensor_flops_per_cycle(architecture)};
 
+  const auto require_success = [&](cudaError_t status) {
+    if (status == cudaSuccess) return;
+    cudaGetLastError();
+    throw gpu_fault("GPU " + std::to_string(index) + " (" + device.name + ", compute capability " +
+                        dotted(properties.major, properties.minor) + ") cannot be used",
+                    status, architecture);
+  };
+  if (architecture < kOldestCode) require_success(cudaErrorNoKernelImageForDevice);
+  // Opened before it is made current, so that a failure is this GPU's and leaves the thread's
+  // alone.
+  require_success(cudaInitDevice(index, 0, 0));
   const DeviceScope scope(device);
   cudaFuncAttributes attributes{};
-  if (const cudaError_t status = cudaFuncGetAttributes(&attributes, probe); status != cudaSuccess) {
-    cudaGetLastError();
-    throw Error("GPU " + std::to_string(index) + " (" + device.name + ", compute capability " +
-                    dotted(properties.major, properties.minor) +
-                    ") cannot run this build: " + cudaGetErrorString(status) +
-                    "; it needs 7.5 or later, listed in CORTADO_CUDA_ARCHITECTURES",
-                ErrorKind::device);
-  }
+  require_success(cudaFuncGetAttributes(&attributes, probe));
+  device.code_architecture = std::min(attributes.ptxVersion, architecture);
   return device;
 }
 

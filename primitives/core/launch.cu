@@ -17,8 +17,9 @@ void launch_untyped(const void* kernel, const Launch& launch, const Stream& stre
   }
   cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  // Later cards run our sm_80 PTX, in which wait_for_previous_kernel() is empty.
-  const bool starts_early = launch.early && stream.device().architecture == 90;
+  // wait_for_previous_kernel() is empty in code for earlier cards, which Hopper may have loaded.
+  const bool starts_early =
+      launch.early && stream.device().architecture == 90 && stream.device().code_architecture == 90;
   const cudaLaunchConfig_t config{.gridDim = launch.grid,
                                   .blockDim = launch.block,
                                   .dynamicSmemBytes = launch.shared_bytes,

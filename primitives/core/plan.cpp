@@ -2,6 +2,7 @@
 
 #include "core/backend.hpp"
 #include "core/choice.hpp"
+#include "core/in_place.hpp"
 #include "core/operation.hpp"
 #include "core/require.hpp"
 #include "core/trace.hpp"
@@ -40,10 +41,11 @@ void Plan::run(const Bindings& bindings, void* workspace, Stream& stream) const 
     require(bindings.contains(operand.tensor), "{}: {} has no address; bind it", name,
             operand.name);
   }
+  require_outputs_apart(problem, operands, &bindings);
   if (choice.workspace_bytes > 0) {
-    require(workspace != nullptr && reinterpret_cast<uintptr_t>(workspace) % 16 == 0,
-            "{}: the plan needs {} bytes of aligned workspace, but was given the address {}", name,
-            choice.workspace_bytes, workspace);
+    require(workspace != nullptr && reinterpret_cast<uintptr_t>(workspace) % kMemoryAlignment == 0,
+            "{}: the plan needs {} bytes of workspace aligned to {}, but was given the address {}",
+            name, choice.workspace_bytes, kMemoryAlignment, workspace);
   }
   trace_call(problem, choice);
   const ProfilerRange range(name);

@@ -1,6 +1,7 @@
 // What holds for every problem, whatever its operation: its operands, checks and least work.
 #include <algorithm>
 
+#include "core/in_place.hpp"
 #include "core/operation.hpp"
 #include "core/overlap.hpp"
 #include "core/require.hpp"
@@ -85,8 +86,10 @@ Problem map_operands(Problem problem,
 
 void Problem::validate() const {
   try {
-    for (const Operand& operand : operands()) require_well_formed(operand);
+    const std::vector<Operand> all = operands();
+    for (const Operand& operand : all) require_well_formed(operand);
     operation_->validate(*this);
+    require_outputs_apart(*this, all);
   } catch (const Error& error) {
     throw Error(name() + ": " + error.what(), error.kind());
   }

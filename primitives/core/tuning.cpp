@@ -55,6 +55,7 @@ size_t time_options(const Problem& problem, const Device& device,
                     const std::vector<Option>& usable) {
   const DeviceScope scope(device);
   Stream stream(device);
+  stream.state().internal = true;
   std::map<uint64_t, Tensor> wholes;  // by buffer
   for (const Operand& operand : problem.operands()) {
     const Tensor& view = operand.tensor;

@@ -66,6 +66,7 @@ struct Executable::State {
     const Handle handle = DeviceScope(device)->create_stream(urgent);
     Stream stream(device, handle.get());
     stream.state().owned = handle;
+    stream.state().internal = true;
     return stream;
   }
 
@@ -170,6 +171,8 @@ void Executable::bind(const Bindings& externals, void* arena) {
   State& state = *state_;
   require(arena != nullptr || arena_bytes() == 0, "the graph needs an arena of {} bytes, not null",
           arena_bytes());
+  require(arena_bytes() == 0 || reinterpret_cast<uintptr_t>(arena) % kMemoryAlignment == 0,
+          "the arena is at {}; align it to {} bytes", arena, kMemoryAlignment);
   Bindings bindings = externals;
   for (const Step& step : steps()) {
     for (const auto& [name, tensor, access] : step.problem.operands()) {

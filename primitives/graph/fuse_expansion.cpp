@@ -44,8 +44,8 @@ bool is_plain_1x1(const ConvForward& conv) {
          conv.activation == Activation::none;
 }
 
-// S is a difference of FP32 sums, which is accurate only while a's mean is not far beyond its
-// spread. That is known of what batch norm made, and enough for 16-bit results.
+// S is quick to find while a's mean is not far beyond its spread, as is usual in what batch norm
+// made. Its FP32 sums are enough for 16-bit results.
 bool is_normalized(const Program& program, const Tensor& a) {
   const Node* producer = program.writer(a);
   if (producer == nullptr || a.type == DataType::f32) return false;
@@ -111,7 +111,7 @@ class Rewriter {
         Reduce{state_.u.along(1, a_.rank()), a_, Reduction::sum, share_},
         ConvBackwardFilter{.x = a_, .dy = a_, .dw = products, .alpha = share_}};
     append(steps,
-           ExpansionForward{state_, matrix(products), e_.norm->shift, e_.moments->mean, bias});
+           ExpansionForward{state_, a_, matrix(products), e_.norm->shift, e_.moments->mean, bias});
     steps.emplace_back(ConvForward{.x = a_,
                                    .w = scaled_w_,
                                    .y = e_.norm->y,

@@ -1,5 +1,7 @@
 #include "graph/fusion.hpp"
 
+#include <ranges>
+
 namespace cortado {
 namespace {
 
@@ -9,7 +11,7 @@ void apply_until_stable(Program& program, std::initializer_list<Rule> rules) {
   for (bool changed = true; changed;) {
     changed = false;
     for (const Rule rule : rules) {
-      for (Node* node : Nodes(program.nodes())) {
+      for (Node* node : program.nodes()) {
         if (node->position >= 0) changed |= rule(program, *node);
       }
     }
@@ -25,7 +27,7 @@ void fuse(Program& program) {
   apply_until_stable(program, {absorb_scale_gradient});
   apply_until_stable(program, {absorb_scale, absorb_bias, absorb_addend, absorb_activation});
   // Last to first, which is the order of the backward pass.
-  for (Node* node : Nodes(program.nodes().rbegin(), program.nodes().rend())) {
+  for (const Nodes nodes = program.nodes(); Node * node : std::views::reverse(nodes)) {
     if (node->position >= 0) skip_expanded_output(program, *node);
   }
   apply_until_stable(program, {fold_norm_into_filter, gate_before_pooling});

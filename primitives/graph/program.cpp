@@ -1,7 +1,7 @@
 #include "graph/program.hpp"
 
 #include <algorithm>
-#include <unordered_set>
+#include <ranges>
 
 #include "core/choice.hpp"
 #include "core/overlap.hpp"
@@ -26,7 +26,9 @@ bool conflicts_with_any(const Node& node, const Nodes& others) {
   return std::ranges::any_of(others, [&](const Node* other) { return conflict(node, *other); });
 }
 
-Nodes in_order(Nodes nodes) {
+template <class Range>
+Nodes in_order(const Range& range) {
+  Nodes nodes(range.begin(), range.end());
   std::ranges::sort(nodes, {}, &Node::position);
   return nodes;
 }
@@ -45,50 +47,53 @@ bool conflict(const Node& a, const Node& b) {
 
 Program::Program(const Graph& graph, Device device, const GraphOptions& options)
     : graph_(graph), device_(std::move(device)), options_(options) {
+  Nodes nodes;
   for (const Graph::Node& recorded : graph.nodes()) {
     Node node(recorded.problem);
     node.labels = {recorded.label};
     node.part = recorded.part;
     for (const auto& [name, tensor, access] : node.operands) {
       if (access == Access::write || is_external(tensor) || tensor.count() == 0) continue;
-      if (!writers(tensor).empty()) continue;
+      if (!uses(tensor).writers.empty()) continue;
       fail("{}{}{} reads {}, {}, which nothing has written; declare it external or write it first",
            recorded.label, recorded.label.empty() ? "" : ": ", node.problem.name(), name,
            to_string(tensor));
     }
-    order_.push_back(&adopt(std::move(node)));
+    nodes.push_back(&adopt(std::move(node)));
   }
-  renumber();
+  put_before(order_.end(), nodes);
 }
 
 Program::Program(const Program& other)
     : graph_(other.graph_), device_(other.device_), options_(other.options_) {
-  for (const Node* node : other.order_) order_.push_back(&adopt(*node));
+  Nodes nodes = other.nodes();
+  for (Node*& node : nodes) node = &adopt(*node);
+  put_before(order_.end(), nodes);
 }
 
-Nodes Program::readers(const Tensor& tensor) const {
-  const auto uses = uses_.find(tensor.buffer);
-  return uses == uses_.end() ? Nodes{} : in_order(uses->second.readers);
+const Program::Uses& Program::uses(const Tensor& tensor) const {
+  static const Uses kNone;
+  const auto found = uses_.find(tensor.buffer);
+  return found == uses_.end() ? kNone : found->second;
 }
 
-Nodes Program::writers(const Tensor& tensor) const {
-  const auto uses = uses_.find(tensor.buffer);
-  return uses == uses_.end() ? Nodes{} : in_order(uses->second.writers);
-}
+Nodes Program::readers(const Tensor& tensor) const { return in_order(uses(tensor).readers); }
+Nodes Program::writers(const Tensor& tensor) const { return in_order(uses(tensor).writers); }
 
 Node* Program::writer(const Tensor& tensor) const {
   if (!tensor || is_external(tensor)) return nullptr;
-  const Nodes all = writers(tensor);
+  const auto& all = uses(tensor).writers;
   if (all.size() != 1) return nullptr;
-  for (const Operand& operand : all[0]->operands) {
-    if (operand.tensor == tensor && operand.access == Access::write) return all[0];
+  Node* only = *all.begin();
+  for (const Operand& operand : only->operands) {
+    if (operand.tensor == tensor && operand.access == Access::write) return only;
   }
   return nullptr;
 }
 
 bool Program::read_only_by(const Tensor& tensor, const Nodes& nodes) const {
   if (!is_private(tensor)) return false;
-  for (Node* reader : readers(tensor)) {
+  for (Node* reader : uses(tensor).readers) {
     if (!contains(nodes, reader)) return false;
     for (const Operand& operand : reader->operands) {
       if (operand.tensor.buffer == tensor.buffer && operand.tensor != tensor) return false;
@@ -99,8 +104,8 @@ bool Program::read_only_by(const Tensor& tensor, const Nodes& nodes) const {
 
 Node* Program::only_reader(const Tensor& tensor) const {
   if (writer(tensor) == nullptr) return nullptr;
-  const Nodes all = readers(tensor);
-  return all.size() == 1 && read_only_by(tensor, all) ? all[0] : nullptr;
+  const auto& all = uses(tensor).readers;
+  return all.size() == 1 && read_only_by(tensor, {*all.begin()}) ? *all.begin() : nullptr;
 }
 
 const std::string& Program::preferred_engine(const Labels& labels) const {
@@ -175,13 +180,12 @@ std::optional<Program::Span> Program::make_room(const Nodes& nodes,
   // Of the other nodes in the span, those that must follow a replaced one go after the new nodes,
   // and the rest before.
   const Nodes sorted = in_order(nodes);
-  const int first = sorted.front()->position;
-  const int last = sorted.back()->position;
+  const auto first = sorted.front()->place;
+  const auto end = std::next(sorted.back()->place);
   Nodes passed;
   Nodes before;
   Nodes after;
-  for (int position = first; position <= last; ++position) {
-    Node* node = order_[position];
+  for (Node* node : std::ranges::subrange(first, end)) {
     if (contains(nodes, node)) {
       if (conflicts_with_any(*node, after)) return refuse("other work must run between them");
       passed.push_back(node);
@@ -191,14 +195,14 @@ std::optional<Program::Span> Program::make_room(const Nodes& nodes,
     }
   }
   if (const std::string why = objection(nodes, problems); !why.empty()) return refuse(why);
-  return Span{first, last, before, after};
+  return Span{first, end, before, after};
 }
 
 bool Program::replace(const Nodes& nodes, const std::vector<Problem>& problems,
                       const std::string& what) {
   std::optional<Span> room = make_room(nodes, problems, what);
   if (!room) return false;
-  auto& [first, last, before, after] = *room;
+  auto& [first, end, before, after] = *room;
   for (const Problem& problem : problems) {
     Node fused(problem);
     fused.part = nodes[0]->part;
@@ -216,9 +220,7 @@ bool Program::replace(const Nodes& nodes, const std::vector<Problem>& problems,
     node->position = -1;
   }
   before.insert(before.end(), after.begin(), after.end());
-  const auto span = order_.erase(order_.begin() + first, order_.begin() + last + 1);
-  order_.insert(span, before.begin(), before.end());
-  renumber();
+  put_before(order_.erase(first, end), before);
   return true;
 }
 
@@ -232,22 +234,20 @@ void Program::edit(Node& node, const Problem& problem) {
 
 void Program::erase(Node& node) {
   index(node, false);
-  order_.erase(order_.begin() + node.position);
+  order_.erase(node.place);
   node.position = -1;
-  renumber();
 }
 
-Node& Program::insert(int position, Node node) {
+Node& Program::insert(const Node* next, Node node) {
   Node& added = adopt(std::move(node));
-  order_.insert(order_.begin() + position, &added);
-  renumber();
+  put_before(next == nullptr ? order_.end() : next->place, {&added});
   return added;
 }
 
 void Program::drop_dead_nodes() {
   std::unordered_set<uint64_t> needed;
-  for (int position = static_cast<int>(order_.size()) - 1; position >= 0; --position) {
-    Node& node = *order_[position];
+  for (Node* each : Nodes(order_.rbegin(), order_.rend())) {
+    Node& node = *each;
     bool writes = false;
     bool wanted = false;
     for (const auto& [name, tensor, access] : node.operands) {
@@ -272,9 +272,12 @@ Node& Program::adopt(Node node) {
 }
 
 void Program::index(Node& node, bool present) {
-  const auto note = [&](Nodes& list) {
-    std::erase(list, &node);
-    if (present) list.push_back(&node);
+  const auto note = [&](std::unordered_set<Node*>& set) {
+    if (present) {
+      set.insert(&node);
+    } else {
+      set.erase(&node);
+    }
   };
   for (const Operand& operand : node.operands) {
     Uses& uses = uses_[operand.tensor.buffer];
@@ -283,9 +286,20 @@ void Program::index(Node& node, bool present) {
   }
 }
 
-void Program::renumber() {
-  for (size_t position = 0; position < order_.size(); ++position) {
-    order_[position]->position = static_cast<int>(position);
+// Spreads the new positions over the gap, which takes in its neighbours until it is roomy enough.
+// Asking more room of a longer run keeps such renumbering rare.
+void Program::put_before(Place next, const Nodes& nodes) {
+  for (Node* node : nodes) node->place = order_.insert(next, node);
+  auto first = nodes.empty() ? next : nodes[0]->place;
+  for (int64_t count = std::ssize(nodes);;) {
+    int64_t position = first == order_.begin() ? 0 : (*std::prev(first))->position;
+    const int64_t end = next == order_.end() ? INT64_MAX : (*next)->position;
+    if (const int64_t step = (end - position) / (count + 1); step > count) {
+      for (Node* node : std::ranges::subrange(first, next)) node->position = position += step;
+      return;
+    }
+    if (first != order_.begin()) --first, ++count;
+    if (next != order_.end()) ++next, ++count;
   }
 }
 

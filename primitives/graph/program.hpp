@@ -1,10 +1,12 @@
 // A graph while it is being compiled: a list of nodes that the passes inspect and rewrite.
 #pragma once
 
+#include <list>
 #include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "cortado/graph.hpp"
@@ -21,7 +23,9 @@ struct Node {
   Labels labels;
   std::vector<std::string> notes;
   int part = 0;
-  int position = 0;  // in Program::nodes(); -1 once the node has been replaced
+  // Grows along Program::nodes(), with gaps for new nodes; -1 once the node has been replaced.
+  int64_t position = 0;
+  std::list<Node*>::iterator place;  // the Program's own
   bool recomputed = false;
   std::optional<Choice> estimate;  // see Program::estimate()
 
@@ -45,7 +49,7 @@ class Program {
 
   const Device& device() const { return device_; }
   const GraphOptions& options() const { return options_; }
-  const Nodes& nodes() const { return order_; }
+  Nodes nodes() const { return {order_.begin(), order_.end()}; }
 
   bool is_external(const Tensor& tensor) const { return graph_.is_external(tensor); }
   // Neither external nor kept, so nobody can tell whether it was ever stored.
@@ -80,21 +84,22 @@ class Program {
   // Changes one node's problem, with none of those checks.
   void edit(Node& node, const Problem& problem);
   void erase(Node& node);
-  // Adds a node before the one now at `position`.
-  Node& insert(int position, Node node);
+  // Adds a node before `next`, or at the end if that is null.
+  Node& insert(const Node* next, Node node);
   // Erases work that reaches no external or kept buffer.
   void drop_dead_nodes();
 
  private:
   struct Uses {
-    Nodes readers;
-    Nodes writers;
+    std::unordered_set<Node*> readers;
+    std::unordered_set<Node*> writers;
   };
+  using Place = std::list<Node*>::iterator;
 
-  // The positions from the first replaced node to the last, and the other nodes among them.
+  // The places from the first replaced node to just past the last, and the other nodes among them.
   struct Span {
-    int first;
-    int last;
+    Place first;
+    Place end;
     Nodes before;
     Nodes after;
   };
@@ -103,7 +108,8 @@ class Program {
                                 const std::string& what) const;
   Node& adopt(Node node);
   void index(Node& node, bool present);
-  void renumber();
+  const Uses& uses(const Tensor& tensor) const;
+  void put_before(Place next, const Nodes& nodes);
   const std::string& preferred_engine(const Labels& labels) const;
   std::string objection(const Nodes& nodes, const std::vector<Problem>& problems) const;
 
@@ -111,7 +117,7 @@ class Program {
   Device device_;
   GraphOptions options_;
   std::vector<std::unique_ptr<Node>> storage_;  // replaced nodes too, so that pointers stay valid
-  Nodes order_;
+  std::list<Node*> order_;
   std::unordered_map<uint64_t, Uses> uses_;  // by buffer
 };
 

@@ -4,13 +4,11 @@
 #include <functional>
 
 #include "core/choice.hpp"
-#include "core/numeric.hpp"
-#include "core/require.hpp"
+#include "graph/packing.hpp"
 
 namespace cortado {
 namespace {
 
-constexpr size_t kArenaAlignment = 256;
 // The main stream waits for a step on the second stream at most this many of its own steps later.
 // Until then the step's inputs cannot be freed.
 constexpr int kLongestLead = 6;
@@ -44,7 +42,7 @@ void choose_streams(const Nodes& nodes, Schedule& schedule) {
 }
 
 void place_buffers(const Program& program, Schedule& schedule) {
-  const Nodes& nodes = program.nodes();
+  const Nodes nodes = program.nodes();
   const int end = static_cast<int>(nodes.size()) - 1;
   const bool reuse = program.options().reuse_memory;
   std::vector<Placement>& placements = schedule.placements;
@@ -79,32 +77,6 @@ void place_buffers(const Program& program, Schedule& schedule) {
 
 }  // namespace
 
-// Largest first, each at the lowest offset where it fits.
-size_t pack(std::vector<Placement>& placements) {
-  std::vector<Placement*> waiting;
-  waiting.reserve(placements.size());
-  for (Placement& placement : placements) waiting.push_back(&placement);
-  std::ranges::stable_sort(waiting, std::greater(), [](const Placement* p) {
-    return std::pair(p->bytes, p->last_step - p->first_step);
-  });
-  std::vector<const Placement*> placed;  // by offset
-  size_t total = 0;
-  for (Placement* next : waiting) {
-    const size_t bytes = round_up(next->bytes, kArenaAlignment);
-    next->offset = 0;
-    for (const Placement* other : placed) {
-      if (other->last_step < next->first_step || next->last_step < other->first_step) continue;
-      if (other->offset >= next->offset + bytes) break;
-      next->offset =
-          std::max(next->offset, other->offset + round_up(other->bytes, kArenaAlignment));
-    }
-    placed.insert(std::ranges::upper_bound(placed, next->offset, {}, &Placement::offset), next);
-    require(next->offset + bytes < size_t{1} << 62, "the graph needs more than 2^62 bytes");
-    total = std::max(total, next->offset + bytes);
-  }
-  return total;
-}
-
 Schedule make_schedule(Program& program) {
   Schedule schedule;
   for (Node* node : program.nodes()) {
@@ -114,10 +86,12 @@ Schedule make_schedule(Program& program) {
           choose(node->problem, program.device(), program.plan_options(node->problem, node->labels))
               .choice;
     }
+    Labels notes = node->notes;
+    if (!choice.warning.empty()) notes.push_back(choice.warning);
     schedule.steps.push_back({.problem = node->problem,
                               .choice = choice,
                               .labels = node->labels,
-                              .notes = node->notes,
+                              .notes = std::move(notes),
                               .part = node->part,
                               .recomputed = node->recomputed});
   }

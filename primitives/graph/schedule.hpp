@@ -21,8 +21,4 @@ struct Schedule {
 // Chooses engines and streams, and packs the arena.
 Schedule make_schedule(Program& program);
 
-// Gives each placement an offset such that two that are live at once do not meet. Returns the bytes
-// needed.
-size_t pack(std::vector<Placement>& placements);
-
 }  // namespace cortado

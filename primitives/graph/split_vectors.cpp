@@ -96,31 +96,31 @@ void split_conversion(Program& program, Node& node) {
   const std::vector<Piece> pieces = find_pieces(program, vector, node, {});
   for (const Piece& piece : pieces) {
     Node part = part_of(node, assign(move_out(program, vector, piece), piece.of(source)));
-    const auto may_pass = [&](const Node& next) {
-      return next.part == part.part && !conflict(part, next);
-    };
-    int position = node.position + 1;
-    while (position < std::ssize(program.nodes()) && may_pass(*program.nodes()[position]))
-      ++position;
-    program.insert(position, std::move(part));
+    const Nodes nodes = program.nodes();
+    const auto stop = std::ranges::find_if(nodes, [&](const Node* next) {
+      return next->position > node.position && (next->part != part.part || conflict(part, *next));
+    });
+    program.insert(stop == nodes.end() ? nullptr : *stop, std::move(part));
   }
   if (!pieces.empty()) program.erase(node);
 }
 
-// How far up from `latest` an update can move. It also waits for the readers of a conversion of its
-// weights, so that the conversion can be dropped and made again for them.
-int earliest_position(const Program& program, const Node& update, int latest) {
-  int position = 0;
-  for (int i = 0; i < latest; ++i) {
-    const Node& earlier = *program.nodes()[i];
-    if (earlier.part == update.part && !conflict(earlier, update)) continue;
-    position = std::max(position, i + 1);
-    if (!converted_by(earlier)) continue;
-    for (const Node* reader : program.readers(single_assignment(&earlier)->y)) {
-      if (reader->position < latest) position = std::max(position, reader->position + 1);
+// How far up from `latest` an update can move: the node that it can go before. It also waits for
+// the readers of a conversion of its weights, so that the conversion can be dropped and made again
+// for them.
+const Node* earliest_place(const Program& program, const Node& update, const Node& latest) {
+  const Nodes nodes = program.nodes();
+  int64_t follows = -1;
+  for (const Node* earlier : nodes) {
+    if (earlier == &latest) break;
+    if (earlier->part == update.part && !conflict(*earlier, update)) continue;
+    follows = std::max(follows, earlier->position);
+    if (!converted_by(*earlier)) continue;
+    for (const Node* reader : program.readers(single_assignment(earlier)->y)) {
+      if (reader->position < latest.position) follows = std::max(follows, reader->position);
     }
   }
-  return position;
+  return *std::ranges::upper_bound(nodes, follows, {}, &Node::position);
 }
 
 void split_update(Program& program, Node& node) {
@@ -141,8 +141,8 @@ void split_update(Program& program, Node& node) {
     });
     for (UpdateSegment& segment : update.segments) segment.offset -= piece.first;
     Node part = part_of(node, update);
-    const int position = earliest_position(program, part, node.position);
-    program.insert(position, std::move(part));
+    const Node* next = earliest_place(program, part, node);
+    program.insert(next, std::move(part));
   }
   if (!pieces.empty()) program.erase(node);
 }
@@ -150,8 +150,8 @@ void split_update(Program& program, Node& node) {
 }  // namespace
 
 void split_vectors(Program& program) {
-  for (Node* node : Nodes(program.nodes())) split_conversion(program, *node);
-  for (Node* node : Nodes(program.nodes())) {
+  for (Node* node : program.nodes()) split_conversion(program, *node);
+  for (Node* node : program.nodes()) {
     if (node->as<Update>() != nullptr) split_update(program, *node);
   }
 }

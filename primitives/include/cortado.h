@@ -108,9 +108,10 @@ cortado_status cortado_plan_create(const cortado_problem* problem, int device, c
 cortado_status cortado_plan_workspace_bytes(const cortado_plan* plan, size_t* bytes);
 /* The problem's line, then " # " and the engine. The text lasts as long as the plan. */
 cortado_status cortado_plan_describe(const cortado_plan* plan, const char** text);
-/* Queues the work, with a binding for each of the problem's tensors. On a GPU it allocates no
- * device memory and waits for nothing, so it can be captured. `workspace` is aligned to 256 bytes,
- * and each run in flight needs its own. */
+/* Queues the work, with a binding for each of the problem's tensors. On a GPU it waits for no
+ * other work, so it can be captured, and allocates only 16 KiB for each captured graph or each
+ * thread's cudaStreamPerThread. `workspace` is aligned to 256 bytes, and each run in flight needs
+ * its own. */
 cortado_status cortado_plan_run(const cortado_plan* plan, const cortado_binding* bindings,
                                 size_t count, void* workspace, size_t workspace_bytes,
                                 cortado_stream* stream);

@@ -15,6 +15,7 @@
 #include "core/choice.hpp"
 #include "core/cuda.hpp"
 #include "core/operation.hpp"
+#include "core/recently_used.hpp"
 #include "core/require.hpp"
 #include "cortado/pointwise.hpp"
 #include "matmul/engines.hpp"
@@ -120,9 +121,13 @@ void describe(cublasLtMatrixLayout_t layout, const Stored& x, int32_t batch) {
         "a layout");
 }
 
-// Null if cuBLASLt has no kernel for the call.
-std::shared_ptr<Descriptors> ask_library(const Device& device, const Call& call,
-                                         uint64_t workspace_bytes) {
+// A kernel for a call, or the status with which cuBLASLt gave none.
+struct Answer {
+  std::shared_ptr<Descriptors> descriptors;
+  cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
+};
+
+Answer ask_library(const Device& device, const Call& call, uint64_t workspace_bytes) {
   const DeviceScope scope(device);
   auto d = std::make_shared<Descriptors>();
   check(
@@ -157,20 +162,17 @@ std::shared_ptr<Descriptors> ask_library(const Device& device, const Call& call,
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(handle_for(device), &d->operation, &d->left, &d->right,
                                      &d->result, &d->result, &preference, 1, &d->choice, &found);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return nullptr;
-  check(status, "cublasLtMatmulAlgoGetHeuristic");
-  return found > 0 ? d : nullptr;
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "cublasLtMatmulAlgoGetHeuristic");
+  return {status == CUBLAS_STATUS_SUCCESS && found > 0 ? d : nullptr, status};
 }
 
-// The same, asked once for each call.
-std::shared_ptr<Descriptors> prepare(const Device& device, const Call& call,
-                                     uint64_t workspace_bytes) {
+// The same, remembered: planning asks about each call many times.
+Answer prepare(const Device& device, const Call& call, uint64_t workspace_bytes) {
   static std::mutex mutex;
-  static std::map<std::tuple<int, Call, uint64_t>, std::shared_ptr<Descriptors>> answers;
+  static RecentlyUsed<std::tuple<int, Call, uint64_t>, Answer> answers(4096);
   const std::lock_guard lock(mutex);
-  const std::tuple key(device.index, call, workspace_bytes);
-  if (!answers.contains(key)) answers.emplace(key, ask_library(device, call, workspace_bytes));
-  return answers.at(key);
+  return answers.get({device.index, call, workspace_bytes},
+                     [&] { return ask_library(device, call, workspace_bytes); });
 }
 
 // A 16-bit c is blended here too, since some of cuBLASLt's kernels round the product first.
@@ -244,11 +246,19 @@ Offer cublas_matmul(const Matmul& p, const Device& device) {
       streaming_seconds(p, device) + kLaunchSeconds +
       s.flops() / (0.7 * matrix_flop_rate(device, p.a.type, p.math)) +
       (needs_second_pass(p) ? kLaunchSeconds + 2.0 * all_sums / device.bytes_per_second : 0);
-  Offer offered = decline("cuBLASLt has no kernel for these types, sizes and alignments");
+  Offer offered;
   const auto add = [&](const char* config, size_t library_bytes, double estimate) {
     const bool present = device.index >= 0;  // a described card is taken to have a kernel
-    const auto d = present ? prepare(device, *call, library_bytes) : nullptr;
-    if (present && d == nullptr) return;
+    const Answer answer = present ? prepare(device, *call, library_bytes) : Answer{};
+    const std::shared_ptr<Descriptors> d = answer.descriptors;
+    if (present && d == nullptr) {
+      offered.failed = true;
+      offered.declined = fmt::format(
+          "the heuristic of cuBLASLt {} found no kernel ({}); try packed operands "
+          "aligned to 16 bytes, or another release of cuBLASLt",
+          cublasLtGetVersion(), cublasLtGetStatusName(answer.status));
+      return;
+    }
     offered.candidates.push_back(
         {.config = config,
          .seconds = estimate,

@@ -6,6 +6,7 @@
 #include "core/build_config.hpp"
 #include "core/operation.hpp"
 #include "core/require.hpp"
+#include "cortado/conv.hpp"
 #include "cortado/matmul.hpp"
 #include "cortado/pointwise.hpp"
 
@@ -26,6 +27,7 @@ void state_fields(ExpansionState& state, Fields& f, Access results) {
 
 void forward_fields(ExpansionForward& p, Fields& f) {
   state_fields(p.state, f, Access::write);
+  f.input("a", p.a);
   f.input("products", p.products);
   f.input("shift", p.shift);
   f.output("mean", p.mean);
@@ -58,6 +60,9 @@ void validate_state(const ExpansionState& state) {
 void validate_forward(const ExpansionForward& p) {
   validate_state(p.state);
   const Dims& wide = p.state.variance.sizes;
+  require(p.a.type == p.state.w.type && p.a.rank() > 2 && p.a.count() > 0 &&
+              p.a.sizes[1] == p.state.u.count(),
+          "a must be images of w's type, with a channel for each of its columns");
   require_tensor("products", p.products, f32, Dims(2, p.state.u.count()));
   require_optional("shift", p.shift, f32, wide);
   require_tensor("mean", p.mean, f32, wide);
@@ -76,6 +81,33 @@ void validate_backward(const ExpansionBackward& p) {
   require_tensor("offsets", p.offsets, f32, {w.sizes[1]});
 }
 
+// The least traffic: a is not read as a rule.
+double forward_bytes(const ExpansionForward& p) {
+  double bytes = 0;
+  for (const Operand& operand : Problem(p).operands()) {
+    if (operand.name != "a") bytes += static_cast<double>(operand.tensor.bytes());
+  }
+  return bytes;
+}
+
+// Row k of W S, from a - u.
+std::vector<double> centred_row(const ExpansionForward& p, Values& values, size_t k) {
+  const std::vector<double>&a = values[p.a], &w = values[p.state.w], &u = values[p.state.u];
+  const size_t n = u.size();
+  const size_t m = a.size() / n;
+  const size_t plane = m / p.a.sizes[0];
+  std::vector<double> ws(n);
+  for (size_t i = 0; i < m; ++i) {
+    const auto centred = [&](size_t j) {
+      return a[(i / plane * n + j) * plane + i % plane] - u[j];
+    };
+    double x = 0;
+    for (size_t j = 0; j < n; ++j) x += w[k * n + j] * centred(j);
+    for (size_t j = 0; j < n; ++j) ws[j] += x * centred(j) / static_cast<double>(m);
+  }
+  return ws;
+}
+
 void forward_reference(const ExpansionForward& p, Values& values) {
   const ExpansionState& state = p.state;
   const std::vector<double>&w = values[state.w], &u = values[state.u];
@@ -83,13 +115,24 @@ void forward_reference(const ExpansionForward& p, Values& values) {
   const size_t n = u.size();
   for (size_t k = 0; k < values[p.mean].size(); ++k) {
     double mean = 0;
+    double squares = 0;
     double variance = 0;
     for (size_t j = 0; j < n; ++j) {
       double ws = 0;
       for (size_t i = 0; i < n; ++i) ws += w[k * n + i] * (products[i * n + j] - u[i] * u[j]);
       values[state.ws][k * n + j] = ws;
       mean += w[k * n + j] * u[j];
+      squares += std::pow(w[k * n + j] * u[j], 2);
       variance += w[k * n + j] * ws;
+    }
+    if (cancels(static_cast<float>(mean), static_cast<float>(squares), static_cast<float>(variance),
+                state.epsilon)) {
+      const std::vector<double> ws = centred_row(p, values, k);
+      variance = 0;
+      for (size_t j = 0; j < n; ++j) {
+        values[state.ws][k * n + j] = ws[j];
+        variance += w[k * n + j] * ws[j];
+      }
     }
     variance = variance < 0 ? 0 : variance;
     const double s =
@@ -145,8 +188,18 @@ Expression s_of(const ExpansionState& state, const Expression& variance) {
 
 }  // namespace
 
+// These cannot choose row by row, so all of S comes from a centred copy of a, and `products` is
+// unused.
 std::vector<Problem> ExpansionForward::parts() const {
   const Tensor &w = state.w, &u = state.u;
+  // In a's type, so that the differences from it are exact where the mean is large.
+  const Tensor centre = Tensor::like(u, a.type);
+  const Tensor centred = Tensor::like(a);
+  Dims filter(a.rank(), 1);
+  filter[0] = filter[1] = u.count();
+  const Tensor moments = Tensor::channels_last(f32, filter);
+  const auto share =
+      static_cast<float>(static_cast<double>(u.count()) / static_cast<double>(a.count()));
   const Tensor w_floats = Tensor::packed(f32, w.sizes);
   const Tensor covariance = Tensor::like(products);
   const Tensor variance = Tensor::like(state.variance);
@@ -155,7 +208,11 @@ std::vector<Problem> ExpansionForward::parts() const {
   return {
       assign(w_floats, w),
       Reduce{column(mean), w * row(u)},
-      assign(covariance, products - column(u) * row(u)),
+      assign(centre, u),
+      assign(centred, a - centre.along(1, a.rank())),
+      ConvBackwardFilter{.x = centred, .dy = centred, .dw = moments, .alpha = share},
+      assign(covariance, *moments.reshape(products.sizes) -
+                             (column(u) - column(centre)) * (row(u) - row(centre))),
       Matmul{w_floats, covariance, state.ws},
       Reduce{column(variance), w * state.ws},
       assign(column(state.variance), spread),
@@ -188,6 +245,7 @@ const Operation& ExpansionForward::operation() {
       .name = "expansion_fwd",
       .fields = forward_fields,
       .validate = validate_forward,
+      .bytes = forward_bytes,
       .reference = forward_reference,
 #if CORTADO_WITH_CUDA
       .engines = {{"rows", DeviceKind::cuda, norm::expansion_forward}},

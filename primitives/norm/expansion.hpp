@@ -9,6 +9,10 @@
 //   backward  P = g' a - dshift u'      dscale = r rowsum(W * P)      b = s r dscale
 //             dW = s P - b (W S)        da = (g - dshift / m) (s W) - (a - u) (W' b W) / m
 //
+// S is centred: it is the mean of (a - u)' (a - u). The cheaper a' a / m - u' u gives the same row
+// of W S unless its two terms nearly cancel(), and a row where they do is summed from a - u
+// instead.
+//
 // Convolutions make the passes over a and g (graph/fuse_expansion.cpp). The operations here do the
 // rest, on matrices of W's size. Matrices are [wide, narrow] and f32 unless they say otherwise.
 // Where no engine takes them, the graph runs their parts().
@@ -17,8 +21,15 @@
 #include <vector>
 
 #include "core/engine.hpp"
+#include "core/numeric.hpp"
 
 namespace cortado {
+
+// For a row w of W: `squares` is the sum of (w * u)^2. Past this ratio, a mean of 16 deviations,
+// the error of FP32 sums over a large batch would outgrow what rounding x to f16 costs.
+CORTADO_HOST_DEVICE bool cancels(float mean, float squares, float variance, float epsilon) {
+  return mean * mean + squares > 256 * (variance + epsilon);
+}
 
 // What the forward step leaves for the backward one, with the inputs that both read.
 struct ExpansionState {
@@ -33,6 +44,7 @@ struct ExpansionState {
 
 struct ExpansionForward {
   ExpansionState state;
+  Tensor a;         // [N, narrow, ...], of w's type
   Tensor products;  // a' a / m, [narrow, narrow]
   Tensor shift;     // optional
   Tensor mean;

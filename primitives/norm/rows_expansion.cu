@@ -53,9 +53,8 @@ struct alignas(16) Quad {
 // Calls use(i, load(i), true) for every step-th i from `first` on, with the loads of a batch going
 // out together. The last batch is filled up with use(0, load(0), false): behind a branch, the
 // compiler would wait for each load in turn.
-template <class Load, class Use>
+template <int kBatch = 16, class Load, class Use>
 CORTADO_DEVICE void for_each_loaded(int first, int end, int step, Load load, Use use) {
-  constexpr int kBatch = 16;
 #pragma unroll 1
   for (; first < end; first += kBatch * step) {
     decltype(load(0)) loaded[kBatch];
@@ -70,12 +69,66 @@ CORTADO_DEVICE void for_each_loaded(int first, int end, int step, Load load, Use
   }
 }
 
+// The forward step's large input, as rows of `narrow` channels.
+template <class T>
+struct Pixels {
+  const T* data;
+  int64_t count;
+};
+
+// The threads that share a pixel in sum_centred(), an octet each: a power of two, for the shuffles.
+CORTADO_DEVICE int pixel_lanes(int narrow) { return 1 << (32 - __clz(narrow / 8 - 1)); }
+
+// The block sums x (a - u) over all pixels, where x = (a - u) w' for row k of W. Each thread leaves
+// its share of eight channels in `shares`, which is then [way][8 * pixel_lanes()].
+template <class T>
+CORTADO_DEVICE void sum_centred(const State<T>& p, Pixels<T> a, int k, float* shares) {
+  constexpr int kRun = 256;  // terms that are summed apart, to keep the rounding small
+  const int thread = threadIdx.y * kWarpSize + threadIdx.x;
+  const int lanes = pixel_lanes(p.narrow);
+  const int ways = kRowThreads / lanes;
+  const int way = thread / lanes;
+  const bool inside = thread % lanes * 8 < p.narrow;
+  const int j = inside ? thread % lanes * 8 : 0;
+  float w[8], u[8], totals[8] = {};
+  Octet<T>::load(p.w + k * p.narrow + j).unpack(w);
+  Octet<float>::load(p.u + j).unpack(u);
+#pragma unroll 1
+  for (int64_t first = 0; first < a.count; first += kRun * ways) {
+    const int count = min(a.count - first, int64_t{kRun} * ways);
+    const T* run = a.data + first * p.narrow + j;
+    float sums[8] = {};
+    for_each_loaded<8>(
+        0, count, ways,
+        [&](int i) { return Octet<T>::load(run + min(i + way, count - 1) * p.narrow); },
+        [&](int i, const Octet<T>& octet, bool present) {
+          float centred[8];
+          octet.unpack(centred);
+          float x = 0;
+#pragma unroll
+          for (int c = 0; c < 8; ++c) {
+            centred[c] -= u[c];
+            x += w[c] * centred[c];
+          }
+          if (!inside || !present || i + way >= count) x = 0;
+          for (int distance = lanes / 2; distance > 0; distance /= 2)
+            x += __shfl_xor_sync(kAllLanes, x, distance);
+#pragma unroll
+          for (int c = 0; c < 8; ++c) sums[c] += x * centred[c];
+        });
+#pragma unroll
+    for (int c = 0; c < 8; ++c) totals[c] += sums[c];
+  }
+  Octet<float>::pack(totals).store(shares + thread * 8);
+}
+
 // For W S, each warp takes some rows of S and all the block's rows of W, so S is read once. Then
-// each warp adds up the shares of one row of W, and finishes that row alone.
+// each warp adds up the shares of one row of W, and finishes that row alone. If it cancels(), the
+// whole block first sums it again from a, which is slow and rare.
 template <class T>
 __global__ void __launch_bounds__(kRowThreads, 1)
-    expansion_statistics(State<T> p, const float* products, const float* shift, float* mean,
-                         float* bias) {
+    expansion_statistics(State<T> p, Pixels<T> a, const float* products, const float* shift,
+                         float* mean, float* bias) {
   __shared__ Quad shares[kRows][kRows][kWarpSize];  // [warp][row][lane]
   __shared__ __align__(16) float means[kMostNarrow];
   auto* w = reinterpret_cast<float(*)[kRows]>(warp::dynamic_shared_memory());  // [narrow][row]
@@ -96,6 +149,7 @@ __global__ void __launch_bounds__(kRowThreads, 1)
   }
 
   float average = 0;
+  float squares = 0;
   float variance = 0;
   for (int first = 0; first < n; first += 4 * kWarpSize) {
     const bool inside = first + 4 * lane < n;
@@ -127,12 +181,36 @@ __global__ void __launch_bounds__(kRowThreads, 1)
     ws.store(p.ws + k * n + j);
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      average += w[j + c][own] * u.at[c];
+      const float term = w[j + c][own] * u.at[c];
+      average += term;
+      squares += term * term;
       variance += w[j + c][own] * ws.at[c];
     }
   }
   average = warp_sum(average);
   variance = warp_sum(variance);
+  const bool cancelled = cancels(average, warp_sum(squares), variance, p.epsilon);
+  if (__syncthreads_or(cancelled)) {
+    auto* centred = reinterpret_cast<float*>(shares);
+    const int pitch = 8 * pixel_lanes(n);
+#pragma unroll 1
+    for (int row = 0; row < kRows; ++row) {
+      // The barrier also says that the last row's shares have been read.
+      if (!__syncthreads_or(cancelled && row == own)) continue;
+      sum_centred(p, a, blockIdx.x * kRows + row, centred);
+      __syncthreads();
+      if (row != own) continue;
+      variance = 0;
+      for (int j = lane; j < n; j += kWarpSize) {
+        float ws = 0;
+        for (int at = j; at < 8 * kRowThreads; at += pitch) ws += centred[at];
+        ws /= static_cast<float>(a.count);
+        p.ws[k * n + j] = ws;
+        variance += w[j][own] * ws;
+      }
+      variance = warp_sum(variance);
+    }
+  }
   if (variance < 0) variance = 0;
 
   const float s = scale * rsqrtf(variance + p.epsilon);
@@ -260,8 +338,10 @@ std::string obstacle(const Problem& problem, const Tensor& w) {
   if (w.count() == 0 || w.sizes[0] > kMostWide || w.sizes[1] > kMostNarrow)
     return "it takes from 8 x 8 to 2048 x 256 channels";
   for (const Operand& operand : problem.operands()) {
-    if (!operand.tensor.is_packed() || operand.tensor.alignment() < 16)
-      return operand.name + " is not packed and aligned to 16 bytes";
+    const Tensor& tensor = operand.tensor;
+    if (!(tensor.rank() > 2 ? tensor.is_channels_last() : tensor.is_packed()) ||
+        tensor.alignment() < 16)
+      return operand.name + " is not gapless, channels last and aligned to 16 bytes";
   }
   return "";
 }
@@ -281,7 +361,8 @@ template <class T>
 void run_forward(const ExpansionForward& p, const Arguments& args) {
   Launch how = over_rows(p.state.w);
   how.shared_bytes = p.state.u.bytes() * kRows;
-  launch(expansion_statistics<T>, how, args.stream, {args, p.state}, args.data<float>(p.products),
+  launch(expansion_statistics<T>, how, args.stream, {args, p.state},
+         {args.data<T>(p.a), p.a.count() / p.a.sizes[1]}, args.data<float>(p.products),
          args.data<float>(p.shift), args.data<float>(p.mean), args.data<float>(p.bias));
 }
 

@@ -1,8 +1,11 @@
 // Compiles generated kernels with NVRTC.
+#include <dlfcn.h>
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <memory>
+#include <mutex>
 
 #include "core/cache_directory.hpp"
 #include "core/require.hpp"
@@ -34,6 +37,18 @@ bool is_known(int architecture) {
   return std::ranges::count(known, architecture) > 0;
 }
 
+// NVRTC opens this library by its bare name, and that search does not use the RUNPATH that found
+// NVRTC itself. A library that is already loaded answers to its name, so load the one beside NVRTC.
+void load_builtins(int major, int minor) {
+  Dl_info nvrtc{};
+  // A string of its own, since a function's address may be that of a stub in this program.
+  if (dladdr(nvrtcGetErrorString(NVRTC_SUCCESS), &nvrtc) == 0) return;
+  std::error_code error;
+  const auto folder = std::filesystem::canonical(nvrtc.dli_fname, error).parent_path();
+  // If it is elsewhere, NVRTC's own search may still find it.
+  dlopen((folder / fmt::format("libnvrtc-builtins.so.{}.{}", major, minor)).c_str(), RTLD_NOW);
+}
+
 }  // namespace
 
 std::string compile(const KernelSource& source, int architecture) {
@@ -45,6 +60,8 @@ std::string compile(const KernelSource& source, int architecture) {
   const std::string key = fmt::format("NVRTC {}.{} {}\n{}", major, minor, target, source.text);
   if (std::optional<std::string> cached = read_cache("kernels", key)) return *cached;
 
+  static std::once_flag once;
+  std::call_once(once, load_builtins, major, minor);
   nvrtcProgram program = nullptr;
   check(nvrtcCreateProgram(&program, source.text.c_str(), "formula.cu", 0, nullptr, nullptr));
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&program,

@@ -118,6 +118,17 @@ void flatten(Program& program, const Dims& sizes, const std::vector<Assignment>&
     program.results[i] = flattener.add(outputs[i].formula);
 }
 
+// A float holds only 24 bits of an i32's value, but can carry all 32 through a plain copy.
+std::vector<Assignment> with_exact_copies(std::vector<Assignment> outputs) {
+  for (auto& [y, formula] : outputs) {
+    Tensor x = formula.tensor();
+    if (x.type != DataType::i32 || y.type != DataType::i32) continue;
+    x.type = y.type = DataType::f32;
+    formula = x;
+  }
+  return outputs;
+}
+
 // The axes that are longer than 1, from the largest of these strides to the smallest.
 std::vector<int> memory_order(const Dims& sizes, const Dims& strides) {
   std::vector<int> axes(sizes.size());
@@ -176,7 +187,7 @@ Dims formula_sizes(const Reduce& problem) {
 }
 
 Program::Program(const Pointwise& problem) {
-  flatten(*this, problem.outputs[0].y.sizes, problem.outputs);
+  flatten(*this, problem.outputs[0].y.sizes, with_exact_copies(problem.outputs));
   make_loops(*this, {memory_order(sizes, cursors[0].strides)});
   vector_loop = kept - 1;
 }

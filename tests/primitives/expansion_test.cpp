@@ -29,8 +29,12 @@ TEST_P(Expansions, MatchTheirReference) {
                                floats({wide}),
                                floats(sizes),
                                Tensor::like(w)};
-    const ExpansionForward forward{state, floats({narrow, narrow}), s.maybe(floats({wide})),
-                                   floats({wide}), floats({wide})};
+    const ExpansionForward forward{state,
+                                   Tensor::channels_last(w.type, {2, narrow, 3, 5}),
+                                   floats({narrow, narrow}),
+                                   s.maybe(floats({wide})),
+                                   floats({wide}),
+                                   floats({wide})};
     const ExpansionBackward backward{
         state,           floats(sizes),        floats({wide}),
         0.25F,           floats({wide}),       floats({wide}),
@@ -46,6 +50,39 @@ TEST_P(Expansions, MatchTheirReference) {
       expect_matches_reference({forward, {{"u", u}, {"products", products}}, tolerance});
       expect_matches_reference({backward, {{"u", u}, {"variance", uniform(0.5, 2)}}, tolerance});
     }
+  }
+}
+
+// Here a' a / m, rounded to f32, has lost the covariance of the channels with a large mean.
+TEST_P(Expansions, CentreTheRowsWhoseMeanIsLarge) {
+  for (const int64_t narrow : {8, 24, 64, 136, 256}) {
+    constexpr int64_t kWide = 24;
+    const int64_t pixels = 3 * (600'000 / narrow / 3) + 3;  // more than one run, and ragged
+    const Tensor w = Tensor::packed(f16, {kWide, narrow});
+    const ExpansionForward forward{
+        {w, floats({narrow}), {}, 1e-5F, floats({kWide}), floats(w.sizes), Tensor::like(w)},
+        Tensor::channels_last(f16, {1, narrow, 3, pixels / 3}),
+        floats({narrow, narrow}),
+        {},
+        floats({kWide}),
+        floats({kWide})};
+    // Each channel's variance is 2. Every third row of W sees channel 0, the large one.
+    const auto mean = [](int64_t channel) { return channel == 0 ? 2000.0 : 0.0; };
+    const verify::Filler a = [&](int64_t i, std::mt19937_64& random) {
+      return mean(i / pixels) + verify::integers(-2, 2)(i, random);
+    };
+    const verify::Filler u = [&](int64_t i, std::mt19937_64& /*random*/) { return mean(i); };
+    const verify::Filler products = [&](int64_t i, std::mt19937_64& /*random*/) {
+      return mean(i / narrow) * mean(i % narrow) + (i > 0 && i % (narrow + 1) == 0 ? 2 : 0);
+    };
+    const verify::Filler weights = [&](int64_t i, std::mt19937_64& random) {
+      return i % narrow != 0 ? uniform(-0.25, 0.25)(i, random) : i / narrow % 3 == 0 ? 1.0 : 0.0;
+    };
+    // The bias sums rounded values times u, as above.
+    const verify::Case test_case{
+        forward, {{"a", a}, {"u", u}, {"products", products}, {"w", weights}}, 0x1p-10};
+    expect_matches_reference(test_case);
+    EXPECT_GT(verify::Trial(test_case, device()).expected("ws")[0], 1.9);
   }
 }
 

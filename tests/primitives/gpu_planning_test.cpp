@@ -4,6 +4,16 @@
 
 #if CORTADO_WITH_CUDA
 
+#include <dlfcn.h>
+#include <fmt/core.h>
+#include <sys/auxv.h>
+#include <sys/wait.h>
+
+#include <filesystem>
+#include <set>
+
+#include "core/gpu_fault.hpp"
+#include "cortado/conv.hpp"
 #include "cortado/matmul.hpp"
 #include "pointwise/kernel_source.hpp"
 #include "pool/normalized_pool.hpp"
@@ -63,6 +73,60 @@ TEST(GpuPlanning, ProductsTakeCublasUnlessTinyOrFusible) {
   EXPECT_EQ(engine(64, 10, 500, true), "small");
 }
 
+TEST(GpuPlanning, EnginesFollowTheCodeThatWasLoaded) {
+  Device card = Device::described("a100");
+  for (const char* line :
+       {"conv_fprop x=f16[8x64x28x28]:nhwc w=f16[64x64x1x1]:nhwc y=f16[8x64x28x28]:nhwc",
+        "conv_fprop x=f16[8x3x30x30]:nhwc w=f16[64x3x3x3]:nhwc y=f16[8x64x28x28]:nhwc",
+        "attention_fwd q=f16[2x4x64x64] k=f16[2x4x64x64] v=f16[2x4x64x64] y=f16[2x4x64x64]",
+        "matmul a=f16[64x64] b=f16[64x16] c=f16[64x16] bias=f32[16]",
+        "softmax_fwd x=f16[64x1024] y=f16[64x1024]",
+        "group_norm_fwd x=f16[4x64x8x8] y=f16[4x64x8x8] groups=8"}) {
+    const auto engines = [&](const Device& device) {
+      std::set<std::string> usable;
+      for (const Choice& choice : list_choices(Problem::parse(line), device)) {
+        if (choice.declined.empty()) usable.insert(choice.engine);
+      }
+      return usable;
+    };
+    card.code_architecture = 75;
+    EXPECT_EQ(engines(card), engines(Device::described("t4"))) << line;
+    EXPECT_NE(engines(card), engines(Device::described("a100"))) << line;
+  }
+}
+
+TEST(GpuPlanning, AnL4HasRoomForEveryTile) {
+  const Device l4 = Device::described("l4");
+  EXPECT_EQ(l4.shared_bytes, 101376);
+  for (const DataType type : {bf16, f16, f32}) {
+    const Tensor x = Tensor::channels_last(type, {64, 256, 28, 28}), y = Tensor::like(x);
+    const Tensor w = Tensor::channels_last(type, {256, 256, 3, 3});
+    const ConvGeometry g{.pad = {1, 1}};
+    for (const Problem& problem : std::vector<Problem>{
+             ConvForward{x, w, y, g, Math::tf32}, ConvBackwardData{y, w, x, g, Math::tf32},
+             ConvBackwardFilter{x, y, w, g, Math::tf32}}) {
+      std::set<std::string> tiles;
+      for (const Choice& choice : list_choices(problem, l4)) {
+        if (choice.engine == "sm80") tiles.insert(choice.config.substr(0, choice.config.find('/')));
+      }
+      EXPECT_EQ(tiles, (std::set<std::string>{"128x128", "128x64", "128x32", "64x64"}));
+    }
+  }
+}
+
+TEST(GpuFaults, NameTheirOwnCure) {
+  const auto expect = [](cudaError_t status, int architecture, const char* words) {
+    const std::string message = gpu_fault("GPU 1", status, architecture).what();
+    EXPECT_NE(message.find(words), std::string::npos) << message;
+    EXPECT_EQ(message.find("7.5") != std::string::npos, architecture < 75) << message;
+  };
+  expect(cudaErrorNoKernelImageForDevice, 61, "7.5 or later");
+  expect(cudaErrorNoKernelImageForDevice, 86, "86 in CORTADO_CUDA_ARCHITECTURES");
+  expect(cudaErrorUnsupportedPtxVersion, 120, "install a driver for CUDA 1");
+  expect(cudaErrorMemoryAllocation, 90, "its memory is full");
+  expect(cudaErrorDevicesUnavailable, 90, "another process");
+}
+
 TEST(GeneratedKernels, ServeEverySizeOfOneFormula) {
   const auto text = [](const Dims& sizes, double slope) {
     const Tensor x = Tensor::channels_last(bf16, sizes);
@@ -96,6 +160,20 @@ TEST(GeneratedKernels, CompileForTuringAndHopper) {
       EXPECT_EQ(pointwise::compile(source, device.architecture).substr(1, 3), "ELF");
     }
   }
+}
+
+// As with a toolkit that only this program's RUNPATH leads to.
+TEST(GeneratedKernels, CompileWithoutTheLoadersCache) {
+  Dl_info loader{};
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the kernel gives it as an integer
+  ASSERT_NE(dladdr(reinterpret_cast<void*>(getauxval(AT_BASE)), &loader), 0);
+  const int status = std::system(
+      fmt::format("CORTADO_CACHE_DIR= XDG_CACHE_HOME= HOME= '{}' --inhibit-cache '{}' "
+                  "--gtest_filter=GeneratedKernels.CompileForTuringAndHopper",
+                  loader.dli_fname, std::filesystem::canonical("/proc/self/exe").string())
+          .c_str());
+  if (WEXITSTATUS(status) == 127) GTEST_SKIP() << "this program's own libraries need the cache";
+  EXPECT_EQ(status, 0);
 }
 
 }  // namespace

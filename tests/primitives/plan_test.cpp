@@ -8,8 +8,11 @@
 
 #include "core/cache_directory.hpp"
 #include "core/operation.hpp"
+#include "core/recently_used.hpp"
 #include "cortado/error.hpp"
+#include "cortado/graph.hpp"
 #include "cortado/pointwise.hpp"
+#include "cortado/pool.hpp"
 #include "support/devices.hpp"
 
 namespace cortado::test {
@@ -99,6 +102,92 @@ TEST_F(Tuning, CacheFormatOneStaysReadable) {
   EXPECT_EQ(read_cache("tuning", "a"), "b");
 }
 
+TEST_F(Tuning, TheCacheDropsWhatWasUnusedForLongest) {
+  constexpr size_t kLimit = 256 << 10;
+  const std::string value(8000, 'v');
+  fs::create_directory(folder_ + "/kernels");
+  std::ofstream(folder_ + "/kernels/notes.txt") << "a user's";
+  std::ofstream(folder_ + "/kernels/0123456789abcdef.77.1") << "a killed writer's";
+  write_cache("kernels", "often", value, kLimit);
+  for (int i = 0; i < 200; ++i) {
+    write_cache("kernels", std::to_string(i), value, kLimit);
+    size_t bytes = 0;
+    for (const fs::directory_entry& file : fs::directory_iterator(folder_ + "/kernels")) {
+      bytes += file.file_size();
+      fs::last_write_time(file, file.last_write_time() - std::chrono::seconds(10));
+    }
+    ASSERT_LE(bytes, kLimit);
+    ASSERT_EQ(read_cache("kernels", "often"), value);
+  }
+  EXPECT_EQ(read_cache("kernels", "0"), std::nullopt);
+  EXPECT_EQ(read_cache("kernels", "180"), value);
+  EXPECT_TRUE(fs::exists(folder_ + "/kernels/notes.txt"));
+  EXPECT_FALSE(fs::exists(folder_ + "/kernels/0123456789abcdef.77.1"));
+}
+
+TEST(RecentlyUsed, MakesAgainOnlyWhatWasUnusedForLongest) {
+  RecentlyUsed<char, int> cache(2);
+  std::string made;
+  for (const char key : std::string("abacab")) {
+    EXPECT_EQ(cache.get(key, [&] { return (made += key).back(); }), key);
+  }
+  EXPECT_EQ(made, "abcb");
+}
+
+// An operation whose best engine is let down by its library.
+struct Trip {
+  Tensor y = Tensor::packed(DataType::f32, {1});
+
+  static const Operation& operation() {
+    static const Operation op = define<Trip>({
+        .name = "trip",
+        .fields = [](Trip& p, Fields& fields) { fields.output("y", p.y); },
+        .validate = [](const Trip& /*problem*/) {},
+        .engines = {{"train", DeviceKind::cpu,
+                     [](const Trip&, const Device&) {
+                       return Offer{.declined = "snow", .failed = true};
+                     }},
+                    {"walk", DeviceKind::cpu,
+                     [](const Trip&, const Device&) { return offer(1, [](const Arguments&) {}); }}},
+    });
+    return op;
+  }
+};
+
+TEST(Plan, SaysOnceWhenAFailedLibraryLeavesASlowEngine) {
+  const std::string warning = "walk may be far slower than train, which cannot run: snow";
+  const Trip trip;
+  testing::internal::CaptureStderr();
+  for (int i = 0; i < 2; ++i) EXPECT_EQ(Plan(trip, Device::cpu()).choice().warning, warning);
+  EXPECT_EQ(testing::internal::GetCapturedStderr(),
+            "warning: " + warning + " (first met in trip y=f32[1])\n");
+  Graph graph;
+  graph.external(trip.y);
+  graph.add(trip);
+  EXPECT_EQ(Executable(graph, Device::cpu()).steps()[0].notes, std::vector{warning});
+}
+
+TEST(Plan, RefusesAnOutputThatOverlapsAnotherOperand) {
+  const Tensor whole = Tensor::packed(DataType::f32, {1, 1, 12});
+  const Tensor x = whole.slice(2, 0, 8), y = Tensor::like(x);
+  const PoolGeometry geometry{PoolMode::max, {3}, {1}, {1}};
+  expect_invalid(PoolForward{x, x, {}, geometry}, "y is written, but overlaps x");
+  expect_invalid(PoolForward{x, whole.slice(2, 4, 8), {}, geometry},
+                 "y is written, but overlaps x");
+
+  Stream stream(Device::cpu());
+  alignas(16) float values[16] = {};
+  const auto error_at = [&](const Problem& problem, int place) {
+    return error_of([&] {
+      Plan(problem, Device::cpu()).run({{x, values}, {y, values + place}}, nullptr, stream);
+    });
+  };
+  EXPECT_NE(error_at(PoolForward{x, y, {}, geometry}, 0).find("overlaps x"), std::string::npos);
+  EXPECT_EQ(error_at(PoolForward{x, y, {}, geometry}, 8), "no error");
+  EXPECT_EQ(error_at(assign(y, x + 1), 0), "no error");
+  EXPECT_NE(error_at(assign(y, x + 1), 4).find("overlaps in0"), std::string::npos);
+}
+
 TEST(Plan, SaysWhyEnginesDecline) {
   EXPECT_EQ(chosen({.engine = "sofa:quick"}), "sofa:quick");
   EXPECT_NE(error_of([] { chosen({.engine = "floor"}); }).find("floor: too hard"),
@@ -116,6 +205,11 @@ TEST(Plan, ChecksWhatItIsGivenBeforeRunning) {
   EXPECT_EQ(error_of([&] { plan.run({}, &y, stream); }), "nap: y has no address; bind it");
   EXPECT_NE(error_of([&] { plan.run({{nap.y, &y}}, nullptr, stream); }).find("64 bytes"),
             std::string::npos);
+  alignas(256) std::byte workspace[256];
+  plan.run({{nap.y, &y}}, workspace, stream);
+  EXPECT_NE(
+      error_of([&] { plan.run({{nap.y, &y}}, workspace + 128, stream); }).find("aligned to 256"),
+      std::string::npos);
 }
 
 TEST(ProblemLine, NamesWhatIsWrong) {

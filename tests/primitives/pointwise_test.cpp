@@ -46,6 +46,17 @@ Dims sizes_for(Sampler& s, bool fast) {
 using Formulas = OnEachDevice;
 CORTADO_ON_EACH_DEVICE(Formulas);
 
+TEST_P(Formulas, ACopyKeepsEveryBitOfAnInteger) {
+  // As floats, the last three would be a signalling NaN, a quiet one and a subnormal.
+  const std::vector<double> row = {16777217, INT32_MAX,  INT32_MIN, -123456789,
+                                   0,        0x7f800001, -1,        1};
+  const Tensor x = Tensor::packed(i32, {8, 8});
+  std::vector<double> values;
+  for (int i = 0; i < 8; ++i) values.insert(values.end(), row.begin(), row.end());
+  for (const Tensor& y : {Tensor::like(x), Tensor::like(x).transpose(0, 1)})
+    expect_values({assign(y, x), {{"in0", listed(row)}}}, device(), "y", values);
+}
+
 TEST_P(Formulas, PointwiseMatchesReference) {
   Sampler s(1);
   for (int i = 0; i < 60; ++i) {

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cortado
 import numpy as np
+from cortado._operations import prepare
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -46,6 +47,8 @@ class Run(unittest.TestCase):
         for step, output in zip(x, y, strict=True):
             h = np.tanh(step @ w[0].T + h @ u[0, 0].T)
             assert_allclose(output, h, atol=1e-5)
+        cortado.run("rnn_fwd", cell="tanh", x=x, w=w, u=u, y=y, h0=hn, hn=hn, saved=saved)
+        assert_allclose(y[0], np.tanh(x[0] @ w[0].T + h @ u[0, 0].T), atol=1e-5)
 
     def test_formulas_take_each_type(self):
         y = np.zeros(4, np.float16)
@@ -81,6 +84,39 @@ class Run(unittest.TestCase):
         sizes = [30, 40, 50] * 8
         with ThreadPoolExecutor(4) as pool:
             self.assertEqual(list(pool.map(product, sizes)), [{4 * size} for size in sizes])
+
+    def test_plans_are_bounded_but_one_that_is_held_lives_on(self):
+        def resident_kib():
+            with open("/proc/self/status") as status:
+                return next(int(line.split()[1]) for line in status if line.startswith("RssAnon"))
+
+        x, y, w = normal(15000), normal(15000), np.full((1, 1, 1), 2, np.float32)
+        held = prepare("pointwise", {}, {"f": "add(in0,1)", "in0": x, "y": y})
+        for n in range(1, 15001):
+            cortado.run("conv_fprop", x=x[None, None, :n], w=w, y=y[None, None, :n])
+            if n == 5000:
+                before = resident_kib()
+        self.assertLess(resident_kib() - before, 4096)
+        assert_array_equal(y, 2 * x)
+        held.run([x.ctypes.data, y.ctypes.data], 0, 0)
+        assert_array_equal(y, x + 1)
+
+    def test_only_a_gpus_tensor_is_told_the_stream(self):
+        class Spy:
+            def __init__(self, device_type):
+                self.device_type, self.streams = device_type, set()
+
+            def __dlpack_device__(self):
+                return self.device_type, 0
+
+            def __dlpack__(self, *, stream=None, **options):
+                self.streams.add(stream)
+                return normal(4).__dlpack__(**options)
+
+        for device_type, stream, told in (2, 0, 1), (2, 2, 2), (13, 4096, 4096), (1, 4096, None):
+            spy = Spy(device_type)
+            cortado.run("pointwise", f="in0", in0=spy, y=normal(4), stream=stream)
+            self.assertEqual(spy.streams, {told})
 
     def test_mistakes_are_named(self):
         x = normal(2, 3)

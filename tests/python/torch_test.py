@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import unittest
+import weakref
 from unittest import mock
 
 import cortado
@@ -118,6 +119,18 @@ class OnCpu(unittest.TestCase):
         for twin in twins:
             torch.testing.assert_close(twin(x), y)
 
+    def test_a_replica_uses_its_own_weight(self):
+        for module in nn.Conv2d(2, 2, 3, bias=False), nn.ConvTranspose2d(2, 2, 3, bias=False):
+            x = self.randn(1, 2, 5, 5)
+            expected = 2 * module.to(self.device)(x)
+            module = pickle.loads(pickle.dumps(cortado.torch.convert(module)))
+            # What nn.DataParallel does for each GPU.
+            replica = module._replicate_for_data_parallel()
+            replica.weight, replica.bias = 2 * module.weight, None
+            torch.testing.assert_close(replica(x), expected)
+            replica = weakref.ref(replica)
+            self.assertIsNone(replica())
+
     def test_bad_inputs_raise(self):
         module = cortado.torch.convert(nn.Conv2d(3, 4, 3).to(self.device))
         for x in self.randn(1, 4, 5, 5), self.randn(1, 3, 2, 2), self.randn(5, 5), self.randn(1)[0]:
@@ -186,6 +199,55 @@ class OnGpu(OnCpu):
             y = module(x.mul_(2))
         torch.cuda.synchronize()
         torch.testing.assert_close(y, expected)
+
+    def test_data_parallel(self):
+        module, x = nn.ConvTranspose2d(4, 4, 3, 2).cuda(), self.randn(4, 4, 5, 5)
+        exact = results(copy.deepcopy(module).double(), x.double())
+        gpus = [0, torch.cuda.device_count() - 1]
+        ours = results(nn.DataParallel(cortado.torch.convert(module), gpus), x)
+        for got, want in zip(ours, exact, strict=True):
+            self.assertLess(error_of(got, want), 1e-5)
+
+    def test_run_waits_for_the_stream_that_makes_its_input(self):
+        x = torch.zeros(1024, device="cuda", requires_grad=True)
+        y, ours = torch.empty(1024, device="cuda"), torch.cuda.Stream()
+        fields = {"f": "in0", "in0": x, "y": y, "stream": ours.cuda_stream}
+        cortado.run("pointwise", **fields)  # so that the call below has nothing to set up
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+            torch.cuda._sleep(10**8)
+            x.add_(1)
+            cortado.run("pointwise", **fields)
+        torch.cuda.synchronize()
+        self.assertEqual(y.sum().item(), 1024)
+
+    def test_run_aligns_the_workspace_that_it_is_given(self):
+        def allocate(size):
+            return torch.empty(size + 16, dtype=torch.uint8, device="cuda")[16:]
+
+        x, y = torch.ones(1 << 20, device="cuda"), self.randn(1)
+        cortado.run("reduce", f="in0", in0=x, y=y, engine="generated:split", allocate=allocate)
+        self.assertEqual(y.item(), 1 << 20)
+
+    def test_captured_graphs_share_nothing_and_outlive_the_cache_of_plans(self):
+        inputs = [torch.full((1 << 20,), value, device="cuda") for value in (1.0, 2.0)]
+        sums, graphs = self.randn(2, 32, 4), [torch.cuda.CUDAGraph() for _ in inputs]
+        cortado.run("reduce", f="in0", in0=inputs[0], y=sums[0, 0, :1])
+        for x, rows, graph in zip(inputs, sums, graphs, strict=True):
+            with torch.cuda.graph(graph):
+                stream = torch.cuda.current_stream().cuda_stream
+                for row in rows:
+                    cortado.run("reduce", f="in0", in0=x, y=row[:1], stream=stream)
+        host = torch.zeros(5000)
+        for n in range(1, 5001):
+            cortado.run("pointwise", f="in0", in0=host[:n], y=host[:n])
+        streams = [torch.cuda.Stream() for _ in graphs]
+        torch.cuda.synchronize()
+        for graph, stream in 10 * list(zip(graphs, streams, strict=True)):
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        self.assertEqual(sums[:, :, 0].tolist(), [[1 << 20] * 32, [2 << 20] * 32])
 
     def test_a_captured_step_replays_on_new_inputs(self):
         net, x = cortado.torch.convert(small_net().cuda()), self.randn(8, 3, 16, 16)

@@ -13,7 +13,7 @@ from ._operations import prepare
 Sizes = tuple[int, ...]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def _strides(sizes: Sizes) -> Sizes:
     strides, step = [1] * len(sizes), sizes[1]
     for axis in [*range(len(sizes) - 1, 1, -1), 0]:

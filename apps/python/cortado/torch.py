@@ -4,6 +4,7 @@ In eager mode the host must stay ahead of the GPU, so whatever depends only on s
 """
 
 import functools
+import weakref
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ _PLAIN = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _Model = TypeVar("_Model", bound=nn.Module)
-_passes = functools.cache(Passes)
+_passes = functools.lru_cache(maxsize=2048)(Passes)
 
 
 def convert(model: _Model) -> _Model:
@@ -32,8 +33,21 @@ def convert(model: _Model) -> _Model:
         if any(getattr(kind, "_conv_forward", None) is base._conv_forward for base in _PLAIN):
             vars(module)["_conv_forward"] = functools.partial(_plain_forward, module)
         elif any(kind.forward is base.forward for base in _TRANSPOSED):
-            vars(module)["forward"] = functools.partial(_transposed_forward, module)
+            _take_over_transposed(module)
     return model
+
+
+def _take_over_transposed(module: Any) -> None:
+    vars(module)["forward"] = functools.partial(_transposed_forward, module)
+    vars(module)["_replicate_for_data_parallel"] = functools.partial(_replicate, module)
+
+
+def _replicate(module: Any) -> Any:
+    """nn.DataParallel copies a module's attributes, but each replica has a weight of its own."""
+    replica = module.__class__._replicate_for_data_parallel(module)
+    # Weakly, or a cycle would hold each step's copies of the weights until the next collection.
+    _take_over_transposed(weakref.proxy(replica))
+    return replica
 
 
 def _plain_forward(module: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
@@ -48,14 +62,14 @@ def _plain_forward(module: Any, x: Tensor, weight: Tensor, bias: Tensor | None) 
 
 def _transposed_forward(module: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
     if not _is_ours(input) or module.padding_mode != "zeros":
-        return type(module).forward(module, input, output_size)
+        return module.__class__.forward(module, input, output_size)
     weight, pad, stride = module.weight, tuple(module.padding), module.stride
     extra = module._output_padding(
         input, output_size, stride, pad, module.kernel_size, len(pad), module.dilation
     )
     # PyTorch allows this under a larger dilation, but it is then no convolution's data gradient.
     if any(more >= step for more, step in zip(extra, stride, strict=True)):
-        return type(module).forward(module, input, output_size)
+        return module.__class__.forward(module, input, output_size)
     return _convolve(module, input, weight, module.bias, pad, pad, tuple(extra))
 
 

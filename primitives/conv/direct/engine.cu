@@ -18,7 +18,7 @@ Offer direct_engine(const ConvTask& task, const Device& device) {
   if (shape.groups == 1 && shape.c > direct::kMostStemChannels) {
     return decline("neither a stem of 1 to 4 channels nor grouped");
   }
-  if (device.architecture < 80) return decline("stems and small groups need Ampere or later");
+  if (const std::string why = obstacle_to_sm80(device); !why.empty()) return decline(why);
   if (task.x.type == DataType::f32 && task.math != Math::tf32) {
     return decline("f32 stems and small groups need math=tf32");
   }

@@ -86,7 +86,7 @@ double estimate(const ConvTask& task, const SplitTask& split, const Variant& var
 
 Offer sm80_engine(const ConvTask& task, const Device& device) {
   using namespace sm80;
-  if (device.architecture < 80) return decline("needs Ampere or later");
+  if (const std::string why = obstacle_to_sm80(device); !why.empty()) return decline(why);
   const DataType type = task.x.type;
   if (type == DataType::f32 && task.math != Math::tf32) return decline("f32 needs math=tf32");
   if (std::string obstacle = LineMap::obstacle(task); !obstacle.empty()) return decline(obstacle);
@@ -109,8 +109,8 @@ Offer sm80_engine(const ConvTask& task, const Device& device) {
       p.source_access != kChunkBytes || p.plain_access != kChunkBytes || !p.target_in_chunks;
 
   Offer result = decline("the problem needs more blocks than a launch has");
-  for (const Variant& variant :
-       dispatch_floating(type, [&](auto t) { return variants<decltype(t)>(task.pass); })) {
+  for (const Variant& variant : dispatch_floating(
+           type, [&](auto t) { return variants<decltype(t)>(task.pass, device.shared_bytes); })) {
     if (variant.ragged != ragged || variant.shared_bytes > device.shared_bytes) continue;
     const Tiling tiling(task, gemm, variant);
     if (tiling.phase_blocks > INT32_MAX / LineMap::kMostPhases) continue;

@@ -3,12 +3,15 @@
 // Tile: one to a block, from 128 x 128 down to 64 x 64. Its rows are pixels, and its depth is taps
 //   and channels, 128 bytes a step; the weight gradient swaps the two.
 // Warps: four, each with a quarter of the tile. All of them both copy and multiply.
-// Shared memory: three stages, and two tables of Lines that give the addresses: one for the rows,
+// Shared memory: two or three stages, and two tables of Lines that give the addresses: one for the
+// rows,
 //   and a ring for the depth, to which each thread adds an entry every few steps. The sums leave
 //   through the stages' memory, so that stores are whole chunks.
 // Barriers: one __syncthreads() a step, which says that this step's stage has landed and that the
 //   last step's is free; one once the tables are made, and two around the staging of the sums.
 #pragma once
+
+#include <algorithm>
 
 #include "conv/epilogue.cuh"
 #include "conv/sm80/tiles.cuh"
@@ -16,7 +19,7 @@
 namespace cortado::conv::sm80 {
 
 template <int kTileRows, int kTileColumns, int kRowWarps, int kColumnWarps, int kBlocks,
-          bool kAnyLayout = false>
+          int kStageCount, bool kAnyLayout = false>
 struct TileShape {
   static constexpr int kRows = kTileRows;
   static constexpr int kColumns = kTileColumns;
@@ -24,6 +27,7 @@ struct TileShape {
   static constexpr int kWarpColumns = kColumns / kColumnWarps;
   static constexpr int kThreads = kRowWarps * kColumnWarps * kWarpSize;
   static constexpr int kResident = kBlocks;
+  static constexpr int kStages = kStageCount;
   static constexpr bool kRagged = kAnyLayout;
 };
 
@@ -33,6 +37,7 @@ class Block {
   static constexpr int kRows = Shape::kRows;
   static constexpr int kColumns = Shape::kColumns;
   static constexpr int kThreads = Shape::kThreads;
+  static constexpr int kStages = Shape::kStages;
 
   // The gathered operand, and the plain one: the filter, or dy in the weight gradient.
   using SourceTile = std::conditional_t<kWgrad, DepthOuterTile<T, kRows>, DepthInnerTile<T, kRows>>;
@@ -50,14 +55,16 @@ class Block {
   static constexpr int kStageBytes = SourceTile::kBytes + PlainTile::kBytes;
   // The sums are [row][column], or [column][row] for the weight gradient. Padded as the tiles are.
   static constexpr int kSumsPitch = kWgrad ? kRows + 4 : kColumns + 8;
-  static_assert(kSumsPitch * (kWgrad ? kColumns : kRows) * sizeof(float) <= kStages * kStageBytes);
 
   static constexpr int kRowFragments = Shape::kWarpRows / 16;
   static constexpr int kColumnFragments = Shape::kWarpColumns / 16;
 
  public:
   struct Shared {
-    std::byte stages[kStages][kStageBytes];
+    union {
+      std::byte stages[kStages][kStageBytes];
+      float sums[kSumsPitch * (kWgrad ? kColumns : kRows)];
+    };
     Line rows[kRowLines];
     Line ring[2 * kThreads];
   };
@@ -102,7 +109,7 @@ class Block {
 
  private:
   CORTADO_DEVICE const PhaseLines& phase() const { return p_.map.phases[phase_index_]; }
-  CORTADO_DEVICE float* staged_sums() const { return reinterpret_cast<float*>(shared_.stages); }
+  CORTADO_DEVICE float* staged_sums() const { return shared_.sums; }
   CORTADO_DEVICE static int warp_row() {
     return threadIdx.x / kWarpSize % (kRows / Shape::kWarpRows) * Shape::kWarpRows;
   }
@@ -394,17 +401,25 @@ std::span<const Variant> instantiate() {
 
 // Every tile that is compiled, for each type and pass.
 template <class T, ConvPass kPass>
-std::span<const Variant> pass_variants() {
-  return instantiate<T, kPass, TileShape<128, 128, 2, 2, 2>, TileShape<128, 64, 2, 2, 2>,
-                     TileShape<64, 64, 2, 2, 4>, TileShape<128, 32, 4, 1, 3>,
-                     TileShape<64, 64, 2, 2, 3, true>>();
+std::span<const Variant> pass_variants(size_t shared_bytes) {
+  const std::span<const Variant> deep =
+      instantiate<T, kPass, TileShape<128, 128, 2, 2, 2, 3>, TileShape<128, 64, 2, 2, 2, 3>,
+                  TileShape<64, 64, 2, 2, 4, 3>, TileShape<128, 32, 4, 1, 3, 3>,
+                  TileShape<64, 64, 2, 2, 3, 3, true>>();
+  if (std::ranges::all_of(deep, [&](const Variant& v) { return v.shared_bytes <= shared_bytes; }))
+    return deep;
+  // RTX cards and the L4 have 100 KiB a multiprocessor. With two stages the largest tile fits that,
+  // and the small ones fit it twice. 128 x 64 would still fit only once, so it keeps three.
+  return instantiate<T, kPass, TileShape<128, 128, 2, 2, 1, 2>, TileShape<128, 64, 2, 2, 2, 3>,
+                     TileShape<64, 64, 2, 2, 2, 2>, TileShape<128, 32, 4, 1, 2, 2>,
+                     TileShape<64, 64, 2, 2, 2, 2, true>>();
 }
 
 template <class T>
-std::span<const Variant> variants(ConvPass pass) {
-  if (pass == ConvPass::fprop) return pass_variants<T, ConvPass::fprop>();
-  if (pass == ConvPass::dgrad) return pass_variants<T, ConvPass::dgrad>();
-  return pass_variants<T, ConvPass::wgrad>();
+std::span<const Variant> variants(ConvPass pass, size_t shared_bytes) {
+  if (pass == ConvPass::fprop) return pass_variants<T, ConvPass::fprop>(shared_bytes);
+  if (pass == ConvPass::dgrad) return pass_variants<T, ConvPass::dgrad>(shared_bytes);
+  return pass_variants<T, ConvPass::wgrad>(shared_bytes);
 }
 
 }  // namespace cortado::conv::sm80

@@ -2,6 +2,6 @@
 
 namespace cortado::conv::sm80 {
 
-template std::span<const Variant> variants<bf16>(ConvPass);
+template std::span<const Variant> variants<bf16>(ConvPass, size_t);
 
 }  // namespace cortado::conv::sm80

@@ -2,6 +2,6 @@
 
 namespace cortado::conv::sm80 {
 
-template std::span<const Variant> variants<float>(ConvPass);
+template std::span<const Variant> variants<float>(ConvPass, size_t);
 
 }  // namespace cortado::conv::sm80

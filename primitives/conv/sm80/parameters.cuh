@@ -8,7 +8,6 @@
 
 namespace cortado::conv::sm80 {
 
-constexpr int kStages = 3;
 constexpr int kChunkBytes = 16;  // what a thread copies at once
 constexpr int kStepBytes = 128;  // of depth, in one stage
 
@@ -43,8 +42,9 @@ struct Variant {
   void (*kernel)(Parameters, ConvOperands);
 };
 
-// Each type's kernels are compiled in a file of their own.
+// Those for a card that allows a block this much shared memory. Each type's kernels are compiled in
+// a file of their own.
 template <class T>
-std::span<const Variant> variants(ConvPass pass);
+std::span<const Variant> variants(ConvPass pass, size_t shared_bytes);
 
 }  // namespace cortado::conv::sm80

@@ -24,11 +24,15 @@ struct Device {
   double bytes_per_second = 0;
   double fp32_flops = 0;
   double tensor_flops = 0;  // 16-bit; TF32 runs at half of it
+  // What the kernels that this card loads were compiled for. It is below `architecture` where the
+  // build has only older code, and decides which instructions those kernels hold.
+  int code_architecture = 0;
 
   static Device cpu();
-  // Throws, naming the driver or GPU found and needed, if this GPU cannot be used.
+  // Opens this GPU and no other. Throws, naming the cause and the cure, if it cannot be used.
   static Device cuda(int index = 0);
-  // A card by name ("h100", "h200", "a100", "t4"). Engines can be chosen for it; nothing can run.
+  // A card by name: "h100", "h200", "a100", "l4" or "t4". Engines can be chosen for it; nothing can
+  // run.
   static Device described(const std::string& card);
 
   bool is_cuda() const { return kind == DeviceKind::cuda; }
@@ -36,15 +40,19 @@ struct Device {
 };
 
 // The number of GPUs that the driver shows; 0 with no driver, or in a build without CUDA.
+// Opening a GPU takes some of its memory; this and the next function open none.
 int cuda_device_count();
-// Why Device::cuda(0) would throw, or "" if it would not.
-std::string why_no_cuda();
+// False if there is no such GPU, or it is older than all that this build has code for.
+bool cuda_device_is_supported(int index);
+// Why Device::cuda(index) would throw, or "" if it would not. It opens that GPU.
+std::string why_no_cuda(int index = 0);
 // Such as "0.1.0".
 std::string version();
 
 class Event;
 
-// An in-order queue of work. Use each stream from one thread at a time.
+// An in-order queue of work. Use each stream from one thread at a time. CUDA graphs that are
+// captured on it share no memory of the library's, so they may be replayed at once.
 class Stream {
  public:
   explicit Stream(const Device& device);
@@ -92,6 +100,9 @@ class Event {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+// What a Buffer's address is a multiple of, and a workspace's or an arena's must be.
+constexpr size_t kMemoryAlignment = 256;
 
 // Uninitialised memory, aligned to 256 bytes.
 class Buffer {

@@ -30,6 +30,7 @@ struct Choice {
   double seconds = 0;  // the cost model's estimate
   size_t workspace_bytes = 0;
   std::string declined;  // empty if the choice can be taken
+  std::string warning;   // set if it may be far slower than an engine whose library failed
 
   // What PlanOptions::engine takes to select it.
   std::string name() const { return config.empty() ? engine : engine + ":" + config; }
@@ -52,9 +53,10 @@ class Plan {
   const Choice& choice() const;
   size_t workspace_bytes() const { return choice().workspace_bytes; }
 
-  // Queues the work. On a GPU it allocates nothing and waits for nothing, so it can be captured in
-  // a CUDA graph. `workspace` is scratch memory aligned to 256 bytes. Several threads may run one
-  // plan at once, each with its own stream and workspace.
+  // Queues the work. On a GPU it waits for no other work, so it can be captured in a CUDA graph,
+  // and it allocates nothing but 16 KiB for each such graph, or each thread's cudaStreamPerThread.
+  // `workspace` is scratch memory aligned to 256 bytes. Several threads may run one plan at once,
+  // each with its own stream and workspace.
   void run(const Bindings& bindings, void* workspace, Stream& stream) const;
 
  private:

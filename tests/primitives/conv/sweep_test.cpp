@@ -37,6 +37,18 @@ class ConvSweep : public OnEachDevice {
 };
 CORTADO_ON_EACH_DEVICE(ConvSweep);
 
+// As on an L4 or an RTX card. A launch that asks for more than this limit fails on any GPU.
+TEST_P(ConvSweep, WithLittleSharedMemory) {
+  if (device().architecture < 80) GTEST_SKIP() << "needs Ampere or later";
+  Device small = device();
+  small.architecture = 89;
+  small.shared_bytes = Device::described("l4").shared_bytes;
+  for (uint64_t seed = 1; seed <= 150; ++seed) {
+    for (const std::string& fault : verify::check_all_engines(random_conv_case(seed, 4e7), small))
+      ADD_FAILURE() << "seed " << seed << ": " << fault;
+  }
+}
+
 // clang-format off
 #define CORTADO_PART(part) TEST_P(ConvSweep, Part##part) { run_part(part); }
 CORTADO_PART(0) CORTADO_PART(1) CORTADO_PART(2) CORTADO_PART(3)

@@ -126,6 +126,29 @@ TEST_P(Graphs, ABottleneckNeverStoresItsWideOutput) {
   }
 }
 
+// The reference is given the narrow tensor as it was stored, so only the rule's own error counts.
+TEST_P(Graphs, ABottlenecksStatisticsDoNotMindALargeMean) {
+  Device starved = device();
+  starved.bytes_per_second = 1e8;
+  starved.processors = 2;
+  for (const auto& [type, offset] : {std::pair(f16, 1000.0), {bf16, 200.0}, {bf16, 3.0}}) {
+    SCOPED_TRACE(testing::Message() << to_string(type) << " around " << offset);
+    constexpr int kNarrow = 16;
+    ToyNet net(type, {8, kNarrow, 48, 48}, 7);
+    const Tensor a = net.activate(net.norm(net.input(), false, offset));
+    const Tensor x = net.conv(a, 64, 1);
+    net.finish(net.norm(x));
+    EXPECT_EQ(launches(Executable(net.graph(), starved))["batch_norm_bwd"], 1);
+
+    const ToyNet::Results got = net.run(starved, {});
+    const ToyNet::Results want = net.reference(net.run_and_watch(starved, {}), true);
+    const double rounding = type == bf16 ? 0x1p-8 : 0x1p-11;
+    EXPECT_LT(relative_error({got[1]}, {want[1]}), 1e-4) << "the variance";
+    EXPECT_LT(relative_error({got[2]}, {want[2]}), 2 * rounding) << "y";
+    EXPECT_LT(relative_error({got[6]}, {want[6]}), 2 * rounding) << "dw";
+  }
+}
+
 TEST_P(Graphs, AStemAndAStridedBottleneck) {
   Device starved = device();
   starved.bytes_per_second = 1e8;

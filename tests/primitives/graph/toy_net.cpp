@@ -82,12 +82,12 @@ Tensor ToyNet::conv(const Tensor& x, int64_t channels, int64_t size, int64_t str
   return y;
 }
 
-Tensor ToyNet::norm(const Tensor& x, bool frozen) {
+Tensor ToyNet::norm(const Tensor& x, bool frozen, double offset) {
   const int64_t channels = x.sizes[1];
   const Tensor mean = frozen ? new_input(floats(channels), -0.2, 0.2) : floats(channels);
   const Tensor variance = frozen ? new_input(floats(channels), 0.5, 2) : floats(channels);
   const Tensor scale = new_input(floats(channels), 0.5, 1.5).along(1, 4);
-  const Tensor shift = new_input(floats(channels), -0.5, 0.5).along(1, 4);
+  const Tensor shift = new_input(floats(channels), offset - 0.5, offset + 0.5).along(1, 4);
   const Tensor normalized = Tensor::like(x);
   if (!frozen) {
     graph_.add(Moments{x, mean, variance});
@@ -253,7 +253,7 @@ ToyNet::Results ToyNet::run(const Device& device, const GraphOptions& options,
   return results;
 }
 
-ToyNet::Results ToyNet::reference(const Results& watched) const {
+ToyNet::Results ToyNet::reference(const Results& watched, bool as_stored) const {
   std::map<uint64_t, std::vector<double>> memory;
   const auto write = [&](const Tensor& tensor, const std::vector<double>& values) {
     std::vector<double>& buffer = memory[tensor.buffer];
@@ -290,6 +290,9 @@ ToyNet::Results ToyNet::reference(const Results& watched) const {
     run_reference(node.problem, values);
     for (const auto& [name, tensor, access] : node.problem.operands()) {
       if (access != Access::read) write(tensor, values[tensor]);
+      for (size_t j = 0; as_stored && j < decisions_.size(); ++j) {
+        if (decisions_[j].by == tensor) write(tensor, watched[outputs_.size() + j]);
+      }
     }
   }
   Results results;

@@ -25,7 +25,8 @@ class ToyNet {
   Tensor conv(const Tensor& x, int64_t channels, int64_t size, int64_t stride = 1,
               bool bias = false);
   // Normalises and scales, with batch statistics unless `frozen`.
-  Tensor norm(const Tensor& x, bool frozen = false);
+  // Its shifts lie around `offset`.
+  Tensor norm(const Tensor& x, bool frozen = false, double offset = 0);
   Tensor activate(const Tensor& x, Activation activation = Activation::relu);
   Tensor add(const Tensor& a, const Tensor& b);
   Tensor max_pool(const Tensor& x);
@@ -43,8 +44,9 @@ class ToyNet {
   // A gradient jumps when rounding tips a near tie in a ReLU or a max pooling, and neither outcome
   // is wrong. So this gives the outputs and then the tensors that the backward pass decides by.
   Results run_and_watch(const Device& device, const GraphOptions& options) const;
-  // With the results of run_and_watch(), its backward pass decides as that run did.
-  Results reference(const Results& watched = {}) const;
+  // With the results of run_and_watch(), its backward pass decides as that run did. With
+  // `as_stored`, its forward pass goes on from that run's activations too.
+  Results reference(const Results& watched = {}, bool as_stored = false) const;
 
  private:
   struct Decision {
