@@ -75,8 +75,7 @@ class Planner {
       return tensor;
     };
     for (int turn = 0; turn < std::ssize(nodes_); ++turn) {
-      for (const int number : timeline_.turn(turn)) {
-        if (number == turn) break;
+      for (const int number : timeline_.repeats(turn)) {
         // An output that was not dropped is written again too, to a buffer that nobody reads.
         for (const int v : steps_[number].writes) {
           const uint64_t buffer = values_[v].buffer;

@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <set>
 #include <vector>
 
@@ -29,6 +28,10 @@ class Timeline {
     int deadline = -1;  // the last node before which it can be repeated
   };
 
+  // A trial costs as much as the chains of repeats that it moves. All that a chain makes is live at
+  // its end, so the least memory takes chains of about the square root of the program's length.
+  static constexpr size_t kLongestChain = 64;
+
   Timeline(std::vector<Node> nodes, std::vector<Value> values);
 
   void set_dropped(int value, bool dropped);
@@ -37,38 +40,55 @@ class Timeline {
   bool is_gone(int value, int turn) const {
     return dropped_[value] && turn > values_[value].last_kept;
   }
-  // A node's turn: the repeats that it needs, in order, and then itself.
-  const std::vector<int>& turn(int node) const { return turns_[node]; }
+  // What must run again in a node's turn, before the node itself.
+  const std::vector<int>& repeats(int turn) const { return repeats_[turn]; }
 
-  // SIZE_MAX if a repeat misses its deadline.
-  size_t peak() const { return spans_[1].late ? SIZE_MAX : static_cast<size_t>(spans_[1].peak); }
+  // SIZE_MAX if a repeat misses its deadline, or a turn has over kLongestChain of them.
+  size_t peak() const {
+    return spans_[1].impossible ? SIZE_MAX : static_cast<size_t>(spans_[1].peak);
+  }
   double added_seconds() const { return spans_[1].added_seconds; }
 
  private:
-  using Moment = std::pair<int, int>;  // a turn, and a place in it
-  enum class Use { makes, reads };
+  static constexpr int kOwnPlace = INT32_MAX;  // a turn's own node comes after its repeats
+  struct Use {
+    int turn;
+    int place;
+    bool makes;  // a new copy, which lives up to the last use before the next one
+  };
+  using Uses = std::vector<Use>;
+  // What replanning a turn does to one value.
+  struct Change {
+    bool was_used = false;  // by the turn's repeats
+    bool is_used = false;
+    bool was_carried_in = false;
+  };
   // Of consecutive turns. Bytes are counted from those that are live at the start.
   struct Span {
     int64_t growth = 0;
     int64_t peak = 0;
     double added_seconds = 0;
-    bool late = false;
+    bool impossible = false;
   };
 
-  void add_run(int node, int turn);
-  std::set<int> used_in(int turn) const;
+  Uses::iterator use_from(int value, int turn, int place = 0);
+  bool is_carried_in(int value, int turn, int place = 0);
+  Change& change_of(int value, int turn);
+  void make_inputs(int node, int turn);
   void replan(int turn);
   void measure(int turn);
-  void settle();
 
   std::vector<Node> nodes_;
   std::vector<Value> values_;
   std::vector<bool> dropped_;
-  std::vector<std::vector<int>> turns_;
-  std::vector<std::map<Moment, Use>> uses_;  // by value. A copy lives up to its last use
-  std::vector<Span> spans_;  // a binary tree from index 1, whose leaves are the turns
+  std::vector<std::vector<int>> repeats_;  // by turn
+  std::vector<Uses> uses_;                 // by value, in order
+  std::vector<Span> spans_;                // a binary tree from index 1, whose leaves are the turns
+  // The work in hand.
   std::set<int> to_replan_;
-  std::set<int> to_measure_;
+  std::vector<int> to_measure_;
+  std::vector<int> changed_;
+  std::vector<Change> changes_;  // by value
 };
 
 }  // namespace cortado

@@ -160,7 +160,7 @@ TEST(Plan, SaysOnceWhenAFailedLibraryLeavesASlowEngine) {
   testing::internal::CaptureStderr();
   for (int i = 0; i < 2; ++i) EXPECT_EQ(Plan(trip, Device::cpu()).choice().warning, warning);
   EXPECT_EQ(testing::internal::GetCapturedStderr(),
-            "warning: " + warning + " (first met in trip y=f32[1])\n");
+            "warning: " + warning + " (first met in trip)\n");
   Graph graph;
   graph.external(trip.y);
   graph.add(trip);

@@ -134,8 +134,8 @@ TEST_P(Graphs, ABottlenecksStatisticsDoNotMindALargeMean) {
   for (const auto& [type, offset] : {std::pair(f16, 1000.0), {bf16, 200.0}, {bf16, 3.0}}) {
     SCOPED_TRACE(testing::Message() << to_string(type) << " around " << offset);
     constexpr int kNarrow = 16;
-    ToyNet net(type, {8, kNarrow, 48, 48}, 7);
-    const Tensor a = net.activate(net.norm(net.input(), false, offset));
+    ToyNet net(type, {8, kNarrow, 20, 20}, 7);
+    const Tensor a = net.activate(net.norm(net.conv(net.input(), kNarrow, 1), false, offset));
     const Tensor x = net.conv(a, 64, 1);
     net.finish(net.norm(x));
     EXPECT_EQ(launches(Executable(net.graph(), starved))["batch_norm_bwd"], 1);

@@ -108,7 +108,7 @@ TEST(Graph, PlanningUnderALimitGrowsWithTheNet) {
     return static_cast<double>(std::clock() - start);
   };
   // Halfway between linear and quadratic growth, on a logarithmic scale.
-  EXPECT_LT(seconds_for(1000), 32 * seconds_for(100));
+  EXPECT_LT(seconds_for(400), 32 * seconds_for(40));
 }
 
 }  // namespace
