@@ -156,8 +156,9 @@ class CudaBackend final : public Backend {
 }  // namespace
 
 Backend& cuda_backend() {
-  static CudaBackend instance;
-  return instance;
+  // Never destroyed: Buffers in other static objects need it when they are freed.
+  static auto* instance = new CudaBackend;
+  return *instance;
 }
 
 void check_cuda(cudaError_t status, const char* what) {
