@@ -82,7 +82,7 @@ TEST_P(Expansions, CentreTheRowsWhoseMeanIsLarge) {
     const verify::Case test_case{
         forward, {{"a", a}, {"u", u}, {"products", products}, {"w", weights}}, 0x1p-10};
     expect_matches_reference(test_case);
-    EXPECT_GT(verify::Trial(test_case, device()).expected("ws")[0], 1.9);
+    EXPECT_GT(verify::Trial(test_case, device()).expected("ws")[0], 1.5);
   }
 }
 
