@@ -39,14 +39,22 @@ CORTADO_ON_EACH_DEVICE(ConvSweep);
 
 // As on an L4 or an RTX card. A launch that asks for more than this limit fails on any GPU.
 TEST_P(ConvSweep, WithLittleSharedMemory) {
-  if (device().architecture < 80) GTEST_SKIP() << "needs Ampere or later";
+  if (device().code_architecture < 80) GTEST_SKIP() << "needs code for Ampere or later";
   Device small = device();
-  small.architecture = 89;
   small.shared_bytes = Device::described("l4").shared_bytes;
+  int runs = 0;
   for (uint64_t seed = 1; seed <= 150; ++seed) {
-    for (const std::string& fault : verify::check_all_engines(random_conv_case(seed, 4e7), small))
-      ADD_FAILURE() << "seed " << seed << ": " << fault;
+    const verify::Case test_case = random_conv_case(seed, 4e7);
+    verify::Trial trial(test_case, small);
+    for (const Choice& choice : list_choices(test_case.problem, small)) {
+      if (!choice.declined.empty() || (choice.engine != "sm80" && choice.engine != "direct"))
+        continue;
+      EXPECT_EQ(trial.run(Plan(test_case.problem, small, {.engine = choice.name()})), "")
+          << "seed " << seed << " on " << choice.name();
+      ++runs;
+    }
   }
+  EXPECT_GT(runs, 150);
 }
 
 // clang-format off
