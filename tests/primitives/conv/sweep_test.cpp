@@ -37,6 +37,26 @@ class ConvSweep : public OnEachDevice {
 };
 CORTADO_ON_EACH_DEVICE(ConvSweep);
 
+// As on an L4 or an RTX card. A launch that asks for more than this limit fails on any GPU.
+TEST_P(ConvSweep, WithLittleSharedMemory) {
+  if (device().code_architecture < 80) GTEST_SKIP() << "needs code for Ampere or later";
+  Device small = device();
+  small.shared_bytes = Device::described("l4").shared_bytes;
+  int runs = 0;
+  for (uint64_t seed = 1; seed <= 150; ++seed) {
+    const verify::Case test_case = random_conv_case(seed, 4e7);
+    verify::Trial trial(test_case, small);
+    for (const Choice& choice : list_choices(test_case.problem, small)) {
+      if (!choice.declined.empty() || (choice.engine != "sm80" && choice.engine != "direct"))
+        continue;
+      EXPECT_EQ(trial.run(Plan(test_case.problem, small, {.engine = choice.name()})), "")
+          << "seed " << seed << " on " << choice.name();
+      ++runs;
+    }
+  }
+  EXPECT_GT(runs, 150);
+}
+
 // clang-format off
 #define CORTADO_PART(part) TEST_P(ConvSweep, Part##part) { run_part(part); }
 CORTADO_PART(0) CORTADO_PART(1) CORTADO_PART(2) CORTADO_PART(3)
