@@ -126,7 +126,7 @@ TEST_F(Tuning, TheCacheDropsWhatWasUnusedForLongest) {
 }
 
 TEST(RecentlyUsed, MakesAgainOnlyWhatWasUnusedForLongest) {
-  RecentlyUsed<char, int> cache(2);
+  RecentlyUsed<char, char> cache(2);
   std::string made;
   for (const char key : std::string("abacab")) {
     EXPECT_EQ(cache.get(key, [&] { return (made += key).back(); }), key);
