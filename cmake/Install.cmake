@@ -28,7 +28,7 @@ if(CORTADO_FRAMEWORK)
   foreach(header data/array data/require
       framework/config/net_config framework/config/overrides framework/config/solver_config
       framework/fillers framework/layer framework/log framework/net framework/parameters
-      framework/model framework/ranks framework/runtime framework/solver framework/weights
+      framework/model framework/ranks framework/runtime framework/solver framework/spec framework/weights
       framework/distributed/launch framework/train/metrics)
     cmake_path(GET header PARENT_PATH folder)
     install(FILES ${header}.hpp DESTINATION ${headers}/${folder})

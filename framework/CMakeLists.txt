@@ -26,7 +26,7 @@ target_link_libraries(cortado_framework PUBLIC cortado_data cortado_proto
   PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 # These run once, to record calls or to print, so optimising them would buy only a longer build.
-file(GLOB cold_sources layers/*.cpp study/*.cpp)
+file(GLOB cold_sources layers/*.cpp spec/*.cpp study/*.cpp)
 set_property(SOURCE ${cold_sources} APPEND PROPERTY COMPILE_OPTIONS -O0)
 
 add_subdirectory(distributed/mpi)

@@ -73,6 +73,8 @@ class Forward : public LayerCalls {
   // Whether the backward pass will ask for this bottom's gradient.
   bool needs_gradient(int i) const;
   void set_top(int i, const Tensor& value);
+  // Makes top 0 a formula of bottom 0, and its derivative the backward pass.
+  void apply(const Expression& formula);
   void on_backward(std::function<void(Backward&)> record);
 
   // The layer's next parameter. Each recording finds the same one again.

@@ -21,10 +21,18 @@ struct NetSource {
   Overrides overrides;
   proto::NetState state;  // stages and a level
   int64_t batch = 0;      // above 0, in place of the net's own
+  std::string text;       // if not empty, what `prototxt` holds; no file of that name is read
 };
 
 // Settles what `options` leaves unset. The net's data need not be there until it is read.
 std::unique_ptr<Net> open_net(const NetSource& source, const RunOptions& options = {});
+
+struct Image {
+  std::string file;
+  std::string bytes;  // if not empty, what the file holds; no file of that name is read
+};
+// `paths` are files, or folders of them.
+std::vector<Image> images_in(const std::vector<std::string>& paths);
 
 struct Prediction {
   const std::string& file;
@@ -36,11 +44,10 @@ struct Prediction {
 };
 using TakePrediction = std::function<void(const Prediction&)>;
 
-// Prepares images as a test does, and hands over each one's class probabilities, in order. `paths`
-// are files, or folders of them.
-void predict(const NetSource& source, const RunOptions& options,
-             const std::vector<std::string>& paths, const TakePrediction& take);
+// Prepares images as a test does, and hands over each one's class probabilities, in order.
+void predict(const NetSource& source, const RunOptions& options, std::vector<Image> images,
+             const TakePrediction& take);
 // The same with the present parameters of a net of either phase.
-void predict(Net& net, const std::vector<std::string>& paths, const TakePrediction& take);
+void predict(Net& net, std::vector<Image> images, const TakePrediction& take);
 
 }  // namespace cortado::framework

@@ -50,7 +50,7 @@ void predict(const PredictFlags& flags) {
   const bool shares_terminal = isatty(STDOUT_FILENO) != 0;
   bool first = true;
   framework::predict(net_source(flags.model, flags.weights, proto::TEST, flags.run),
-                     run_options(flags.run), flags.paths, [&](const Prediction& found) {
+                     run_options(flags.run), images_in(flags.paths), [&](const Prediction& found) {
                        if (shares_terminal) set_status_line("");
                        print(format(found, flags.top, std::exchange(first, false)));
                      });

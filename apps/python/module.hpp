@@ -9,5 +9,6 @@ namespace nb = nanobind;
 
 void define_operations(nb::module_& module);
 void define_nets(nb::module_& module);
+void define_spec(nb::module_& module);
 
 }  // namespace cortado::python

@@ -7,6 +7,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "apps/python/module.hpp"
 #include "framework/config/settings.hpp"
 #include "framework/log.hpp"
@@ -48,9 +50,9 @@ struct NetHandle {
 
 class SolverHandle {
  public:
-  SolverHandle(const std::string& file, const RunSettings& settings, const Names& weights,
-               bool resume)
-      : solver_(std::make_shared<Solver>(solver_config(file, settings), run_options(settings),
+  SolverHandle(const std::string& file, const std::string& text, const RunSettings& settings,
+               const Names& weights, bool resume)
+      : solver_(std::make_shared<Solver>(solver_config(file, settings, text), run_options(settings),
                                          Start{.weights = weights, .resume = resume})) {}
 
   Solver& solver() const { return *solver_; }
@@ -95,10 +97,11 @@ class SolverHandle {
   std::shared_ptr<Solver> solver_;
 };
 
-NetHandle open_handle(const std::string& prototxt, const Names& weights, bool training,
-                      std::optional<uint32_t> seed, const RunSettings& settings) {
+NetHandle open_handle(const std::string& prototxt, const std::string& text, const Names& weights,
+                      bool training, std::optional<uint32_t> seed, const RunSettings& settings) {
   NetSource source = net_source(prototxt, "", training ? proto::TRAIN : proto::TEST, settings);
   source.weights = weights;
+  source.text = text;
   RunOptions options = run_options(settings);
   if (seed) options.seed = *seed;
   return {open_net(source, options)};
@@ -147,13 +150,20 @@ nb::list class_names(const NetHandle& handle) {
 }
 
 // The files, the classes' names, and a row of probabilities for each file.
-nb::tuple predict_files(const NetHandle& handle, const std::vector<nb::bytes>& paths) {
-  Names given, files, names;
-  for (const nb::bytes& path : paths) given.emplace_back(path.c_str(), path.size());
+// Each of `given` is a path, or else a name and the bytes of an image file.
+nb::tuple predict_files(const NetHandle& handle,
+                        const std::vector<std::pair<nb::bytes, nb::bytes>>& given) {
+  std::vector<Image> images;
+  for (const auto& [file, bytes] : given) {
+    const Image image{{file.c_str(), file.size()}, {bytes.c_str(), bytes.size()}};
+    std::ranges::move(image.bytes.empty() ? images_in({image.file}) : std::vector{image},
+                      std::back_inserter(images));
+  }
+  Names files, names;
   Array all;
   {
     const nb::gil_scoped_release unlocked;
-    predict(*handle.net, given, [&](const Prediction& found) {
+    predict(*handle.net, std::move(images), [&](const Prediction& found) {
       if (files.empty()) names = found.class_names;
       files.push_back(found.file);
       all.values.insert(all.values.end(), found.probabilities.begin(), found.probabilities.end());
@@ -169,8 +179,8 @@ nb::tuple predict_files(const NetHandle& handle, const std::vector<nb::bytes>& p
 }
 
 void define_net(nb::module_& module) {
-  module.def("open_net", open_handle, nb::arg("prototxt"), nb::arg("weights"), nb::arg("training"),
-             nb::arg("seed").none(), nb::arg("settings"));
+  module.def("open_net", open_handle, nb::arg("prototxt"), nb::arg("text"), nb::arg("weights"),
+             nb::arg("training"), nb::arg("seed").none(), nb::arg("settings"));
   nb::class_<NetHandle>(module, "Net")
       .def("layers", list_layers)
       .def("ends", list_ends)
@@ -215,7 +225,7 @@ void define_net(nb::module_& module) {
 
 void define_solver(nb::module_& module) {
   nb::class_<SolverHandle>(module, "Solver")
-      .def(nb::init<std::string, RunSettings, Names, bool>())
+      .def(nb::init<std::string, std::string, RunSettings, Names, bool>())
       .def("nets", &SolverHandle::nets)
       .def("iteration", [](SolverHandle& self) { return self.solver().iteration(); })
       .def("step",

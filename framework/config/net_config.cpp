@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "framework/config/expand.hpp"
+#include "framework/config/formulas.hpp"
 #include "framework/config/net_text.hpp"
 #include "framework/config/unread.hpp"
 #include "framework/log.hpp"
@@ -145,6 +146,7 @@ void map_batch_sizes(proto::NetParameter& net, const std::function<int64_t(int64
 proto::NetParameter net_from(const Expansion& expansion, const std::string& file) {
   proto::NetParameter net;
   fill_message(expansion.entries, net);
+  check_formulas(expansion.entries);
   net.set_origin(file);
   *net.mutable_recipe() = expansion.recipe(expansion.written);
   upgrade_net(net);
@@ -175,20 +177,22 @@ void upgrade_net(proto::NetParameter& net) {
   upgrade_inputs(net);
 }
 
+bool is_selected(const proto::LayerParameter& layer, const proto::NetState& state) {
+  require(layer.include().empty() || layer.exclude().empty(),
+          "{}: it has both include and exclude rules; keep one kind", place_of(layer));
+  const auto any_holds = [&](const auto& rules) {
+    return std::ranges::any_of(rules,
+                               [&](const proto::NetStateRule& rule) { return holds(rule, state); });
+  };
+  return layer.include().empty() ? !any_holds(layer.exclude()) : any_holds(layer.include());
+}
+
 proto::NetParameter select_layers(proto::NetParameter net, const proto::NetState& state) {
   net.mutable_state()->MergeFrom(state);
   pb::RepeatedPtrField<proto::LayerParameter> all;
   all.Swap(net.mutable_layer());
-  const auto any_holds = [&](const auto& rules) {
-    return std::any_of(rules.begin(), rules.end(),
-                       [&](const proto::NetStateRule& rule) { return holds(rule, net.state()); });
-  };
   for (proto::LayerParameter& layer : all) {
-    require(layer.include().empty() || layer.exclude().empty(),
-            "{}: it has both include and exclude rules; keep one kind", place_of(layer));
-    if (layer.include().empty() ? !any_holds(layer.exclude()) : any_holds(layer.include())) {
-      net.add_layer()->Swap(&layer);
-    }
+    if (is_selected(layer, net.state())) net.add_layer()->Swap(&layer);
   }
   require(!net.layer().empty(), "{}: the net has no layers in phase {}", net.origin(),
           proto::Phase_Name(net.state().phase()));

@@ -12,6 +12,8 @@ proto::NetParameter net_from(const Expansion& expansion, const std::string& file
 // Rewrites V1 `layers` and top-level inputs in the current form.
 void upgrade_net(proto::NetParameter& net);
 
+// Whether the layer's include and exclude rules let it in.
+bool is_selected(const proto::LayerParameter& layer, const proto::NetState& state);
 // Without its layers' values, and with no trace of where it was read from but its recipe.
 proto::NetParameter bare_net(proto::NetParameter net);
 

@@ -62,9 +62,11 @@ NetSource net_source(const std::string& prototxt, const std::string& weights, pr
           state_of(settings), settings.batch};
 }
 
-SolverConfig solver_config(const std::string& file, const RunSettings& settings) {
+SolverConfig solver_config(const std::string& file, const RunSettings& settings,
+                           const std::string& text) {
   Overrides overrides = overrides_of(settings);
-  SolverConfig config = read_solver(file, overrides, state_of(settings));
+  SolverConfig config = text.empty() ? read_solver(file, overrides, state_of(settings))
+                                     : parse_solver(text, overrides, state_of(settings));
   overrides.require_all_used();
   if (settings.batch > 0) set_batch_size(config.train_net, settings.batch);
   return config;

@@ -37,7 +37,9 @@ Overrides overrides_of(const RunSettings& settings);
 // `weights` is a list with commas.
 NetSource net_source(const std::string& prototxt, const std::string& weights, proto::Phase phase,
                      const RunSettings& settings);
-SolverConfig solver_config(const std::string& file, const RunSettings& settings);
+// From the file, or from `text` if that is not empty.
+SolverConfig solver_config(const std::string& file, const RunSettings& settings,
+                           const std::string& text = "");
 
 // What the settings do not say stays unset.
 RunOptions run_options(const RunSettings& settings);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <filesystem>
 
+#include "framework/config/formulas.hpp"
 #include "framework/config/net_text.hpp"
 #include "framework/config/unread.hpp"
 #include "framework/log.hpp"
@@ -211,6 +212,7 @@ SolverConfig solver_from(const std::string& text, const std::string& file, Overr
   Settings& s = config.settings;
   override_fields(entries, overrides);
   fill_message(entries, s);
+  check_formulas(entries);
   for (const Entry& entry : entries) config.origins.try_emplace(entry.name, entry.origin);
 
   if (s.has_solver_type()) {
@@ -246,7 +248,12 @@ SolverConfig read_solver(const std::string& file, Overrides& overrides,
 
 SolverConfig parse_solver(const std::string& text) {
   Overrides none;
-  return solver_from(text, "solver", none, {});
+  return parse_solver(text, none);
+}
+
+SolverConfig parse_solver(const std::string& text, Overrides& overrides,
+                          const proto::NetState& state) {
+  return solver_from(text, "solver", overrides, state);
 }
 
 }  // namespace cortado::framework

@@ -29,5 +29,7 @@ struct SolverConfig {
 SolverConfig read_solver(const std::string& file, Overrides& overrides,
                          const proto::NetState& state = {});
 SolverConfig parse_solver(const std::string& text);
+SolverConfig parse_solver(const std::string& text, Overrides& overrides,
+                          const proto::NetState& state = {});
 
 }  // namespace cortado::framework

@@ -31,6 +31,8 @@ std::string folded(std::string name) {
   return name;
 }
 
+}  // namespace
+
 std::vector<std::string> messages_of(const std::string& type) {
   const std::string own = folded(type + "_param");
   const auto& fields = *proto::LayerParameter::descriptor();
@@ -38,12 +40,12 @@ std::vector<std::string> messages_of(const std::string& type) {
   for (int i = 0; i < fields.field_count(); ++i) {
     const std::string name(fields.field(i)->name());
     const bool shared = kSharedMessages.contains(name) && kSharedMessages.at(name).contains(type);
-    if (shared || (name.ends_with("_param") && folded(name) == own)) messages.push_back(name);
+    if (shared) messages.push_back(name);
+    if (!shared && name.ends_with("_param") && folded(name) == own)
+      messages.insert(messages.begin(), name);
   }
   return messages;
 }
-
-}  // namespace
 
 void warn_of_unread_settings(const proto::NetParameter& net) {
   std::map<std::string, std::vector<std::string>> by_type;

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "data/files.hpp"
+#include "data/images/images.hpp"
 #include "framework/checkpoint/model.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/config/net_text.hpp"
@@ -22,18 +23,24 @@ using proto::NetParameter;
 
 constexpr const char* kProbabilities = "predicted probabilities";
 
-std::vector<std::string> files_of(const std::vector<std::string>& paths) {
-  require(!paths.empty(), "name the images, or folders of them");
-  std::vector<std::string> files;
-  for (const std::string& path : paths) {
-    require(data::path_exists(path), "there is no file or folder {}", path);
-    const std::vector<std::string> found =
-        std::filesystem::is_directory(path) ? data::find_images(path) : std::vector{path};
-    require(!found.empty(), "the folder {} holds no images", path);
-    files.insert(files.end(), found.begin(), found.end());
+class Images : public data::Dataset {
+ public:
+  Images(const std::vector<Image>& images, const data::Decoding& decoding)
+      : images_(images), decoding_(decoding) {}
+
+  int64_t size() const override { return std::ssize(images_); }
+  data::Record read(int64_t index) const override { return read_view(index, {}); }
+  data::Record read_view(int64_t index, const data::Framing& framing) const override {
+    const Image& image = images_[index];
+    const std::string bytes = image.bytes.empty() ? data::read_file(image.file) : image.bytes;
+    return within(image.file, [&] { return data::decode_image(bytes, decoding_, framing); });
   }
-  return files;
-}
+  std::string describe(int64_t index) const override { return images_[index].file; }
+
+ private:
+  const std::vector<Image>& images_;
+  data::Decoding decoding_;
+};
 
 // The blob of class scores. A net that ends in neither a loss nor a softmax has them last.
 std::pair<int, std::string> scores_of(const NetParameter& net) {
@@ -122,11 +129,11 @@ void choose_image_layer(NetParameter& net, const proto::Model& model) {
 
 class Predictor {
  public:
-  Predictor(const NetParameter& test_net, const proto::Model& model,
-            const std::vector<std::string>& paths)
-      : config_(scoring_part(test_net)), files_(files_of(paths)) {
+  Predictor(const NetParameter& test_net, const proto::Model& model, std::vector<Image> images)
+      : config_(scoring_part(test_net)), images_(std::move(images)) {
+    require(!images_.empty(), "name the images, or folders of them");
     choose_image_layer(config_, model);
-    set_batch_size(config_, std::min(batch_size(config_), std::ssize(files_)));
+    set_batch_size(config_, std::min(batch_size(config_), std::ssize(images_)));
   }
 
   const NetParameter& config() const { return config_; }
@@ -137,12 +144,12 @@ class Predictor {
     });
     const auto open = [this, skips](const data::Decoding& decoding) {
       if (skips) {
-        std::vector<std::string> readable;
-        for (const int64_t i : readable_records(*open_files(decoding)))
-          readable.push_back(files_[i]);
-        files_ = std::move(readable);
+        std::vector<Image> readable;
+        for (const int64_t i : readable_records(Images(images_, decoding)))
+          readable.push_back(std::move(images_[i]));
+        images_ = std::move(readable);
       }
-      return open_files(decoding);
+      return std::make_unique<Images>(images_, decoding);
     };
     return std::make_shared<NetCore>(config_, context, DataOptions{.images = open});
   }
@@ -159,45 +166,50 @@ class Predictor {
     all.run([&](const Pass& pass, int64_t first, int64_t samples) {
       const Array array = pass.results->read(net.context->stream(), pass.blobs.at(kProbabilities));
       for (int64_t i = 0; i < samples; ++i)
-        take({files_[first + i], std::span(array.values).subspan(i * count, count), names});
+        take({images_[first + i].file, std::span(array.values).subspan(i * count, count), names});
       return true;
     });
   }
 
  private:
-  std::unique_ptr<data::Dataset> open_files(const data::Decoding& decoding) const {
-    std::vector<data::ListedImage> images;
-    images.reserve(files_.size());
-    for (const std::string& file : files_) images.push_back({file});
-    return data::open_images(std::move(images), decoding);
-  }
-
   NetParameter config_;
-  std::vector<std::string> files_;
+  std::vector<Image> images_;
 };
 
 }  // namespace
+
+std::vector<Image> images_in(const std::vector<std::string>& paths) {
+  std::vector<Image> images;
+  for (const std::string& path : paths) {
+    require(data::path_exists(path), "there is no file or folder {}", path);
+    const std::vector<std::string> found =
+        std::filesystem::is_directory(path) ? data::find_images(path) : std::vector{path};
+    require(!found.empty(), "the folder {} holds no images", path);
+    for (const std::string& file : found) images.push_back({file});
+  }
+  return images;
+}
 
 std::vector<int64_t> Prediction::top(int64_t count) const {
   return top_classes(probabilities, count);
 }
 
-void predict(const NetSource& source, const RunOptions& options,
-             const std::vector<std::string>& paths, const TakePrediction& take) {
+void predict(const NetSource& source, const RunOptions& options, std::vector<Image> images,
+             const TakePrediction& take) {
   require(!source.weights.empty(), "name the trained weights with -weights");
   const ReadSource read(source);
-  Predictor predictor(read.config, read.model, paths);
+  Predictor predictor(read.config, read.model, std::move(images));
   Net net(predictor.make_net(std::make_shared<RunContext>(settled(options, predictor.config()))));
   read.load_into(net, /*whole=*/true);
   predictor.run(net.core(), net.core().classes, take);
 }
 
-void predict(Net& net, const std::vector<std::string>& paths, const TakePrediction& take) {
+void predict(Net& net, std::vector<Image> images, const TakePrediction& take) {
   const proto::Model model = describe_model(net.core());
   const bool trains = net.config().state().phase() == proto::TRAIN;
   NetParameter config = trains ? model.test_net() : net.config();
   if (trains) give_trained_images(config, model.image_layer());
-  Predictor predictor(config, model, paths);
+  Predictor predictor(config, model, std::move(images));
   predictor.run(*predictor.make_net(net.core().context), net.core().classes, take);
 }
 

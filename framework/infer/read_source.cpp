@@ -77,7 +77,8 @@ ReadSource::ReadSource(NetSource source)
 void ReadSource::read_prototxt(NetSource& source, const proto::NetState& state) {
   const proto::NetRecipe trained = as_trained_ ? trained_variables(model) : proto::NetRecipe();
   const Expansion expansion =
-      expand_config(read_config_text(source.prototxt), source.prototxt, source.overrides, trained);
+      expand_config(source.text.empty() ? read_config_text(source.prototxt) : source.text,
+                    source.prototxt, source.overrides, trained);
   log_carried_variables(expansion, trained, source.prototxt);
   config = net_from(expansion, source.prototxt);
   warn_of_unread_settings(config);

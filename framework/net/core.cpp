@@ -48,22 +48,23 @@ int64_t samples_per_pass(const NetCore& net, const Pass& pass) {
 }  // namespace
 
 NetCore::NetCore(proto::NetParameter net, std::shared_ptr<RunContext> shared, DataOptions options)
-    : config(std::move(net)),
-      context(std::move(shared)),
-      data(std::move(options)),
-      layers(config.layer_size()) {
-  std::map<std::string, int> seen;
-  for (int i = 0; i < config.layer_size(); ++i) {
-    const std::string& name = config.layer(i).name();
-    // Before any data is opened, so that a net that can never run says so first.
-    within(place_of(config.layer(i)), [&] { find_layer_type(config.layer(i).type()); });
-    const int repeat = seen[name]++;
-    layers[i].key = repeat == 0 ? name : fmt::format("{} #{}", name, repeat + 1);
-  }
+    : config(std::move(net)), context(std::move(shared)), data(std::move(options)) {
+  google::protobuf::RepeatedPtrField<proto::LayerParameter> all;
+  all.Swap(config.mutable_layer());
+  // Before any data is opened, so that a net that can never run says so first.
+  for (proto::LayerParameter& layer : all) add_layer(std::move(layer));
   // The first recording checks the layers, opens their data and declares their parameters.
   first_sizes = record({}).sizes;
   require_pairs_kept();
   line_up_classes(*this);
+}
+
+void NetCore::add_layer(proto::LayerParameter layer) {
+  within(place_of(layer), [&] { find_layer_type(layer.type()); });
+  const int repeat = ++name_counts_[layer.name()];
+  layers.emplace_back().key =
+      repeat == 1 ? layer.name() : fmt::format("{} #{}", layer.name(), repeat);
+  *config.add_layer() = std::move(layer);
 }
 
 // Sources of one size are often read side by side, as images and their masks are.

@@ -62,6 +62,9 @@ class NetCore {
   NetCore& operator=(const NetCore&) = delete;
   ~NetCore();
 
+  // For a net that is built a layer at a time, by a Recorder of the caller's.
+  void add_layer(proto::LayerParameter layer);
+
   // The first layer's feed, or null if no layer has one.
   const data::Feed* feed() const;
   uint64_t feed_key(const LayerState& layer) const;
@@ -104,6 +107,7 @@ class NetCore {
  private:
   void require_pairs_kept() const;
 
+  std::map<std::string, int> name_counts_;
   std::set<std::string> warnings_;
 };
 

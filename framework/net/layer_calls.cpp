@@ -1,6 +1,7 @@
 // Forward and Backward: a layer's view of the recorder.
 #include <cmath>
 
+#include "cortado/formula.hpp"
 #include "data/random.hpp"
 #include "framework/config/net_text.hpp"
 #include "framework/fillers.hpp"
@@ -71,6 +72,15 @@ bool Forward::needs_gradient(int i) const { return Backward(recorder_, index_).w
 
 void Forward::set_top(int i, const Tensor& value) {
   recorder_.layers[index_].tops.at(i)->tensor = value;
+}
+
+void Forward::apply(const Expression& formula) {
+  const Tensor x = bottom(0), y = compute(x, formula);
+  set_top(0, y);
+  if (!formula::derivative(formula, x, 1)) return;
+  on_backward([=](Backward& b) {
+    b.set_bottom(0, formula::derivative(formula, x, b.top(0), y).value_or(0));
+  });
 }
 
 void Forward::on_backward(std::function<void(Backward&)> record) {

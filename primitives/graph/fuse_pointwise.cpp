@@ -3,6 +3,7 @@
 
 #include "core/operation.hpp"
 #include "core/overlap.hpp"
+#include "graph/canonical_formula.hpp"
 #include "graph/fusion.hpp"
 
 namespace cortado {
@@ -17,11 +18,6 @@ bool fits(const Expression& formula, int& budget) {
   if (--budget < 0) return false;
   return std::ranges::all_of(formula.arguments(),
                              [&](const Expression& argument) { return fits(argument, budget); });
-}
-
-bool depends_on_position(const Expression& formula) {
-  return formula.function() == Function::index || formula.function() == Function::uniform ||
-         std::ranges::any_of(formula.arguments(), depends_on_position);
 }
 
 bool is_small(const Problem& problem, const std::vector<Assignment>& assignments) {

@@ -2,6 +2,9 @@
 
 #include <ranges>
 
+#include "graph/canonical.hpp"
+#include "graph/canonical_formula.hpp"
+
 namespace cortado {
 namespace {
 
@@ -22,6 +25,7 @@ void apply_until_stable(Program& program, std::initializer_list<Rule> rules) {
 }  // namespace
 
 void fuse(Program& program) {
+  make_canonical(program);
   // Scale's gradient reads the normalised tensor. Until that is rewritten, the tensor must be
   // stored.
   apply_until_stable(program, {absorb_scale_gradient});
@@ -36,7 +40,7 @@ void fuse(Program& program) {
   apply_until_stable(program, {take_sums_in_weight_gradient, normalize_in_self_product});
   apply_until_stable(program, {take_moments_in_convolution, take_sums_in_data_gradient});
   apply_until_stable(program, {absorb_second_product, normalize_addend_in_convolution});
-  // Last, because the rules above know only the formulas as they were recorded.
+  // Last, because the rules above know only formulas of one step.
   apply_until_stable(program, {write_copy_in_place});
   apply_until_stable(program, {merge_formulas});
 }
@@ -67,7 +71,7 @@ Node* find_channel_sum(const Program& program, const Tensor& image, const Expres
   for (Node* reader : program.readers(image)) {
     const auto* reduce = reader->as<Reduce>();
     if (reduce != nullptr && reduce->reduction == Reduction::sum && per_channel(reduce->y, image) &&
-        reduce->formula.same_as(formula)) {
+        reduce->formula.same_as(canonical(formula))) {
       return reader;
     }
   }

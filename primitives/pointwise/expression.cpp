@@ -148,7 +148,8 @@ Expression activate(Activation activation, const Expression& x) {
 
 Expression activation_gradient(Activation activation, const Expression& y, const Expression& dy) {
   if (activation == Activation::none) return dy;
-  return select(y <= 0, 0, activation == Activation::relu ? dy : select(y >= 6, 0, dy));
+  const Expression positive = select(y <= 0, 0, dy);
+  return activation == Activation::relu ? positive : select(y >= 6, 0, positive);
 }
 
 }  // namespace formula

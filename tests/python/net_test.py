@@ -139,6 +139,11 @@ class TrainedNet(InScratchFolder):
             found[1].probabilities,
             atol=1e-6,
         )
+        large = np.array([np.full((9, 7, 3), rgb, np.uint8) for rgb in self.COLOURS.values()])
+        for ours, theirs in zip(net.predict(large), found, strict=True):
+            assert_allclose(ours.probabilities, theirs.probabilities, atol=1e-6)
+        with self.assertRaisesRegex(cortado.Error, "must be uint8"):
+            net.predict(large[0] / 255)
         with self.assertRaisesRegex(cortado.Error, "train"):
             net.forward()
 

@@ -9,19 +9,20 @@ MODELS = Path(__file__).parent / "models"
 
 __version__: str
 __all__ = ["MODELS", "TEST", "TRAIN", "Blob", "Error", "Net", "Parameter", "Solver"]
-__all__ += ["Prediction", "gpu_count", "run"]
+__all__ += ["NetSpec", "Prediction", "Top", "gpu_count", "run"]
 
 if TYPE_CHECKING:
     from ._native import Error, gpu_count
     from ._net import TEST, TRAIN, Blob, Net, Parameter, Prediction
     from ._operations import run
     from ._solver import Solver
+    from ._spec import NetSpec, Top
 else:
     # A process has one cuBLASLt: whichever is loaded first. PyTorch needs its own and we can use
     # any, so the native module is not loaded until it is used, by when the imports are over.
     def __getattr__(name):
         if name in __all__ or name == "__version__":
-            for part in "_operations", "_net", "_solver", "_native":
+            for part in "_operations", "_spec", "_net", "_solver", "_native":
                 if hasattr(module := importlib.import_module(f".{part}", __name__), name):
                     return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

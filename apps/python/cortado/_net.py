@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _native
+from ._images import Images, as_files
 from ._native import Error
+from ._spec import NetSpec
 
 TRAIN: Final = "TRAIN"
 TEST: Final = "TEST"
@@ -22,6 +24,12 @@ Device = Literal["cpu"] | int
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
 _WEIGHTS_ENDINGS = (".caffemodel", ".h5", ".safetensors")
+
+
+def _value_text(value: object) -> str:
+    if isinstance(value, list | tuple | np.ndarray):
+        return f"[{', '.join(map(_value_text, value))}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def make_settings(
@@ -40,8 +48,7 @@ def make_settings(
     settings.gpu = str(device) if isinstance(device, int) else ""
     settings.precision = precision or ""
     settings.assignments = [
-        f"{name}={str(value).lower() if isinstance(value, bool) else value}"
-        for name, value in (variables or {}).items()
+        f"{name}={_value_text(value)}" for name, value in (variables or {}).items()
     ]
     settings.stages = stages if isinstance(stages, str) else ",".join(stages)
     if level is not None:
@@ -179,7 +186,7 @@ class Prediction:
 
 
 class Net:
-    """One phase of a prototxt, or of the net that weights carry. Use it from one thread at a time.
+    """One phase of a prototxt, a NetSpec, or the net that weights carry. For one thread at a time.
 
     `keep` names the blobs that can be read besides the outputs. By default that is all of them,
     which stops layers from being fused; `keep=()` runs as fast as the command does. The other
@@ -193,7 +200,7 @@ class Net:
 
     def __init__(
         self,
-        model: FilePath | None = None,
+        model: FilePath | NetSpec | None = None,
         weights: FilePath | None = None,
         phase: Literal["TRAIN", "TEST"] = TEST,
         *,
@@ -211,12 +218,15 @@ class Net:
             weights, phase = None, TRAIN if weights == TRAIN else TEST
         if phase not in (TRAIN, TEST):
             raise Error(f"phase is {phase!r}, but must be cortado.TRAIN or cortado.TEST")
-        prototxt = "" if model is None else os.fspath(model)
+        text = model.prototxt() if isinstance(model, NetSpec) else ""
+        prototxt = "NetSpec" if isinstance(model, NetSpec) else os.fspath(model or "")
+        if isinstance(model, NetSpec) and "layer {" not in text:
+            raise Error("the NetSpec has no layers")
         files = [] if weights is None else [os.fspath(weights)]
         if not files and prototxt.lower().endswith(_WEIGHTS_ENDINGS):
             prototxt, files = "", [prototxt]
         settings = make_settings(device, precision, variables, stages, level, deterministic, tune)
-        native = _native.open_net(prototxt, files, phase == TRAIN, seed, settings)
+        native = _native.open_net(prototxt, text, files, phase == TRAIN, seed, settings)
         self._wrap(native, State(), keep, native.load)
 
     def _wrap(
@@ -282,11 +292,13 @@ class Net:
         """Forgets the gradients that `backward` has left for the solver's `apply_update`."""
         self._native.clear_gradients()
 
-    def predict(self, images: FilePath | Iterable[FilePath]) -> list[Prediction]:
-        """Classifies image files, or folders of them, prepared as the net's tests prepare them."""
-        paths = [images] if isinstance(images, str | os.PathLike) else images
+    def predict(self, images: Images) -> list[Prediction]:
+        """Classifies images, prepared as the net's tests prepare them.
+
+        They are files, folders of them, or uint8 arrays of (height, width, RGB), as Pillow gives.
+        """
         with self._state.synchronized():
-            files, names, rows = self._native.predict([os.fsencode(path) for path in paths])
+            files, names, rows = self._native.predict(as_files(images))
         labels = [int(row.argmax()) for row in rows]
         return [
             Prediction(os.fsdecode(file), os.fsdecode(names[label]), label, row)

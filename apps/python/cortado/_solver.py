@@ -5,12 +5,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from . import _native
+from ._layers import settings_text
 from ._native import Error
 from ._net import Device, FilePath, Net, Precision, State, make_settings
+from ._spec import NetSpec
 
 
 class Solver:
-    """Trains as a solver's prototxt says. Use it from one thread at a time.
+    """Trains as a solver's prototxt says, or trains a NetSpec. Use it from one thread at a time.
 
     The options are the command's flags. `variables` sets the nets' variables and the solver's
     fields, as `-set` does. `keep` is for `net`, as in Net.
@@ -21,7 +23,7 @@ class Solver:
 
     def __init__(
         self,
-        solver: FilePath,
+        solver: FilePath | NetSpec,
         *,
         weights: FilePath | None = None,
         resume: bool = False,
@@ -36,7 +38,12 @@ class Solver:
     ) -> None:
         settings = make_settings(device, precision, variables, stages, level, deterministic, tune)
         files = [] if weights is None else [os.fspath(weights)]
-        self._native = _native.Solver(os.fspath(solver), settings, files, resume)
+        if isinstance(solver, NetSpec):
+            own = settings_text({"lr_policy": "fixed", "snapshot_prefix": solver.name or "net"})
+            file, text = "", f"{own} net_param {{\n{solver.prototxt()}}}"
+        else:
+            file, text = os.fspath(solver), ""
+        self._native = _native.Solver(file, text, settings, files, resume)
         self._state = State()
         training, *tests = self._native.nets()
         self.net = self._wrap(training, keep, self._native.load)

@@ -1,0 +1,43 @@
+"""The images that `Net.predict` takes."""
+
+import os
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ._native import Error
+
+Image = str | os.PathLike[str] | ArrayLike
+Images = Image | Iterable[Image]
+
+
+def _as_pnm(image: object) -> bytes:
+    convert = getattr(image, "convert", None)  # Pillow's may hold a palette, or CMYK
+    pixels = np.asarray(convert("RGB") if convert else image)
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3):
+        raise Error(
+            f"an image is {pixels.dtype} {pixels.shape}, but must be uint8 (height, width) or "
+            "(height, width, 3), with red first; forward() takes batches that are prepared already"
+        )
+    height, width, channels = pixels.shape
+    return f"P{5 if channels == 1 else 6} {width} {height} 255\n".encode() + pixels.tobytes()
+
+
+def _is_one(images: object) -> bool:
+    if isinstance(images, np.ndarray) and images.dtype.kind not in "UO":
+        return images.ndim < 3 or (images.ndim == 3 and images.shape[2] <= 4)
+    return isinstance(images, str | os.PathLike) or not isinstance(images, Iterable)
+
+
+def as_files(images: Images) -> list[tuple[bytes, bytes]]:
+    """For each image, its path and no bytes, or a name and the bytes of an image file."""
+    each = list(images) if isinstance(images, Iterable) and not _is_one(images) else [images]
+    return [
+        (os.fsencode(image), b"")
+        if isinstance(image, str | os.PathLike)
+        else (f"image {number}".encode(), _as_pnm(image))
+        for number, image in enumerate(each)
+    ]

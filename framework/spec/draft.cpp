@@ -1,0 +1,73 @@
+#include "framework/spec/draft.hpp"
+
+#include <algorithm>
+
+#include "framework/config/net_text.hpp"
+#include "framework/log_output.hpp"
+
+namespace cortado::framework {
+
+void Draft::Phase::add(const proto::LayerParameter& layer, proto::Phase phase) {
+  if (!net) {
+    proto::NetParameter empty;
+    empty.mutable_state()->set_phase(phase);
+    const RunOptions options = {.device = Device::cpu(), .precision = Precision::fp32, .seed = 0};
+    net = std::make_unique<NetCore>(empty, std::make_shared<RunContext>(options),
+                                    DataOptions{MissingData::defer});
+    recorder = std::make_unique<Recorder>(*net, PassOptions());
+  }
+  net->add_layer(layer);
+  recorder->record_layer(net->config.layer_size() - 1);
+  names.insert(layer.name());
+  for (int i = 0; i < layer.top_size(); ++i)
+    blobs[layer.top(i)] = recorder->layers.back().tops[i]->tensor.sizes;
+}
+
+bool Draft::belongs(const proto::LayerParameter& layer, proto::Phase phase) {
+  proto::NetState state;
+  state.set_phase(phase);
+  return is_selected(layer, state);
+}
+
+void Draft::record(const proto::LayerParameter& layer) {
+  for (const proto::Phase phase : {proto::TRAIN, proto::TEST}) {
+    if (belongs(layer, phase)) phases_[phase].add(layer, phase);
+  }
+}
+
+void Draft::add(proto::LayerParameter layer) {
+  const auto has_bottoms = [&](proto::Phase phase) {
+    return std::ranges::all_of(layer.bottom(), [&](const std::string& name) {
+      return phases_[phase].blobs.contains(name);
+    });
+  };
+  if (layer.include().empty() && layer.exclude().empty() &&
+      has_bottoms(proto::TRAIN) != has_bottoms(proto::TEST))
+    layer.add_include()->set_phase(has_bottoms(proto::TRAIN) ? proto::TRAIN : proto::TEST);
+  try {
+    record(layer);
+  } catch (const Error&) {
+    // The layer may have left parameters and half its work behind.
+    const QuietLog quiet;
+    for (Phase& phase : phases_) phase = {};
+    for (const proto::LayerParameter& earlier : config.layer()) record(earlier);
+    throw;
+  }
+  *config.add_layer() = std::move(layer);
+}
+
+std::optional<Dims> Draft::sizes_of(const std::string& blob) const {
+  for (const Phase& phase : phases_) {
+    if (phase.blobs.contains(blob)) return phase.blobs.at(blob);
+  }
+  return std::nullopt;
+}
+
+bool Draft::is_taken(const std::string& name, const proto::LayerParameter& layer) const {
+  return std::ranges::any_of(std::array{proto::TRAIN, proto::TEST}, [&](proto::Phase phase) {
+    return belongs(layer, phase) &&
+           (phases_[phase].names.contains(name) || phases_[phase].blobs.contains(name));
+  });
+}
+
+}  // namespace cortado::framework
