@@ -13,7 +13,7 @@
 #include <memory>
 
 #include "data/outputs.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

@@ -4,7 +4,7 @@
 #include <source_location>
 #include <string>
 
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::framework {
 

@@ -15,13 +15,13 @@ set(hot_sources ${sources})
 list(FILTER hot_sources INCLUDE REGEX "/cpu_[^/]*\\.cpp$")
 cortado_optimize(${hot_sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set_property(SOURCE matmul/cpu_eigen_avx2.cpp APPEND PROPERTY COMPILE_OPTIONS -O3 -mavx2 -mfma)
+  set_property(SOURCE ops/matmul/cpu_eigen_avx2.cpp APPEND PROPERTY COMPILE_OPTIONS -O3 -mavx2 -mfma)
 endif()
 set(hopper_sources ${sources})
 list(FILTER hopper_sources INCLUDE REGEX "/sm90_[^/]*\\.cu$")
 list(FILTER sources EXCLUDE REGEX "/sm90_[^/]*\\.cu$")
 
-configure_file(core/build_config.hpp.in generated/core/build_config.hpp)
+configure_file(runtime/build_config.hpp.in generated/core/build_config.hpp)
 
 # What code inside the library, and its tests, compile against.
 add_library(cortado_internals INTERFACE)

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "core/operation.hpp"
+#include "plan/operation.hpp"
 #include "cortado/graph.hpp"
 #include "framework/log.hpp"
 #include "framework/spelling.hpp"

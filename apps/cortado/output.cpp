@@ -7,7 +7,7 @@
 
 #include "data/files.hpp"
 #include "data/outputs.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 #include "framework/quoting.hpp"
 
 namespace cortado::app {

@@ -5,7 +5,7 @@
 #include "framework/infer/evaluation.hpp"
 #include "framework/infer/read_source.hpp"
 #include "framework/log.hpp"
-#include "framework/net/image_source.hpp"
+#include "framework/net/recording/image_source.hpp"
 
 namespace cortado::app {
 

@@ -7,8 +7,8 @@
 
 #include "apps/cortado/commands.hpp"
 #include "data/files.hpp"
-#include "data/formats/database.hpp"
-#include "data/formats/datum.hpp"
+#include "data/formats/databases/database.hpp"
+#include "data/formats/databases/datum.hpp"
 #include "data/images/images.hpp"
 #include "data/outputs.hpp"
 #include "data/unicode.hpp"

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <list>
 
-#include "attention/task.hpp"
+#include "ops/attention/task.hpp"
 #include "opbench/cudnn_backend.hpp"
 
 namespace cortado::opbench {

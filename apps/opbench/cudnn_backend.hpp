@@ -9,7 +9,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/require.hpp"
+#include "plan/checks.hpp"
 #include "opbench/peer.hpp"
 
 namespace cortado::opbench {

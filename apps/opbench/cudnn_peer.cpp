@@ -1,5 +1,5 @@
 // Puts a problem to cuDNN, and describes a convolution in its graph API.
-#include "conv/task.hpp"
+#include "ops/conv/task.hpp"
 #include "opbench/cudnn_backend.hpp"
 
 namespace cortado::opbench {

@@ -3,7 +3,7 @@
 #include "cortado/rnn.hpp"
 #include "opbench/cudnn_backend.hpp"
 #include "opbench/timing.hpp"
-#include "rnn/shape.hpp"
+#include "ops/rnn/shape.hpp"
 
 namespace cortado::opbench {
 namespace {

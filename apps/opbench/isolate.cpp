@@ -9,7 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "core/require.hpp"
+#include "plan/checks.hpp"
 
 namespace cortado::opbench {
 namespace {

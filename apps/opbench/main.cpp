@@ -1,4 +1,4 @@
-// cortado-opbench: checks and times problem lines or named sets. See docs/convolution.md.
+// cortado-opbench: checks and times problem lines or named sets. See docs/internals/convolution.md.
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
@@ -8,7 +8,7 @@
 #include <fstream>
 #include <iostream>
 
-#include "core/require.hpp"
+#include "plan/checks.hpp"
 #include "opbench/isolate.hpp"
 #include "opbench/report.hpp"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/require.hpp"
+#include "plan/checks.hpp"
 #include "opbench/timing.hpp"
 #include "verify/verify.hpp"
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "core/require.hpp"
+#include "plan/checks.hpp"
 #include "cortado/attention.hpp"
 #include "cortado/conv.hpp"
 

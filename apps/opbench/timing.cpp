@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/backend.hpp"
-#include "core/numeric.hpp"
+#include "runtime/backend.hpp"
+#include "runtime/numeric.hpp"
 
 namespace cortado::opbench {
 

@@ -10,11 +10,11 @@
 #include "apps/python/module.hpp"
 #include "capi/aliases.hpp"
 #include "capi/named.hpp"
-#include "core/build_config.hpp"
-#include "core/numeric.hpp"
-#include "core/recently_used.hpp"
-#include "core/require.hpp"
-#include "core/scratch.hpp"
+#include "runtime/build_config.hpp"
+#include "runtime/numeric.hpp"
+#include "runtime/recently_used.hpp"
+#include "plan/checks.hpp"
+#include "runtime/scratch.hpp"
 
 namespace cortado::python {
 namespace {

@@ -5,7 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "apps/python/module.hpp"
-#include "framework/net/recorder.hpp"
+#include "framework/net/recording/recorder.hpp"
 #include "framework/spec/schema.hpp"
 
 namespace cortado::python {

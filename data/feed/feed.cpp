@@ -11,7 +11,7 @@
 #include "data/files.hpp"
 #include "data/formats/hdf5.hpp"
 #include "data/random.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

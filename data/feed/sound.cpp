@@ -5,7 +5,7 @@
 #include "data/feed/sequences.hpp"
 #include "data/formats/sound_file.hpp"
 #include "data/random.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

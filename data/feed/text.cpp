@@ -3,7 +3,7 @@
 
 #include "data/files.hpp"
 #include "data/random.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 #include "data/feed/sequences.hpp"
 
 namespace cortado::data {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <utility>
 
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

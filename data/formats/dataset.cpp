@@ -5,7 +5,7 @@
 
 #include "data/files.hpp"
 #include "data/random.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 #include "data/images/resample.hpp"
 
 namespace cortado::data {

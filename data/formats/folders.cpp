@@ -5,7 +5,7 @@
 #include <map>
 
 #include "data/outputs.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 #include "data/unicode.hpp"
 #include "data/warnings.hpp"
 

@@ -3,7 +3,7 @@
 #include "data/files.hpp"
 #include "data/formats/mistaken_files.hpp"
 #include "data/outputs.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 #ifdef CORTADO_WITH_HDF5
 #include <hdf5.h>

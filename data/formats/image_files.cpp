@@ -2,11 +2,11 @@
 #include <filesystem>
 
 #include "data/files.hpp"
-#include "data/formats/database.hpp"
+#include "data/formats/databases/database.hpp"
 #include "data/formats/lists.hpp"
 #include "data/images/images.hpp"
 #include "data/images/signatures.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "data/files.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 #include "data/unicode.hpp"
 
 namespace cortado::data {

@@ -9,7 +9,7 @@
 #include "data/files.hpp"
 #include "data/formats/list_table.hpp"
 #include "data/formats/mistaken_files.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 #include "data/unicode.hpp"
 
 namespace cortado::data {

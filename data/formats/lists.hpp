@@ -1,5 +1,5 @@
 // Lists of files and their labels: Caffe's, and CSV as spreadsheets, pandas and R write it.
-// docs/files.md has the rules.
+// docs/reference/files.md has the rules.
 #pragma once
 
 #include <string>

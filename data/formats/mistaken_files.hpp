@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 

@@ -13,7 +13,7 @@
 #include "data/files.hpp"
 #include "data/formats/mistaken_files.hpp"
 #include "data/outputs.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 #include "data/unicode.hpp"
 
 namespace cortado::data {

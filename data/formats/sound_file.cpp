@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "data/formats/mistaken_files.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

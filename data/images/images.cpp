@@ -8,7 +8,7 @@
 #include "data/images/codecs/codecs.hpp"
 #include "data/images/resample.hpp"
 #include "data/images/signatures.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

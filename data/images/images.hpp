@@ -1,4 +1,4 @@
-// Image files to records, and back. docs/files.md lists the formats.
+// Image files to records, and back. docs/reference/files.md lists the formats.
 #pragma once
 
 #include "data/formats/dataset.hpp"

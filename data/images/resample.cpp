@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

@@ -6,7 +6,7 @@
 #include "framework/checkpoint/blobs.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/config/net_text.hpp"
-#include "framework/net/image_source.hpp"
+#include "framework/net/recording/image_source.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::framework {

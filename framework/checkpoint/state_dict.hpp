@@ -1,4 +1,4 @@
-// A net's parameters as PyTorch names and arranges them. docs/files.md has the rules.
+// A net's parameters as PyTorch names and arranges them. docs/reference/files.md has the rules.
 #pragma once
 
 #include <map>

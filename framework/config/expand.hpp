@@ -1,4 +1,4 @@
-// Variables, blocks and imports, which expand to plain Caffe text. See docs/configs.md.
+// Variables, blocks and imports, which expand to plain Caffe text. See docs/reference/configs.md.
 #pragma once
 
 #include <string>

@@ -14,7 +14,7 @@
 
 #include "cortado/device.hpp"
 #include "data/files.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 #include "framework/log_output.hpp"
 
 namespace cortado::framework {

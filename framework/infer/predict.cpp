@@ -13,7 +13,7 @@
 #include "framework/infer/whole_set.hpp"
 #include "framework/log.hpp"
 #include "framework/net/classes.hpp"
-#include "framework/net/image_source.hpp"
+#include "framework/net/recording/image_source.hpp"
 
 namespace cortado::framework {
 namespace {

@@ -9,7 +9,7 @@
 #include "framework/config/net_text.hpp"
 #include "framework/config/unread.hpp"
 #include "framework/log.hpp"
-#include "framework/net/image_source.hpp"
+#include "framework/net/recording/image_source.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::framework {

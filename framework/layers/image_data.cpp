@@ -2,7 +2,7 @@
 // the mean, the scale and the layout are the device's work.
 #include "cortado/image.hpp"
 #include "framework/checkpoint/blobs.hpp"
-#include "framework/net/image_source.hpp"
+#include "framework/net/recording/image_source.hpp"
 
 namespace cortado::framework {
 namespace {

@@ -2,7 +2,7 @@
 #include <numbers>
 
 #include "data/feed/feed.hpp"
-#include "framework/net/data_layer.hpp"
+#include "framework/net/recording/data_layer.hpp"
 #include "framework/net/distribution.hpp"
 
 namespace cortado::framework {

@@ -1,6 +1,6 @@
 // Layers that read text and sound.
 #include "data/feed/sequences.hpp"
-#include "framework/net/data_layer.hpp"
+#include "framework/net/recording/data_layer.hpp"
 
 namespace cortado::framework {
 namespace {

@@ -6,7 +6,7 @@
 #include "framework/config/net_text.hpp"
 #include "framework/log.hpp"
 #include "framework/net/classes.hpp"
-#include "framework/net/recorder.hpp"
+#include "framework/net/recording/recorder.hpp"
 
 namespace cortado::framework {
 namespace {

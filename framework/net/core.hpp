@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "data/feed/prefetcher.hpp"
-#include "framework/net/pass.hpp"
+#include "framework/net/recording/pass.hpp"
 #include "framework/proto/model.pb.h"
 
 namespace cortado::framework {

@@ -6,7 +6,7 @@
 #include <map>
 #include <memory>
 
-#include "framework/net/recorder.hpp"
+#include "framework/net/recording/recorder.hpp"
 
 namespace cortado::framework {
 

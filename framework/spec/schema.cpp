@@ -4,7 +4,7 @@
 #include <cctype>
 
 #include "framework/config/unread.hpp"
-#include "framework/net/recorder.hpp"
+#include "framework/net/recording/recorder.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::framework {

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "data/files.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado {

@@ -10,7 +10,7 @@
 #include "framework/checkpoint/model.hpp"
 #include "framework/checkpoint/snapshot_files.hpp"
 #include "framework/log_output.hpp"
-#include "framework/net/image_source.hpp"
+#include "framework/net/recording/image_source.hpp"
 
 namespace cortado::framework {
 

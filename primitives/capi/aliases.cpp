@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/in_place.hpp"
-#include "core/overlap.hpp"
-#include "core/require.hpp"
+#include "plan/in_place.hpp"
+#include "runtime/overlap.hpp"
+#include "plan/checks.hpp"
 
 namespace cortado::capi {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "capi/aliases.hpp"
 #include "capi/named.hpp"
-#include "core/build_config.hpp"
-#include "core/require.hpp"
-#include "core/text.hpp"
+#include "runtime/build_config.hpp"
+#include "plan/checks.hpp"
+#include "plan/text.hpp"
 #include "cortado.h"
 
 #if CORTADO_WITH_CUDA

@@ -4,9 +4,9 @@
 #include <set>
 #include <sstream>
 
-#include "core/operation.hpp"
-#include "core/require.hpp"
-#include "core/text.hpp"
+#include "plan/operation.hpp"
+#include "plan/checks.hpp"
+#include "plan/text.hpp"
 
 namespace cortado::capi {
 namespace {

@@ -2,14 +2,14 @@
 #include <algorithm>
 #include <optional>
 
-#include "core/backend.hpp"
-#include "core/parallel.hpp"
-#include "core/require.hpp"
-#include "core/trace.hpp"
-#include "graph/fusion.hpp"
-#include "graph/recompute.hpp"
-#include "graph/schedule.hpp"
-#include "graph/split_vectors.hpp"
+#include "runtime/backend.hpp"
+#include "runtime/parallel.hpp"
+#include "plan/checks.hpp"
+#include "plan/trace.hpp"
+#include "graph/fusion/fusion.hpp"
+#include "graph/memory/recompute.hpp"
+#include "graph/passes/schedule.hpp"
+#include "graph/passes/split_vectors.hpp"
 
 namespace cortado {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "core/operation.hpp"
-#include "core/require.hpp"
+#include "plan/operation.hpp"
+#include "plan/checks.hpp"
 #include "cortado/pointwise.hpp"
 
 namespace cortado {

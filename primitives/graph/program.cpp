@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <ranges>
 
-#include "core/choice.hpp"
-#include "core/overlap.hpp"
-#include "core/require.hpp"
+#include "plan/choice.hpp"
+#include "runtime/overlap.hpp"
+#include "plan/checks.hpp"
 
 namespace cortado {
 namespace {

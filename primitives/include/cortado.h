@@ -5,7 +5,7 @@
  * destroyed in any order, once the work queued with them is done. Destroying null does nothing.
  *
  * Any number of threads may use a handle through a const pointer at once; otherwise a handle is for
- * one thread at a time. docs/c-api.md lists the operations and their fields. */
+ * one thread at a time. docs/reference/c-api.md lists the operations and their fields. */
 #ifndef CORTADO_H
 #define CORTADO_H
 

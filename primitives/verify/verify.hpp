@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/reference.hpp"
+#include "plan/reference.hpp"
 #include "cortado/plan.hpp"
 
 namespace cortado::verify {

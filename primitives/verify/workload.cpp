@@ -6,9 +6,9 @@
 #include <mutex>
 #include <random>
 
-#include "core/numeric.hpp"
-#include "core/reference.hpp"
-#include "core/require.hpp"
+#include "runtime/numeric.hpp"
+#include "plan/reference.hpp"
+#include "plan/checks.hpp"
 
 namespace cortado::verify {
 namespace {

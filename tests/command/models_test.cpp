@@ -1,4 +1,4 @@
-// The models of docs/models.md, on their documented data, in shortened runs.
+// The models of docs/reference/models.md, on their documented data, in shortened runs.
 #include "command/command.hpp"
 
 namespace cortado::test {

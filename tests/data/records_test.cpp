@@ -1,7 +1,7 @@
 // Files, databases and image decoding.
 #include "data/files.hpp"
-#include "data/formats/database.hpp"
-#include "data/formats/datum.hpp"
+#include "data/formats/databases/database.hpp"
+#include "data/formats/databases/datum.hpp"
 #include "data/images/images.hpp"
 #include "framework/proto/blob.pb.h"
 #include "support/scratch.hpp"

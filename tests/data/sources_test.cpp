@@ -4,8 +4,8 @@
 
 #include "data/feed/feed.hpp"
 #include "data/files.hpp"
-#include "data/formats/database.hpp"
-#include "data/formats/datum.hpp"
+#include "data/formats/databases/database.hpp"
+#include "data/formats/databases/datum.hpp"
 #include "data/warnings.hpp"
 #include "support/scratch.hpp"
 

@@ -3,7 +3,7 @@
 #include <fstream>
 #include <stdexcept>
 
-#include "data/formats/datum.hpp"
+#include "data/formats/databases/datum.hpp"
 #include "data/formats/safetensors.hpp"
 #include "data/images/augment.hpp"
 #include "data/images/images.hpp"

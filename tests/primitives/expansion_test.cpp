@@ -1,5 +1,5 @@
 // graph_test.cpp holds the whole rewrite to the layers that it replaces.
-#include "norm/expansion.hpp"
+#include "ops/norm/expansion.hpp"
 
 #include "support/sampler.hpp"
 

@@ -1,5 +1,5 @@
 // What the library asks of the driver: which GPUs it opens, and what its streams and graphs share.
-#include "core/build_config.hpp"
+#include "runtime/build_config.hpp"
 
 #if CORTADO_WITH_CUDA
 
@@ -7,8 +7,8 @@
 
 #include <thread>
 
-#include "core/cuda.hpp"
-#include "core/scratch.hpp"
+#include "cuda/host.hpp"
+#include "runtime/scratch.hpp"
 #include "cortado/pointwise.hpp"
 #include "support/devices.hpp"
 #include "support/gpu.hpp"

@@ -1,6 +1,6 @@
 // What can be checked of the memory-bound CUDA engines with no GPU: that the fast ones are chosen,
 // and that generated kernels compile.
-#include "core/build_config.hpp"
+#include "runtime/build_config.hpp"
 
 #if CORTADO_WITH_CUDA
 
@@ -12,11 +12,11 @@
 #include <filesystem>
 #include <set>
 
-#include "core/gpu_fault.hpp"
+#include "runtime/gpu_fault.hpp"
 #include "cortado/conv.hpp"
 #include "cortado/matmul.hpp"
-#include "pointwise/kernel_source.hpp"
-#include "pool/normalized_pool.hpp"
+#include "formula/kernel_source.hpp"
+#include "ops/pool/normalized_pool.hpp"
 #include "support/sampler.hpp"
 
 namespace cortado::test {

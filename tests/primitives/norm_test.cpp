@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "norm/repeating.hpp"
+#include "ops/norm/recomputing.hpp"
 #include "support/sampler.hpp"
 
 namespace cortado::test {

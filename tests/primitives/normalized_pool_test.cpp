@@ -1,4 +1,4 @@
-#include "pool/normalized_pool.hpp"
+#include "ops/pool/normalized_pool.hpp"
 
 #include "support/sampler.hpp"
 

@@ -6,9 +6,9 @@
 #include <fstream>
 #include <thread>
 
-#include "core/cache_directory.hpp"
-#include "core/operation.hpp"
-#include "core/recently_used.hpp"
+#include "runtime/cache_directory.hpp"
+#include "plan/operation.hpp"
+#include "runtime/recently_used.hpp"
 #include "cortado/error.hpp"
 #include "cortado/graph.hpp"
 #include "cortado/pointwise.hpp"

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "core/build_config.hpp"
+#include "runtime/build_config.hpp"
 #include "support/sampler.hpp"
 
 namespace cortado::test {

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "core/reference.hpp"
-#include "core/text.hpp"
+#include "plan/reference.hpp"
+#include "plan/text.hpp"
 #include "cortado/error.hpp"
 
 namespace cortado {

@@ -4,7 +4,7 @@
 Usage: expected.py [--refresh] [plans] [guide]
 
 plans  each benchmark's launches, bytes moved and arena, against h100_plans.tsv
-guide  the output of the commands in docs/guide.md, against what it quotes
+guide  the output of the commands in docs/tutorials/guide.md, against what it quotes
 
 --refresh rewrites the files instead. Exits with 77 if the build has no CUDA engines.
 """
@@ -70,7 +70,7 @@ def guide(text, folder):
 
 CHECKS = {
     "plans": (ROOT / "tests/study/h100_plans.tsv", plans),
-    "guide": (ROOT / "docs/guide.md", guide),
+    "guide": (ROOT / "docs/tutorials/guide.md", guide),
 }
 
 

@@ -5,7 +5,7 @@
 #include <climits>
 
 #include "data/images/codecs/codecs.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

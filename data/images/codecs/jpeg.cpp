@@ -9,7 +9,7 @@
 #include <csetjmp>
 
 #include "data/images/codecs/codecs.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

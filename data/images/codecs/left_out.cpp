@@ -2,7 +2,7 @@
 #include <sstream>
 
 #include "data/images/codecs/codecs.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

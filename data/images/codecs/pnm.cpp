@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "data/images/codecs/codecs.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 // Last, for its macros.
 #include <netpbm/pam.h>
 

@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "data/images/codecs/codecs.hpp"
-#include "data/require.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

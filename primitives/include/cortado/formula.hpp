@@ -10,7 +10,7 @@
 
 namespace cortado::formula {
 
-// Reads infix text, such as "x * sigmoid(1.702 * x)". docs/layers.md lists the operators and
+// Reads infix text, such as "x * sigmoid(1.702 * x)". docs/reference/layers.md lists the operators and
 // functions. Throws with the column of a mistake.
 Expression parse(std::string_view text, const std::map<std::string, Expression>& names);
 

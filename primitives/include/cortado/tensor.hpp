@@ -77,7 +77,7 @@ struct Tensor {
   Tensor along(int axis, int new_rank) const;
 };
 
-// Such as "bf16[8x3x224x224]:nhwc". See docs/primitives.md for the grammar.
+// Such as "bf16[8x3x224x224]:nhwc". See docs/reference/primitives.md for the grammar.
 std::string to_string(const Tensor& tensor);
 
 // The addresses of buffers. Binding one view of a buffer binds them all.

@@ -1,6 +1,6 @@
 // The CPU engine at AVX-512's width and panel size, compiled so that any processor can run it.
-#include "conv/cpu/passes.hpp"
-#include "conv/cpu/vector_loops.hpp"
+#include "ops/conv/cpu/passes.hpp"
+#include "ops/conv/cpu/vector_loops.hpp"
 #include "primitives/conv/random_problems.hpp"
 #include "support/devices.hpp"
 #include "verify/workload.hpp"

@@ -1,10 +1,10 @@
 // The Hopper engines with the graph's extra work in their epilogues, and on problems that keep
 // every block busy for many tiles.
-#include "conv/fused.hpp"
+#include "ops/conv/fused.hpp"
 
 #include <algorithm>
 
-#include "norm/mask.hpp"
+#include "ops/norm/mask.hpp"
 #include "primitives/conv/random_problems.hpp"
 #include "support/sampler.hpp"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/build_config.hpp"
-#include "core/overlap.hpp"
+#include "runtime/build_config.hpp"
+#include "runtime/overlap.hpp"
 #include "cortado/error.hpp"
 #include "cortado/pointwise.hpp"
 #include "primitives/graph/toy_net.hpp"

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <ctime>
 
-#include "core/numeric.hpp"
-#include "graph/packing.hpp"
-#include "graph/timeline.hpp"
+#include "runtime/numeric.hpp"
+#include "graph/memory/packing.hpp"
+#include "graph/memory/timeline.hpp"
 #include "primitives/graph/toy_net.hpp"
 
 namespace cortado::test {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "core/numeric.hpp"
+#include "runtime/numeric.hpp"
 #include "cortado/conv.hpp"
 #include "cortado/norm.hpp"
 #include "cortado/pointwise.hpp"

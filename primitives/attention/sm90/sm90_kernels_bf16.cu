@@ -1,5 +1,0 @@
-#include "attention/sm90/kernel.cuh"
-
-namespace cortado::attention::hopper {
-template KernelFunction find_kernel<bf16>(Shape);
-}

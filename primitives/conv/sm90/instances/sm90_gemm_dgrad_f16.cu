@@ -1,5 +1,0 @@
-#include "conv/sm90/gemm_kernel.cuh"
-
-namespace cortado::sm90 {
-template GemmKernel gemm_kernel<f16, true>(int, Extras);
-}  // namespace cortado::sm90

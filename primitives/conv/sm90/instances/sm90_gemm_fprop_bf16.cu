@@ -1,5 +1,0 @@
-#include "conv/sm90/gemm_kernel.cuh"
-
-namespace cortado::sm90 {
-template GemmKernel gemm_kernel<bf16, false>(int, Extras);
-}  // namespace cortado::sm90

@@ -1,5 +1,0 @@
-#include "conv/sm90/halo_kernel.cuh"
-
-namespace cortado::sm90 {
-template HaloKernel halo_kernel<bf16>(bool, Extras);
-}  // namespace cortado::sm90

@@ -1,7 +1,0 @@
-#include "conv/sm90/patch_kernel.cuh"
-#include "conv/sm90/patch_wgrad_kernel.cuh"
-
-namespace cortado::sm90 {
-template PatchKernel patch_kernel<bf16>(int, bool, Extras);
-template PatchWgradKernel patch_wgrad_kernel<bf16>(int, int);
-}  // namespace cortado::sm90

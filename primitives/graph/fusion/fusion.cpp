@@ -1,0 +1,91 @@
+#include "graph/fusion/fusion.hpp"
+
+#include <ranges>
+
+#include "graph/passes/canonical.hpp"
+#include "graph/passes/canonical_formula.hpp"
+
+namespace cortado {
+namespace {
+
+using Rule = bool (*)(Program&, Node&);
+
+void apply_until_stable(Program& program, std::initializer_list<Rule> rules) {
+  for (bool changed = true; changed;) {
+    changed = false;
+    for (const Rule rule : rules) {
+      for (Node* node : program.nodes()) {
+        if (node->position >= 0) changed |= rule(program, *node);
+      }
+    }
+  }
+  program.drop_dead_nodes();
+}
+
+}  // namespace
+
+void fuse(Program& program) {
+  make_canonical(program);
+  // Scale's gradient reads the normalised tensor. Until that is rewritten, the tensor must be
+  // stored.
+  apply_until_stable(program, {absorb_scale_gradient});
+  apply_until_stable(program, {absorb_scale, absorb_bias, absorb_addend, absorb_activation});
+  // Last to first, which is the order of the backward pass.
+  for (const Nodes nodes = program.nodes(); Node * node : std::views::reverse(nodes)) {
+    if (node->position >= 0) skip_expanded_output(program, *node);
+  }
+  apply_until_stable(program, {fold_norm_into_filter, gate_before_pooling});
+  apply_until_stable(program, {normalize_after_pooling});
+  apply_until_stable(program, {gate_by_mask});
+  apply_until_stable(program, {take_sums_in_weight_gradient, normalize_in_self_product});
+  apply_until_stable(program, {take_moments_in_convolution, take_sums_in_data_gradient});
+  apply_until_stable(program, {absorb_second_product, normalize_addend_in_convolution});
+  // Last, because the rules above know only formulas of one step.
+  apply_until_stable(program, {write_copy_in_place});
+  apply_until_stable(program, {merge_formulas});
+}
+
+void fuse_repeats(Program& program) {
+  apply_until_stable(program, {trim_repeat});
+  apply_until_stable(program, {repeat_norm_in_weight_gradient, repeat_norm_in_backward});
+}
+
+const Assignment* single_assignment(const Node* node) {
+  const auto* pointwise = node == nullptr ? nullptr : node->as<Pointwise>();
+  return pointwise != nullptr && pointwise->outputs.size() == 1 ? pointwise->outputs.data()
+                                                                : nullptr;
+}
+
+bool same_type_and_sizes(const Tensor& a, const Tensor& b) {
+  return a.type == b.type && a.sizes == b.sizes;
+}
+
+Tensor per_channel(const Tensor& view, const Tensor& image, int axis) {
+  if (view.type != DataType::f32 || view.rank() != image.rank() || axis >= image.rank()) return {};
+  const int64_t channels = image.sizes[axis];
+  if (view.sizes[axis] != channels || view.count() != channels) return {};
+  return *view.reshape({channels});
+}
+
+Node* find_channel_sum(const Program& program, const Tensor& image, const Expression& formula) {
+  for (Node* reader : program.readers(image)) {
+    const auto* reduce = reader->as<Reduce>();
+    if (reduce != nullptr && reduce->reduction == Reduction::sum && per_channel(reduce->y, image) &&
+        reduce->formula.same_as(canonical(formula))) {
+      return reader;
+    }
+  }
+  return nullptr;
+}
+
+Tensor channel_sum_target(const Node* reduce, int64_t channels, std::vector<Problem>& then) {
+  Tensor sums = Tensor::packed(DataType::f32, {channels});
+  if (reduce == nullptr) return sums;
+  const Reduce& old = *reduce->as<Reduce>();
+  Tensor y = *old.y.reshape({channels});
+  if (old.alpha == 1 && old.beta == 0 && y.is_packed()) return y;
+  then.emplace_back(assign(y, old.beta == 0 ? old.alpha * sums : old.alpha * sums + old.beta * y));
+  return sums;
+}
+
+}  // namespace cortado

@@ -1,0 +1,82 @@
+// The fusion rules. Each looks at one node and its neighbours, and returns true if it rewrote them.
+// What matches no rule runs as it was recorded.
+#pragma once
+
+#include "ops/conv/fused.hpp"
+#include "cortado/pointwise.hpp"
+#include "graph/program.hpp"
+
+namespace cortado {
+
+// Applies every rule, in the order that lets each find what it needs.
+void fuse(Program& program);
+// The rules for what recompute_to_fit() has added. They change no bit.
+void fuse_repeats(Program& program);
+// Whether fuse_repeats() is likely to absorb a repeat of `original` that is made for `reader`.
+bool repeat_may_fuse(const Program& program, const Node& original, const Node& reader,
+                     bool last_reader);
+
+// fuse_outputs.cpp: pointwise work that follows a convolution, a matrix product or batch norm.
+bool absorb_scale(Program& program, Node& node);
+bool absorb_bias(Program& program, Node& node);
+bool absorb_addend(Program& program, Node& node);
+bool absorb_activation(Program& program, Node& node);
+bool absorb_second_product(Program& program, Node& node);
+
+// fuse_norm.cpp: batch norm with its neighbours.
+bool absorb_scale_gradient(Program& program, Node& node);
+bool fold_norm_into_filter(Program& program, Node& node);
+bool normalize_after_pooling(Program& program, Node& node);
+bool normalize_addend_in_convolution(Program& program, Node& node);
+bool take_moments_in_convolution(Program& program, Node& node);
+bool take_sums_in_data_gradient(Program& program, Node& node);
+bool take_sums_in_weight_gradient(Program& program, Node& node);
+bool normalize_in_self_product(Program& program, Node& node);
+
+// fuse_repeats.cpp: batch norm that is run again to save memory.
+bool trim_repeat(Program& program, Node& node);
+bool repeat_norm_in_weight_gradient(Program& program, Node& node);
+bool repeat_norm_in_backward(Program& program, Node& node);
+
+// fuse_expansion.cpp: a widening 1x1 convolution and its batch norm, forward and backward.
+bool skip_expanded_output(Program& program, Node& node);
+
+// fuse_gates.cpp: an activation's gradient.
+bool gate_before_pooling(Program& program, Node& node);
+bool gate_by_mask(Program& program, Node& node);
+
+// fuse_pointwise.cpp: formulas with each other, and copies.
+bool write_copy_in_place(Program& program, Node& node);
+bool merge_formulas(Program& program, Node& node);
+
+// What the rules share.
+
+// g = activation_gradient(activation, y, dy)
+struct Gate {
+  Activation activation = Activation::none;
+  Tensor y;
+  Tensor dy;
+  Tensor g;
+};
+std::optional<Gate> as_gate(const Node& node);
+
+// The two as one, if the reader is a weight gradient that could normalise its own x.
+std::optional<NormalizingConvBackwardFilter> normalizing(const BatchNormForward& norm,
+                                                         const Node& reader);
+
+// The node's assignment, if it is a Pointwise with one output. `node` may be null.
+const Assignment* single_assignment(const Node* node);
+// The tensor, if the expression is nothing else; otherwise an absent one.
+inline const Tensor& leaf(const Expression& expression) { return expression.tensor(); }
+bool same_type_and_sizes(const Tensor& a, const Tensor& b);
+// The [C] vector behind an f32 view that broadcasts along every axis of `image` but `axis`;
+// otherwise an absent tensor.
+Tensor per_channel(const Tensor& view, const Tensor& image, int axis = 1);
+
+// A reader of `image` that is a Reduce of `formula` to one sum a channel, or null.
+Node* find_channel_sum(const Program& program, const Tensor& image, const Expression& formula);
+// Where a fused kernel should write the sums that this Reduce made. If that cannot be the Reduce's
+// own output, because it scales or blends, a problem that finishes the job is added to `then`.
+Tensor channel_sum_target(const Node* reduce, int64_t channels, std::vector<Problem>& then);
+
+}  // namespace cortado

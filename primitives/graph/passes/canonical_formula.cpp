@@ -1,0 +1,104 @@
+#include "graph/passes/canonical_formula.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+
+namespace cortado {
+namespace {
+
+using Arguments = std::vector<Expression>;
+
+bool is_constant(const Expression& e) { return e.function() == Function::constant; }
+bool is_number(const Expression& e, float value) { return is_constant(e) && e.constant() == value; }
+
+bool commutes(Function function) {
+  return function == Function::add || function == Function::multiply || function == Function::min ||
+         function == Function::max || function == Function::equal;
+}
+
+auto order_of(const Expression& e) {
+  const Tensor& tensor = e.tensor();
+  return std::tuple(is_constant(e) ? 2
+                    : tensor       ? 1
+                                   : 0,
+                    tensor ? -tensor.count() : 0, tensor.buffer, tensor.offset);
+}
+
+// Only what every device rounds alike.
+std::optional<float> folded(Function function, const Arguments& arguments) {
+  if (!std::ranges::all_of(arguments, is_constant)) return std::nullopt;
+  const float a = arguments.front().constant(), b = arguments.back().constant();
+  if (std::isnan(a) || std::isnan(b)) return std::nullopt;
+  switch (function) {
+    case Function::negate: return -a;
+    case Function::abs: return std::abs(a);
+    case Function::sqrt: return std::sqrt(a);
+    case Function::add: return a + b;
+    case Function::subtract: return a - b;
+    case Function::multiply: return a * b;
+    case Function::divide: return a / b;
+    case Function::min: return std::min(a, b);
+    case Function::max: return std::max(a, b);
+    case Function::less: return a < b;
+    case Function::less_equal: return a <= b;
+    case Function::equal: return a == b;
+    default: return std::nullopt;
+  }
+}
+
+// Its arguments are canonical already.
+Expression simplified(Function function, Arguments arguments, int64_t number) {
+  if (const std::optional<float> value = folded(function, arguments)) return *value;
+  if (commutes(function) && order_of(arguments[1]) < order_of(arguments[0]))
+    std::swap(arguments[0], arguments[1]);
+  const Expression &a = arguments.front(), &b = arguments.back();
+  if ((function == Function::add || function == Function::subtract) && is_number(b, 0)) return a;
+  if ((function == Function::multiply || function == Function::divide ||
+       function == Function::pow) &&
+      is_number(b, 1))
+    return a;
+  if (function == Function::negate && a.function() == Function::negate) return a.arguments()[0];
+  if (function == Function::select && is_constant(a)) return arguments[a.constant() != 0 ? 1 : 2];
+  if (function == Function::max && is_constant(b) && a.function() == Function::min) {
+    const Expression& high = a.arguments()[1];
+    if (is_constant(high) && b.constant() <= high.constant())
+      return formula::min(formula::max(a.arguments()[0], b), high);
+  }
+  return {function, std::move(arguments), number};
+}
+
+// Copies of a formula share their nodes, and so the address of their arguments.
+const void* identity(const Expression& e) { return &e.arguments(); }
+
+}  // namespace
+
+// Both walks remember the nodes that they have seen: sharing can make a small formula a huge tree.
+
+Expression canonical(const Expression& formula) {
+  std::unordered_map<const void*, Expression> done;
+  const auto walk = [&](const auto& self, const Expression& e) -> Expression {
+    if (e.arguments().empty()) return e;
+    if (const auto known = done.find(identity(e)); known != done.end()) return known->second;
+    Arguments arguments;
+    for (const Expression& argument : e.arguments()) arguments.push_back(self(self, argument));
+    return done[identity(e)] = simplified(e.function(), std::move(arguments), e.number());
+  };
+  return walk(walk, formula);
+}
+
+bool depends_on_position(const Expression& formula) {
+  std::unordered_set<const void*> seen;
+  const auto walk = [&](const auto& self, const Expression& e) -> bool {
+    if (e.function() == Function::index || e.function() == Function::uniform) return true;
+    return seen.insert(identity(e)).second &&
+           std::ranges::any_of(e.arguments(),
+                               [&](const Expression& argument) { return self(self, argument); });
+  };
+  return walk(walk, formula);
+}
+
+}  // namespace cortado

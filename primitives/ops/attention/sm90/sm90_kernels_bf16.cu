@@ -1,0 +1,5 @@
+#include "ops/attention/sm90/kernel.cuh"
+
+namespace cortado::attention::hopper {
+template KernelFunction find_kernel<bf16>(Shape);
+}

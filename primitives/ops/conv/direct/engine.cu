@@ -1,0 +1,30 @@
+// The direct engine: sends each kind of thin layer to its kernels.
+#include "ops/conv/direct/direct.hpp"
+#include "ops/conv/engines.hpp"
+#include "ops/conv/lines.cuh"
+
+namespace cortado::conv {
+
+Offer direct_engine(const ConvTask& task, const Device& device) {
+  if (std::string obstacle = LineMap::obstacle(task); !obstacle.empty()) return decline(obstacle);
+  const ConvShape& shape = task.shape;
+  if (shape.group_c() == 1 && shape.group_k() == 1) {
+    Offer result = direct::offer_depthwise(task, device);
+    for (Candidate& candidate : direct::offer_depthwise_3x3(task, device).candidates) {
+      result.candidates.push_back(std::move(candidate));
+    }
+    return result;
+  }
+  if (shape.groups == 1 && shape.c > direct::kMostStemChannels) {
+    return decline("neither a stem of 1 to 4 channels nor grouped");
+  }
+  if (const std::string why = obstacle_to_sm80(device); !why.empty()) return decline(why);
+  if (task.x.type == DataType::f32 && task.math != Math::tf32) {
+    return decline("f32 stems and small groups need math=tf32");
+  }
+  if (shape.groups > 1) return direct::offer_grouped(task, device);
+  return task.pass == ConvPass::dgrad ? direct::offer_stem_dgrad(task, device)
+                                      : direct::offer_stem(task, device);
+}
+
+}  // namespace cortado::conv

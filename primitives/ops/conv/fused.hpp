@@ -1,0 +1,73 @@
+// Convolutions that do a neighbour's work while their result is still on the chip. Only the graph
+// makes these, and only when an engine accepts them, so they need no general engine.
+#pragma once
+
+#include "ops/conv/task.hpp"
+#include "cortado/conv.hpp"
+#include "cortado/norm.hpp"
+
+namespace cortado {
+
+// The sums of a 1x1 convolution can be added to another's, so that its result is never stored. The
+// other must be a matrix product, or a data gradient with the same stride.
+struct SecondProduct {
+  Tensor source;  // its x, or its dy
+  Tensor w;
+  Dims stride;  // of a data gradient; empty means 1
+};
+
+// 1x1 and unscaled, with no stride, padding or groups.
+bool is_matrix_product(const ConvTask& task);
+// Whether `second` can be the SecondProduct of `first`.
+bool can_share_sums(const ConvTask& first, const ConvTask& second);
+
+struct FusedConvForward {
+  ConvForward conv;
+  // Optional: the Moments of y, as stored.
+  Tensor mean;
+  Tensor variance;
+  // Optional: where the activation passes a gradient, as BatchNormForward's mask.
+  Tensor mask;
+  SecondProduct second;  // optional
+  Tensor addend_scale;   // optional: f32 [K], which multiplies the addend
+
+  static const Operation& operation();
+};
+
+struct FusedConvBackwardData {
+  ConvBackwardData conv;
+  Tensor mask;    // optional: dx is 0 where its bit is clear
+  Tensor dshift;  // optional: the sum of each channel of dx, as stored
+  // Optional, with dshift: the rest of BatchNormSums, whose dy is this dx.
+  Tensor x;
+  Tensor mean;
+  Tensor variance;
+  Tensor dscale;
+  float epsilon = 1e-5F;
+  SecondProduct second;  // optional
+
+  static const Operation& operation();
+};
+
+struct FusedConvBackwardFilter {
+  ConvBackwardFilter conv;
+  Tensor dshift;  // the sum of each channel of dy, times alpha
+
+  static const Operation& operation();
+};
+
+// Batch norm, and the FusedConvBackwardFilter of a matrix product whose x is norm.y.
+struct NormalizingConvBackwardFilter {
+  BatchNormForward norm;  // with no addend
+  Tensor dy;              // optional: without it, norm.y is multiplied by itself
+  Tensor dw;
+  Tensor dshift;
+  float alpha = 1;
+
+  FusedConvBackwardFilter gradient() const {
+    return {{.x = norm.y, .dy = dy ? dy : norm.y, .dw = dw, .alpha = alpha}, dshift};
+  }
+  static const Operation& operation();
+};
+
+}  // namespace cortado

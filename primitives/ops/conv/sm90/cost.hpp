@@ -1,0 +1,58 @@
+// What the Hopper engines' cost models share. Their constants are least-squares fits to the times
+// of all candidates on cortado-opbench's sets, on an H100 and an H200.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops/conv/sm90/task.hpp"
+#include "runtime/numeric.hpp"
+
+namespace cortado::sm90 {
+
+// The models count a multiprocessor's cycles, at the clock that the card holds at its power limit.
+// With less to do it runs faster, so they charge part of a cycle for each one on the longest path,
+// and the rest for each one that the average tensor core works.
+inline double cycle_seconds(const Device& device) {
+  return 4096 * device.processors / device.tensor_flops;
+}
+
+// The time of two activities that overlap, but never perfectly.
+inline double overlapped(double a, double b) {
+  return std::pow(std::pow(a, 5) + std::pow(b, 5), 0.2);
+}
+
+// What share of the windows' pixels lies in the padding. TMA is slower to zero those than to load
+// the others.
+inline double padding_share(const Task& task) {
+  const ConvShape& shape = task.shape;
+  double inside = 1;
+  for (int axis = 0; axis < kConvAxes; ++axis) {
+    const int64_t stride = shape.stride[axis];
+    double pairs = 0;
+    for (int64_t tap = 0; tap < shape.filter[axis]; ++tap) {
+      const int64_t start = tap * shape.dilation[axis] - shape.pad[axis];
+      const int64_t first = ceil_div(std::max<int64_t>(-start, 0), stride);
+      const int64_t end = ceil_div(std::max<int64_t>(shape.input[axis] - start, 0), stride);
+      pairs += static_cast<double>(std::max<int64_t>(std::min(end, shape.output[axis]) - first, 0));
+    }
+    const int64_t windows =
+        task.pass == ConvPass::dgrad ? ceil_div(shape.input[axis], stride) : shape.output[axis];
+    inside *= pairs / static_cast<double>(windows * shape.filter[axis]);
+  }
+  return 1 - inside;
+}
+
+// The time that fprop's or dgrad's memory traffic takes. A result whose pixels end in mid-line
+// costs more to write, and so does a fixed schedule, in which the slowest multiprocessor sets the
+// pace.
+inline double memory_seconds(const Task& task, const Device& device, bool fixed_schedule = true) {
+  const Tensor& result = task.result();
+  const bool whole_lines = result.sizes[1] / task.shape.groups * size_of(result.type) % 64 == 0;
+  const double written = static_cast<double>(result.count() * size_of(result.type));
+  return (1.05 * task.bytes() +
+          ((fixed_schedule ? 0.14 : 0) + (whole_lines ? 0 : 0.48)) * written) /
+         device.bytes_per_second;
+}
+
+}  // namespace cortado::sm90

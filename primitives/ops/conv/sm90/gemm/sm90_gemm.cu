@@ -1,0 +1,251 @@
+// The `sm90` engine for fprop and dgrad: which windows and taps the kernel visits, which tiles are
+// on offer and what each should cost.
+#include <algorithm>
+#include <numeric>
+#include <optional>
+
+#include "ops/conv/sm90/cost.hpp"
+#include "ops/conv/sm90/gemm/gemm.cuh"
+
+namespace cortado::sm90 {
+namespace {
+
+// Cuts a matrix product's pixels into the classes of its second source.
+void follow_second_stride(const Task& task, GemmParams& p, int64_t* reach) {
+  const Dims& strides = task.second.stride;
+  for (int i = 0, axis = kConvAxes - strides.size(); axis < kConvAxes; ++i, ++axis) {
+    AxisTaps& along = p.axes[axis];
+    along.classes = Divisor(strides[i]);
+    for (int r = 0; r < strides[i]; ++r) along.of[r] = {.taps = 1, .first_offset = r};
+    p.windows.count[axis] = Divisor(ceil_div<int64_t>(along.result_size, strides[i]));
+    p.windows.step[axis] = strides[i];
+    reach[axis] = strides[i] - 1;
+  }
+}
+
+// Fills in the windows and taps. Returns false if TMA cannot address them.
+bool describe_taps(const Task& task, GemmParams& p) {
+  const ConvShape& shape = task.shape;
+  const bool backward = task.pass == ConvPass::dgrad;
+  p.windows = forward_windows(shape);
+  int64_t reach[kConvAxes];
+  int64_t index_pitch = shape.taps();
+  for (int axis = 0; axis < kConvAxes; ++axis) {
+    const int64_t taps = shape.filter[axis];
+    const int64_t dilation = taps == 1 ? 1 : shape.dilation[axis];
+    const int64_t classes = backward ? shape.stride[axis] : 1;
+    if (classes > AxisTaps::kMaxClasses || std::max(taps * dilation, shape.pad[axis]) > 2048)
+      return false;
+    index_pitch /= taps;
+    // Where tap r reads, for position 0 of a class; nothing if the class does not meet the tap.
+    const auto source = [&](int64_t remainder, int64_t r) -> std::optional<int64_t> {
+      if (!backward) return r * dilation - shape.pad[axis];
+      const int64_t scaled = remainder + shape.pad[axis] - r * dilation;
+      return scaled % classes == 0 ? std::optional(scaled / classes) : std::nullopt;
+    };
+    int64_t lowest = INT32_MAX;
+    int64_t highest = INT32_MIN;
+    for (int64_t i = 0; i < classes * taps; ++i) {
+      if (const auto at = source(i / taps, i % taps)) {
+        lowest = std::min(lowest, *at);
+        highest = std::max(highest, *at);
+      }
+    }
+    reach[axis] = highest - lowest;
+
+    AxisTaps& along = p.axes[axis];
+    const int64_t tap_step = classes / std::gcd(classes, dilation);
+    along.classes = Divisor(classes);
+    along.offset_step = backward ? -tap_step * dilation / classes : dilation;
+    along.index_step = (shape.flip ? -tap_step : tap_step) * index_pitch;
+    along.result_size = backward ? shape.input[axis] : shape.output[axis];
+    for (int64_t i = 0; i < classes * taps; ++i) {
+      const int64_t r = i % taps;
+      const auto at = source(i / taps, r);
+      AxisTaps::Class& of = along.of[i / taps];
+      if (!at || of.taps++ > 0) continue;
+      of.first_offset = *at - lowest;
+      of.first_index = (shape.flip ? taps - 1 - r : r) * index_pitch;
+    }
+    p.windows.first[axis] = lowest;
+    if (backward) {
+      p.windows.count[axis] = Divisor(ceil_div(shape.input[axis], classes));
+      p.windows.step[axis] = 1;
+    }
+  }
+  for (const int64_t stride : task.second.stride) {
+    if (stride > AxisTaps::kMaxClasses) return false;
+  }
+  if (is_matrix_product(task)) follow_second_stride(task, p, reach);
+  p.windows.total = shape.n;
+  for (int axis = 0; axis < kConvAxes; ++axis) {
+    p.windows.total *= p.windows.count[axis].value;
+    p.classes = Divisor(p.classes.value * p.axes[axis].classes.value);
+  }
+  return tma_can_address(p.windows, backward ? shape.output : shape.input, reach);
+}
+
+bool transposes_filter(const Task& task) {
+  return task.pass == ConvPass::dgrad && task.w.type == DataType::f32;
+}
+
+double estimate_seconds(const Task& task, const Device& device, const GemmParams& p, GemmTile tile,
+                        int blocks, bool counted) {
+  // A step is bound by the tensor cores or by TMA, which is slower in 3-D and with ragged rows.
+  const size_t element_bytes = size_of(task.x.type);
+  const bool ragged_filter =
+      task.pass == ConvPass::dgrad && element_bytes == 2 && p.result_channels % kRowElements != 0;
+  const double loading =
+      1.74 * (tile.rows() * (1 + 0.5 * padding_share(task) + (p.windows.volume ? 0.35 : 0)) +
+              tile.columns * (ragged_filter ? 1.9 : 1));
+  const double last_loading =
+      loading * (p.sources[0].channels * element_bytes % kRowBytes != 0 ? 1.9 : 1);
+  const double slice = tile.rows() * tile.columns / 128.0;
+  // Over all classes. Only a second source's stride makes a tap serve more than one.
+  const double taps = is_matrix_product(task) ? p.classes.value : task.shape.taps();
+  const double whole_steps = taps * (p.chunks[0] - 1) + p.chunks[1];
+  const double multiplying = whole_steps * std::max(4 * slice, 110 + loading) +
+                             taps * std::max(p.last_slices * slice, 110 + last_loading);
+  const double storing = epilogue_cycles(task, {tile.blocks, tile.columns});
+  const double longest = ceil_div(p.tiles, blocks) *
+                             std::max(multiplying, (multiplying + p.classes.value * storing) / 2) +
+                         storing;
+  const double working =
+      slice * p.tiles * (4 * whole_steps + taps * p.last_slices) / device.processors;
+  return 0.6e-6 + sums_seconds(task) + (counted ? 1.2e-6 : 0) +
+         (transposes_filter(task) ? kLaunchSeconds : 0) +
+         overlapped((0.75 * longest + 0.37 * working) * cycle_seconds(device),
+                    memory_seconds(task, device, !counted));
+}
+
+constexpr int kTransposedSide = 32;
+
+// From (group, K, tap, C) to (group, C, tap, K). blockIdx.x counts the groups' taps.
+__global__ void transpose_filter(const float* from, float* to, int filters, int taps,
+                                 int channels) {
+  __shared__ float square[kTransposedSide][kTransposedSide + 1];
+  wait_for_previous_kernel();
+  const int start = blockIdx.x / taps * filters * taps * channels;
+  const int tap = blockIdx.x % taps;
+  const int k = blockIdx.y * kTransposedSide;
+  const int c = blockIdx.z * kTransposedSide;
+  const int lane = threadIdx.x;
+  for (int i = threadIdx.y; i < kTransposedSide; i += blockDim.y) {
+    if (k + i < filters && c + lane < channels)
+      square[i][lane] = from[start + ((k + i) * taps + tap) * channels + c + lane];
+  }
+  __syncthreads();
+  for (int i = threadIdx.y; i < kTransposedSide; i += blockDim.y) {
+    if (c + i < channels && k + lane < filters)
+      to[start + ((c + i) * taps + tap) * filters + k + lane] = square[lane][i];
+  }
+}
+
+void map_source(const Task& task, const Tensor& image, const Tensor& w, const Windows& windows,
+                GemmTile tile, const Arguments& arguments, GemmSource& source) {
+  source.image = windows_map(windows, image, arguments.data(image), tile.rows());
+  ConvShape shape = task.shape;
+  (task.pass == ConvPass::dgrad ? shape.k : shape.c) = image.sizes[1];
+  if (&w == &task.second.w) std::ranges::fill(shape.filter, 1);
+  const void* filter = arguments.data(w);
+  if (transposes_filter(task)) {
+    const dim3 grid(shape.groups * shape.taps(), ceil_div(shape.group_k(), kTransposedSide),
+                    ceil_div(shape.group_c(), kTransposedSide));
+    launch(transpose_filter, {.grid = grid, .block = {kTransposedSide, 8}, .early = true},
+           arguments.stream, static_cast<const float*>(filter),
+           static_cast<float*>(arguments.workspace), shape.group_k(), shape.taps(),
+           shape.group_c());
+    filter = arguments.workspace;
+    std::swap(shape.c, shape.k);
+  } else if (task.pass == ConvPass::dgrad) {
+    source.filter = filter_map(shape, w.type, filter, kRowElements);
+    return;
+  }
+  source.filter = filter_map(shape, w.type, filter, tile.columns);
+  if (const int ragged = shape.group_k() % tile.columns; ragged > 0)
+    source.filter_end = filter_map(shape, w.type, filter, ragged);
+}
+
+Kernel make_kernel(const Task& task, const GemmParams& planned, int tile_index, int blocks,
+                   bool counted) {
+  const GemmTile tile = kGemmTiles[tile_index];
+  const GemmKernel kernel = dispatch_floating(task.x.type, [&]<class T>(T) {
+    const auto find = task.pass == ConvPass::dgrad ? gemm_kernel<T, true> : gemm_kernel<T, false>;
+    return find(tile_index, extras_of(task));
+  });
+  return [=](const Arguments& arguments) {
+    GemmParams p = planned;
+    map_source(task, task.source(), task.w, p.windows, tile, arguments, p.sources[0]);
+    if (task.second.source) {
+      Windows pixels = p.windows;
+      std::ranges::fill(pixels.first, 0);
+      std::ranges::fill(pixels.step, 1);
+      map_source(task, task.second.source, task.second.w, pixels, tile, arguments, p.sources[1]);
+    }
+    p.output = output_params(task, {tile.blocks, tile.columns}, arguments);
+    p.tile_counter = counted ? stream_counters(arguments.stream) : nullptr;
+    const size_t shared_bytes =
+        kGemmBarrierBytes + p.stages * tile.stage_bytes() + kConsumerWarps * p.output.warp_bytes;
+    launch(kernel, {blocks, kGemmThreads, shared_bytes, true}, arguments.stream, p);
+    finish_sums(task, blocks / p.column_tiles.value, arguments);
+  };
+}
+
+}  // namespace
+
+Offer implicit_gemm(const Task& task, const Device& device) {
+  if (std::string why = obstacle(task, device, Also::tf32); !why.empty()) return decline(why);
+  const ConvShape& shape = task.shape;
+  const bool backward = task.pass == ConvPass::dgrad;
+  GemmParams p{};
+  p.sources[0].channels = backward ? shape.group_k() : shape.group_c();
+  p.sources[1].channels = task.second.source ? task.second.source.sizes[1] : 0;
+  p.result_channels = backward ? shape.group_c() : shape.group_k();
+  // A last slice that ran into the next group would multiply its values, NaN included, by zero.
+  if (shape.groups > 1 && p.sources[0].channels % 16 != 0)
+    return decline("a group's source channels must be a multiple of 16");
+  if (!describe_taps(task, p))
+    return decline("TMA cannot address windows with this stride, padding or reach");
+  if (transposes_filter(task) && std::max(p.sources[0].channels, p.result_channels) > (1 << 20))
+    return decline("its TF32 data gradient takes up to 2^20 channels");
+  const int64_t bytes = p.sources[0].channels * size_of(task.x.type);
+  p.chunks[0] = ceil_div(bytes, kRowBytes);
+  p.chunks[1] = ceil_div(p.sources[1].channels, kRowElements);
+  p.last_slices = task.second.source ? 4 : (bytes - 1) % kRowBytes / 32 + 1;
+  // The end of a residual block follows a kernel that ran from first to last, and precedes another.
+  // Running the other way, it starts on what L2 holds, and leaves there what the next starts on.
+  const bool last_first = !backward && (task.addend || task.second.source);
+
+  const Extras extras = extras_of(task);
+  Offer offer{.declined = "its fused work needs a multiprocessor for each tile of channels"};
+  for (int index = 0; index < std::ssize(kGemmTiles); ++index) {
+    const GemmTile tile = kGemmTiles[index];
+    if (!tile.takes(extras, size_of(task.x.type)) || (tile.columns > 64 && p.result_channels <= 64))
+      continue;
+    p.column_tiles_in_group = Divisor(ceil_div(p.result_channels, tile.columns));
+    p.column_tiles = Divisor(shape.groups * p.column_tiles_in_group.value);
+    const int64_t tiles = ceil_div(int64_t{p.windows.total}, tile.rows()) * p.column_tiles.value;
+    int blocks = std::min<int64_t>(tiles, device.processors);
+    if (task.takes_sums()) blocks -= blocks % p.column_tiles.value;  // a block keeps its channels
+    if (blocks == 0 || tiles > INT32_MAX / 2) continue;
+    p.tiles = tiles;
+    p.last_window = last_first ? (p.windows.total - 1) / tile.rows() * tile.rows() : 0;
+    const size_t room = device.shared_bytes - kGemmBarrierBytes -
+                        kConsumerWarps * epilogue_warp_bytes(task, {tile.blocks, tile.columns});
+    p.stages = std::min<size_t>(room / tile.stage_bytes(), 12);
+    for (const bool counted : {false, true}) {
+      if (counted && (extras != Extras::none || tiles < 3 * blocks)) continue;
+      offer.candidates.push_back(
+          {.config = std::to_string(tile.rows()) + "x" + std::to_string(tile.columns) +
+                     (counted ? "_counted" : ""),
+           .seconds = estimate_seconds(task, device, p, tile, blocks, counted),
+           .workspace_bytes = transposes_filter(task)
+                                  ? task.w.bytes()
+                                  : partial_sums_bytes(task, blocks / p.column_tiles.value),
+           .build = [=] { return make_kernel(task, p, index, blocks, counted); }});
+    }
+  }
+  return offer;
+}
+
+}  // namespace cortado::sm90

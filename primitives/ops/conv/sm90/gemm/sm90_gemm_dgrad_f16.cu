@@ -1,0 +1,5 @@
+#include "ops/conv/sm90/gemm/gemm_kernel.cuh"
+
+namespace cortado::sm90 {
+template GemmKernel gemm_kernel<f16, true>(int, Extras);
+}  // namespace cortado::sm90

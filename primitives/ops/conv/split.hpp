@@ -1,0 +1,49 @@
+// Turns a CUDA kernel's launch into a candidate, with the weight gradient's sum split or not.
+//
+// A weight gradient has few results and long sums, so its pixels are split over blocks. Each split
+// writes a whole FP32 filter to the workspace, and a second kernel adds those in a fixed order. The
+// first kernel need not know: it is shown a task whose filter is the first of those copies.
+#pragma once
+
+#include <vector>
+
+#include "ops/conv/implicit_gemm.hpp"
+#include "ops/conv/operands.hpp"
+
+namespace cortado::conv {
+
+class SplitTask {
+ public:
+  using Launcher = std::function<void(const ConvOperands&, const Stream&)>;
+
+  // With one split, which is all that the other passes have, the kernel sees the task itself.
+  explicit SplitTask(const ConvTask& task, int64_t splits = 1);
+
+  // What the kernel is to compute. Split s writes `s * stride()` elements further into the filter.
+  const ImplicitGemm& gemm() const { return gemm_; }
+  int64_t splits() const { return splits_; }
+  int64_t stride() const { return splits_ > 1 ? task_.w.count() : 0; }
+  // The kernel's least memory traffic.
+  double bytes() const { return task_.bytes() + static_cast<double>(workspace_bytes()); }
+
+  // `seconds` is the estimate for the launcher's kernels alone.
+  Candidate candidate(std::string config, double seconds, const Device& device,
+                      Launcher launcher) const;
+
+ private:
+  size_t workspace_bytes() const { return splits_ * stride() * sizeof(float); }
+
+  ConvTask task_;
+  int64_t splits_;
+  ImplicitGemm gemm_;
+};
+
+// The most splits that the workspace allows.
+int64_t most_splits(const ConvTask& task);
+
+// The split counts worth offering, 1 first, where each split has `blocks` blocks that take `steps`
+// steps in all and the device holds `slots` blocks at once.
+std::vector<int64_t> split_counts(const ConvTask& task, int64_t blocks, int64_t steps,
+                                  int64_t slots);
+
+}  // namespace cortado::conv

@@ -1,0 +1,222 @@
+// Layer and RMS norm: one group, whose values are consecutive. A team of threads holds a row in
+// registers, 64 bytes a thread, so each value is read once.
+//
+// Backward, a block stays on its multiprocessor and goes down the rows. Each thread keeps its own
+// channels' sums for dscale and dshift in registers, and a second kernel adds the blocks' sums.
+#include "cuda/octets.cuh"
+#include "ops/group_norm/sums.cuh"
+
+namespace cortado::group_norm {
+namespace {
+
+constexpr int kMaxThreads = 512;
+// Of each tensor. On an H100, 32 was up to a quarter slower for rows of 768 to 8192.
+constexpr int kThreadBytes = 64;
+template <class T>
+constexpr int kOctets = kThreadBytes / sizeof(Octet<T>);
+
+// A power of two of lanes, or some whole warps.
+template <class T>
+struct RowTeam {
+  int size, columns;
+  int member = threadIdx.x % size, number = threadIdx.x / size, teams = blockDim.x / size;
+
+  // Calls visit(k, column) for this thread's octets.
+  template <class F>
+  CORTADO_DEVICE void share(bool active, const F& visit) const {
+#pragma unroll
+    for (int k = 0; k < kOctets<T>; ++k) {
+      if (active && k * size + member < columns) visit(k, k * size + member);
+    }
+  }
+
+  // The sum over the team, divided by the row's length. All threads of the block call it, and
+  // `turn` alternates, which spares a second barrier.
+  CORTADO_DEVICE float2 mean(float2 value, int turn) const {
+    __shared__ float2 warps[2][kMaxThreads / kWarpSize];
+    value = sum_lanes(value, min(size, kWarpSize));
+    if (size > kWarpSize) {
+      if (threadIdx.x % kWarpSize == 0) warps[turn][threadIdx.x / kWarpSize] = value;
+      __syncthreads();
+      const int count = size / kWarpSize;
+      value = {};
+      for (int i = 0; i < count; ++i) value = value + warps[turn][number * count + i];
+    }
+    return {value.x / (columns * 8), value.y / (columns * 8)};
+  }
+};
+
+CORTADO_DEVICE void load_channels(const Vector& vector, int column, float absent, float (&to)[8]) {
+  if (vector.data != nullptr) return Octet<float>::load(vector.data + column * 8).unpack(to);
+#pragma unroll
+  for (float& value : to) value = absent;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads, 2)
+    rows_norm_forward(int team_size, Settings s, OctetRows<T> xs, OctetRows<T> ys) {
+  const RowTeam<T> team{team_size, static_cast<int>(s.shape.channels / 8)};
+  const int64_t row = int64_t{blockIdx.x} * team.teams + team.number;
+  const bool active = row < s.shape.samples;
+  wait_for_previous_kernel();
+  Octet<T> held[kOctets<T>] = {};
+  team.share(active, [&](int k, int column) { held[k] = xs.load(row, column); });
+
+  // The means of x - centre and of its square.
+  const auto moments = [&](float centre, int turn) {
+    float2 sums = {};
+    team.share(active, [&](int k, int /*column*/) {
+      float x[8];
+      held[k].unpack(x);
+#pragma unroll
+      for (const float value : x)
+        sums = sums + float2{value - centre, (value - centre) * (value - centre)};
+    });
+    return team.mean(sums, turn);
+  };
+  const float centre = s.centred ? moments(0, 0).x : 0;
+  const float2 about_centre = moments(centre, 1);
+  const float mean = s.centred ? centre + about_centre.x : 0;
+  const float inverse = rsqrtf(about_centre.y + s.epsilon);
+
+  team.share(active, [&](int k, int column) {
+    float x[8], scale[8], shift[8];
+    held[k].unpack(x);
+    load_channels(s.scale, column, 1, scale);
+    load_channels(s.shift, column, 0, shift);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x[i] = (x[i] - mean) * inverse * scale[i] + shift[i];
+    ys.store(row, column, Octet<T>::pack(x));
+  });
+  if (!active || team.member != 0) return;
+  s.mean.set(row, 0, mean);
+  s.inverse_deviation.set(row, 0, inverse);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    rows_norm_backward(int team_size, Settings s, OctetRows<T> xs, OctetRows<T> dys,
+                       OctetRows<T> dxs, float2* parts) {
+  const RowTeam<T> team{team_size, static_cast<int>(s.shape.channels / 8)};
+  const int64_t rows = s.shape.samples, leap = gridDim.x * team.teams;
+  float2 channel_sums[kOctets<T>][8] = {};
+  wait_for_previous_kernel();
+  int turn = 0;
+  for (int64_t first = blockIdx.x * team.teams; first < rows; first += leap, turn ^= 1) {
+    const int64_t row = first + team.number;
+    const bool active = row < rows;
+    const float mean = active ? s.mean.get(row, 0) : 0;
+    const float inverse = active ? s.inverse_deviation.get(row, 0) : 0;
+    Octet<T> held_x[kOctets<T>] = {}, held_dy[kOctets<T>] = {};
+    team.share(active, [&](int k, int column) {
+      held_x[k] = xs.load(row, column);
+      held_dy[k] = dys.load(row, column);
+    });
+    const auto unpack = [&](int k, int column, float(&x)[8], float(&dy)[8], float(&scale)[8]) {
+      held_x[k].unpack(x);
+      held_dy[k].unpack(dy);
+      load_channels(s.scale, column, 1, scale);
+#pragma unroll
+      for (float& value : x) value = (value - mean) * inverse;
+    };
+
+    float2 row_sums = {};
+    team.share(active, [&](int k, int column) {
+      float x[8], dy[8], scale[8];
+      unpack(k, column, x, dy, scale);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float2 terms = {dy[i], dy[i] * x[i]};
+        channel_sums[k][i] = channel_sums[k][i] + terms;
+        row_sums = row_sums + float2{terms.x * scale[i], terms.y * scale[i]};
+      }
+    });
+    const float2 means = team.mean(row_sums, turn);
+    const float level = s.centred ? means.x : 0;
+    team.share(active, [&](int k, int column) {
+      float x[8], dy[8], scale[8];
+      unpack(k, column, x, dy, scale);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) dy[i] = (dy[i] * scale[i] - level - x[i] * means.y) * inverse;
+      dxs.store(row, column, Octet<T>::pack(dy));
+    });
+  }
+
+  if (!s.wants_channel_sums()) return;
+  __shared__ float2 scratch[kMaxThreads * 8];
+#pragma unroll
+  for (int k = 0; k < kOctets<T>; ++k) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scratch[threadIdx.x * 8 + i] = channel_sums[k][i];
+    __syncthreads();
+    float2* to = parts + blockIdx.x * s.shape.channels + k * team.size * 8;
+    sum_runs(
+        8 * min(team.size, team.columns - k * team.size), team.teams,
+        [&](int c, int other) { return scratch[other * team.size * 8 + c]; },
+        [&](int c, float2 sums) { to[c] = sums; });
+  }
+}
+
+struct Layout {
+  int team_size = 1, teams;
+  int64_t blocks;
+
+  Layout(const Shape& s, DataType type, bool forward, const Device& device) {
+    const int64_t threads =
+        ceil_div(s.channels * static_cast<int64_t>(size_of(type)), kThreadBytes);
+    while (team_size < kWarpSize && team_size < threads) team_size *= 2;
+    team_size = static_cast<int>(std::min<int64_t>(round_up(threads, team_size), 2 * kMaxThreads));
+    teams = std::max((forward ? kMaxThreads / 4 : kMaxThreads) / team_size, 1);
+    blocks = ceil_div(s.samples, teams);
+    if (!forward) blocks = std::min<int64_t>(blocks, device.processors);
+  }
+
+  Launch launch() const {
+    return {.grid = static_cast<unsigned>(blocks),
+            .block = static_cast<unsigned>(teams * team_size),
+            .early = true};
+  }
+};
+
+template <class T>
+void run(const GroupNormForward& p, const Layout& layout, const Arguments& args) {
+  launch(rows_norm_forward<T>, layout.launch(), args.stream, layout.team_size, {p, args},
+         {args, p.x}, {args, p.y});
+}
+
+template <class T>
+void run(const GroupNormBackward& p, const Layout& layout, const Arguments& args) {
+  auto* parts = static_cast<float2*>(args.workspace);
+  launch(rows_norm_backward<T>, layout.launch(), args.stream, layout.team_size, {p, args},
+         {args, p.x}, {args, p.dy}, {args, p.dx}, parts);
+  merge_channel_sums({p, args}, parts, layout.blocks, args.stream);
+}
+
+template <class P>
+Offer offer_rows(const P& p, const Device& device, std::initializer_list<Tensor> operands,
+                 bool sums_channels) {
+  constexpr bool kForward = std::is_same_v<P, GroupNormForward>;
+  const Shape s(p);
+  if (s.groups != 1 || s.pixels != 1) return decline("a sample is not one row of one group");
+  if (std::string reason = why_not_octets(operands); !reason.empty()) return decline(reason);
+  const Layout layout(s, p.x.type, kForward, device);
+  if (layout.team_size > kMaxThreads) return decline("a row does not fit in a block's registers");
+  if (layout.blocks > INT32_MAX) return decline("there are too many rows");
+  const auto kernel = [=](const Arguments& args) {
+    dispatch_floating(p.x.type, [&]<class T>(T) { run<T>(p, layout, args); });
+  };
+  return offer(streaming_seconds(p, device, 0.9) + (sums_channels ? kLaunchSeconds : 0), kernel,
+               sums_channels ? layout.blocks * s.channels * sizeof(float2) : 0);
+}
+
+}  // namespace
+
+Offer rows_forward(const GroupNormForward& p, const Device& device) {
+  return offer_rows(p, device, {p.x, p.y, p.scale, p.shift}, false);
+}
+
+Offer rows_backward(const GroupNormBackward& p, const Device& device) {
+  return offer_rows(p, device, {p.x, p.dy, p.dx, p.scale}, p.dscale || p.dshift);
+}
+
+}  // namespace cortado::group_norm
