@@ -14,6 +14,7 @@ include(cmake/Toolchain.cmake)
 
 add_subdirectory(primitives)
 if(CORTADO_FRAMEWORK)
+  include(cmake/Schemas.cmake)
   add_subdirectory(data)
   add_subdirectory(framework)
 endif()

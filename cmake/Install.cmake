@@ -11,7 +11,7 @@ install(DIRECTORY apps/examples DESTINATION ${CMAKE_INSTALL_DATADIR}/cortado)
 
 if(CORTADO_FRAMEWORK)
   add_library(cortado_framework_archive STATIC $<TARGET_OBJECTS:cortado_framework>
-    $<TARGET_OBJECTS:cortado_data> $<TARGET_OBJECTS:cortado_proto>)
+    $<TARGET_OBJECTS:cortado_data> $<TARGET_OBJECTS:cortado_datum> $<TARGET_OBJECTS:cortado_proto>)
   set_target_properties(cortado_framework_archive PROPERTIES OUTPUT_NAME cortado_framework)
   set_target_properties(cortado_command PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   get_directory_property(CORTADO_WITH_HDF5 DIRECTORY data DEFINITION HDF5_FOUND)
@@ -25,7 +25,7 @@ if(CORTADO_FRAMEWORK)
   # The supported headers and what they include, in a folder of their own, since they are included
   # as "framework/..." and "data/...".
   set(headers ${CMAKE_INSTALL_INCLUDEDIR}/cortado-framework)
-  foreach(header data/array data/require
+  foreach(header data/array
       framework/config/net_config framework/config/overrides framework/config/solver_config
       framework/fillers framework/layer framework/log framework/net framework/parameters
       framework/model framework/ranks framework/runtime framework/solver framework/spec framework/weights

@@ -1,7 +1,8 @@
 # Compilers, their flags, and where the outputs go.
 
-if(NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+# A build type's flags come last, so there is no default one for a user who has chosen a level.
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CXX_FLAGS MATCHES "(^| )-O")
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type: one of CMake's, or Quick" FORCE)
 endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -12,12 +13,19 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
-# Most C++ here runs once, at set-up, and -O1 builds it in half the time. Files that hold inner
-# loops ask for more through cortado_optimize().
-set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
-function(cortado_optimize)
+# The build type Quick takes the least time to compile, and its steps run as fast as Release's. Most
+# C++ here runs once, at set-up, and gets -O1; these two functions make the exceptions.
+foreach(language C CXX CUDA)
+  set(CMAKE_${language}_FLAGS_QUICK "-O1 -DNDEBUG")
+endforeach()
+# For files that hold inner loops.
+function(cortado_hot)
   set_property(SOURCE ${ARGN} APPEND PROPERTY COMPILE_OPTIONS
-    "$<$<CONFIG:Release>:-O3>;-fno-math-errno;-fno-trapping-math;-ffp-contract=fast")
+    "$<$<CONFIG:Quick>:-O3>;-fno-math-errno;-fno-trapping-math;-ffp-contract=fast")
+endfunction()
+# For code whose speed nobody sees: cortado_cold(SOURCE files...) or cortado_cold(TARGET targets...).
+function(cortado_cold)
+  set_property(${ARGN} APPEND PROPERTY COMPILE_OPTIONS "$<$<CONFIG:Quick>:-O0>")
 endfunction()
 
 # Problems are aggregates, and leaving a field out is how an optional operand is omitted.
@@ -47,7 +55,6 @@ if(CORTADO_WITH_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES ${CORTADO_CUDA_ARCHITECTURES})
   enable_language(CUDA)
   # CMake before 3.25.2 cannot ask nvcc for C++20 itself.
-  set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG")
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
   set(CMAKE_CUDA_STANDARD_DEFAULT "")
 endif()

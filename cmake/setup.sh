@@ -8,6 +8,10 @@ build_packages=(
   liblmdb-dev libmpg123-dev libnetpbm-dev libpng-dev libprotobuf-dev libsndfile1-dev libstb-dev
   libtiff-dev libutf8proc-dev libwebp-dev nlohmann-json3-dev zlib1g-dev
 )
+# NCCL is not in every system's packages, so its header is fetched only where its library came so.
+if [[ -e /usr/share/doc/libnccl2 ]]; then
+  build_packages+=(libnccl-dev)
+fi
 
 # Installs those of the named Debian packages that are missing.
 install_packages() {
@@ -29,13 +33,16 @@ install_packages() {
     apt-get install -qq -y --no-install-recommends "${missing[@]}"
 }
 
-# Configures build/, with any options in $CORTADO_CMAKE_OPTIONS, and builds the named targets.
+# Configures build/ for these GPU architectures, or for the default ones if the first argument is
+# empty, and builds the targets that follow. Options in $CORTADO_CMAKE_OPTIONS have the last word.
 build() {
-  local options
-  read -ra options <<<"${CORTADO_CMAKE_OPTIONS:-}"
+  local options=(-UCORTADO_CUDA_ARCHITECTURES) chosen
+  [[ -z $1 ]] || options=("-DCORTADO_CUDA_ARCHITECTURES=$1")
   if [[ ! -f build/CMakeCache.txt ]]; then
     options+=(-G Ninja)
+    [[ " ${CXXFLAGS:-}" == *" -O"* ]] || options+=(-DCMAKE_BUILD_TYPE=Quick)
   fi
-  cmake -S . -B build "${options[@]}"
-  cmake --build build --parallel "$(nproc)" --target "$@"
+  read -ra chosen <<<"${CORTADO_CMAKE_OPTIONS:-}"
+  cmake -S . -B build "${options[@]}" "${chosen[@]}"
+  cmake --build build --parallel "$(nproc)" --target "${@:2}"
 }

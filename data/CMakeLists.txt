@@ -3,7 +3,6 @@ find_package(fmt REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(PNG REQUIRED)
-find_package(Protobuf REQUIRED)
 find_package(Threads REQUIRED)
 find_package(TIFF REQUIRED)
 find_package(ZLIB REQUIRED)
@@ -44,16 +43,17 @@ foreach(codec library IN ZIP_LISTS codecs codec_libraries)
   endif()
 endforeach()
 
-cortado_optimize(feed/feed.cpp images/augment.cpp images/bitmap.cpp images/images.cpp
+cortado_hot(feed/feed.cpp images/augment.cpp images/bitmap.cpp images/images.cpp
   images/resample.cpp)
 # JSON is slow to optimise, and only the header is in it.
-set_property(SOURCE formats/safetensors.cpp APPEND PROPERTY COMPILE_OPTIONS -O0)
+cortado_cold(SOURCE formats/safetensors.cpp)
+cortado_schemas(cortado_datum ${CMAKE_CURRENT_SOURCE_DIR}/formats/databases/datum.proto)
 add_library(cortado_data STATIC ${sources})
 target_include_directories(cortado_data PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(cortado_data SYSTEM PRIVATE ${CORTADO_STB})
 target_link_libraries(cortado_data
-  PUBLIC cortado fmt::fmt Threads::Threads
-  PRIVATE JPEG::JPEG nlohmann_json::nlohmann_json PNG::PNG protobuf::libprotobuf TIFF::TIFF
+  PUBLIC cortado cortado_datum fmt::fmt Threads::Threads
+  PRIVATE JPEG::JPEG nlohmann_json::nlohmann_json PNG::PNG TIFF::TIFF
     ZLIB::ZLIB ${libraries} ${CORTADO_CODEC_LIBRARIES})
 
 if(CORTADO_LEVELDB)

@@ -12,8 +12,8 @@
 #include <filesystem>
 #include <memory>
 
-#include "data/outputs.hpp"
 #include "cortado/require.hpp"
+#include "data/outputs.hpp"
 
 namespace cortado::data {
 namespace {

@@ -8,9 +8,9 @@
 
 namespace cortado::framework {
 
-using data::fail;
-using data::require;
-using data::within;
+using cortado::fail;
+using cortado::require;
+using cortado::within;
 
 enum class Severity { info, warning, error };
 

@@ -1,5 +1,5 @@
 # libcortado. Sources are found by name:
-#   cpu_*.cpp            inner loops for the CPU, fully optimised
+#   cpu_*.cpp            inner loops for the CPU
 #   cuda_*.cpp and *.cu  built only with CUDA
 #   sm90_*.cu            built for Hopper alone
 find_package(fmt REQUIRED)
@@ -7,21 +7,21 @@ find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
-list(FILTER sources EXCLUDE REGEX "/(capi|verify)/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/(capi/api\\.cpp|verify/[^/]*)$")
 if(NOT CORTADO_WITH_CUDA)
   list(FILTER sources EXCLUDE REGEX "(/cuda_[^/]*|\\.cu)$")
 endif()
 set(hot_sources ${sources})
 list(FILTER hot_sources INCLUDE REGEX "/cpu_[^/]*\\.cpp$")
-cortado_optimize(${hot_sources})
+cortado_hot(${hot_sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set_property(SOURCE ops/matmul/cpu_eigen_avx2.cpp APPEND PROPERTY COMPILE_OPTIONS -O3 -mavx2 -mfma)
+  set_property(SOURCE ops/ops/matmul/cpu_eigen_avx2.cpp APPEND PROPERTY COMPILE_OPTIONS -mavx2 -mfma)
 endif()
 set(hopper_sources ${sources})
 list(FILTER hopper_sources INCLUDE REGEX "/sm90_[^/]*\\.cu$")
 list(FILTER sources EXCLUDE REGEX "/sm90_[^/]*\\.cu$")
 
-configure_file(runtime/build_config.hpp.in generated/core/build_config.hpp)
+configure_file(runtime/build_config.hpp.in generated/runtime/build_config.hpp)
 
 # What code inside the library, and its tests, compile against.
 add_library(cortado_internals INTERFACE)
@@ -47,7 +47,7 @@ endif()
 
 # libcortado_c: the same library behind cortado.h, shared.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/capi/exports.map)
-add_library(cortado_c SHARED capi/aliases.cpp capi/api.cpp capi/named.cpp)
+add_library(cortado_c SHARED capi/api.cpp)
 target_include_directories(cortado_c PUBLIC include)
 target_link_libraries(cortado_c PRIVATE cortado cortado_internals
   $<$<BOOL:${CORTADO_WITH_CUDA}>:CUDA::cudart_static>)

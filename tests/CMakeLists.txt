@@ -11,7 +11,7 @@ function(cortado_test_program name folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   add_executable(test_${name} ${sources})
   # GoogleTest's macros are slow to optimise, and the tests' own code is never the hot part.
-  target_compile_options(test_${name} PRIVATE -O0)
+  cortado_cold(TARGET test_${name})
   target_link_libraries(test_${name} PRIVATE cortado_test_support ${ARGN})
   gtest_discover_tests(test_${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
     PROPERTIES ENVIRONMENT "CORTADO_CACHE_DIR=${PROJECT_BINARY_DIR}/cache")
@@ -29,7 +29,7 @@ target_compile_definitions(test_opbench PRIVATE CORTADO_OPBENCH="$<TARGET_FILE:c
 add_dependencies(test_opbench cortado-opbench)
 
 if(CORTADO_FRAMEWORK)
-  cortado_test_program(data data cortado_data cortado_proto)
+  cortado_test_program(data data cortado_data)
   cortado_test_program(framework framework cortado_framework)
   cortado_test_program(command command cortado_data nlohmann_json::nlohmann_json)
   add_dependencies(test_command cortado_command)

@@ -31,7 +31,7 @@ void describe(const Device& device) {
 
 void device_query(const NetFlags& flags) {
   const std::string& gpus = flags.run.gpu;
-  const std::string obstacle = flags.run.cpu ? "" : why_no_cuda();
+  const std::string obstacle = flags.run.cpu || !gpus.empty() ? "" : why_no_cuda();
   if (gpus.empty() && (flags.run.cpu || !obstacle.empty())) {
     if (!obstacle.empty()) log_info("No GPU can be used: " + obstacle);
     describe(Device::cpu());

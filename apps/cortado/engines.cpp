@@ -2,10 +2,10 @@
 
 #include <set>
 
-#include "plan/operation.hpp"
 #include "cortado/graph.hpp"
 #include "framework/log.hpp"
 #include "framework/spelling.hpp"
+#include "plan/operation.hpp"
 
 namespace cortado::app {
 

@@ -257,7 +257,7 @@ void add_study_commands(CLI::App& app, StudyFlags& flags, int& status) {
   for (CLI::App* command : {explaining, reporting}) {
     command
         ->add_option("--target", flags.run.target,
-                     "Plans for h100, h200, a100 or t4, which need not be present")
+                     "Plans for h100, h200, a100, l4 or t4, which need not be present")
         ->excludes("--gpu", "--cpu");
   }
   const auto add_tolerance = [&](CLI::App* command, const char* summary) {

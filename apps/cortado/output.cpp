@@ -5,9 +5,9 @@
 #include <cstdio>
 #include <cstring>
 
+#include "cortado/require.hpp"
 #include "data/files.hpp"
 #include "data/outputs.hpp"
-#include "cortado/require.hpp"
 #include "framework/quoting.hpp"
 
 namespace cortado::app {
@@ -18,7 +18,7 @@ void require_outputs(std::initializer_list<std::string> paths) {
     data::declare_output(path);
     data::require_writable(path);
   }
-  data::require(std::ranges::count(paths, "-") <= 1, "two outputs would go to -; name one anew");
+  require(std::ranges::count(paths, "-") <= 1, "two outputs would go to -; name one anew");
 }
 
 void print(std::string_view text) {
@@ -27,7 +27,7 @@ void print(std::string_view text) {
 
 void flush_stdout() {
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
-    data::fail("cannot write to the standard output: {}", std::strerror(errno));
+    fail("cannot write to the standard output: {}", std::strerror(errno));
 }
 
 void write_output(const std::string& path, const data::Produce& produce) {

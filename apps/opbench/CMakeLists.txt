@@ -8,8 +8,7 @@ target_include_directories(cortado-opbench PRIVATE ..)
 target_link_libraries(cortado-opbench PRIVATE cortado_verify CLI11::CLI11
   nlohmann_json::nlohmann_json)
 # These are slow to optimise, and nothing in them is timed.
-set_property(SOURCE isolate.cpp main.cpp measure.cpp report.cpp sequence_sets.cpp sets.cpp
-  APPEND PROPERTY COMPILE_OPTIONS -O0)
+cortado_cold(SOURCE isolate.cpp main.cpp measure.cpp report.cpp sequence_sets.cpp sets.cpp)
 
 option(CORTADO_CUDNN "Let cortado-opbench time cuDNN 9, if it is found" ON)
 if(CORTADO_WITH_CUDA AND CORTADO_CUDNN)

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <list>
 
-#include "ops/attention/task.hpp"
 #include "opbench/cudnn_backend.hpp"
+#include "ops/attention/task.hpp"
 
 namespace cortado::opbench {
 namespace {

@@ -9,7 +9,7 @@
 #include <memory>
 #include <vector>
 
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 #include "opbench/peer.hpp"
 
 namespace cortado::opbench {

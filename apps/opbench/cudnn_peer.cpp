@@ -1,6 +1,6 @@
 // Puts a problem to cuDNN, and describes a convolution in its graph API.
-#include "ops/conv/task.hpp"
 #include "opbench/cudnn_backend.hpp"
+#include "ops/conv/task.hpp"
 
 namespace cortado::opbench {
 namespace {

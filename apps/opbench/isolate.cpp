@@ -9,7 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::opbench {
 namespace {

@@ -8,7 +8,7 @@
 #include <fstream>
 #include <iostream>
 
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 #include "opbench/isolate.hpp"
 #include "opbench/report.hpp"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 #include "opbench/timing.hpp"
 #include "verify/verify.hpp"
 

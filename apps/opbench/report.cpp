@@ -170,7 +170,7 @@ void print_choices(const Entry& entry, const Device& device, const PlanOptions& 
              floor_seconds(problem, device) * 1e6);
   for (const Choice& choice : choices) {
     if (choice.declined.empty()) {
-      fmt::print("  {:<28} {:>11.1f} us  workspace {}\n", choice.name(), choice.seconds * 1e6,
+      fmt::print("  {:<28} {:>11.2f} us  workspace {}\n", choice.name(), choice.seconds * 1e6,
                  size_text(choice.workspace_bytes));
     } else {
       fmt::print("  {:<28} declined: {}\n", choice.name(), choice.declined);

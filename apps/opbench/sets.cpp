@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "plan/checks.hpp"
 #include "cortado/attention.hpp"
 #include "cortado/conv.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::opbench {
 namespace {

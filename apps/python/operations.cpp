@@ -10,10 +10,10 @@
 #include "apps/python/module.hpp"
 #include "capi/aliases.hpp"
 #include "capi/named.hpp"
+#include "cortado/require.hpp"
 #include "runtime/build_config.hpp"
 #include "runtime/numeric.hpp"
 #include "runtime/recently_used.hpp"
-#include "plan/checks.hpp"
 #include "runtime/scratch.hpp"
 
 namespace cortado::python {

@@ -8,10 +8,10 @@
 #include <thread>
 
 #include "cortado/device.hpp"
+#include "cortado/require.hpp"
 #include "data/files.hpp"
 #include "data/formats/hdf5.hpp"
 #include "data/random.hpp"
-#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

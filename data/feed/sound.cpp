@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cortado/require.hpp"
 #include "data/feed/sequences.hpp"
 #include "data/formats/sound_file.hpp"
 #include "data/random.hpp"
-#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

@@ -1,10 +1,10 @@
 // Text as runs of bytes, for models that predict the next one.
 #include <algorithm>
 
-#include "data/files.hpp"
-#include "data/random.hpp"
 #include "cortado/require.hpp"
 #include "data/feed/sequences.hpp"
+#include "data/files.hpp"
+#include "data/random.hpp"
 
 namespace cortado::data {
 namespace {

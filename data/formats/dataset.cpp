@@ -3,10 +3,10 @@
 
 #include <filesystem>
 
-#include "data/files.hpp"
-#include "data/random.hpp"
 #include "cortado/require.hpp"
+#include "data/files.hpp"
 #include "data/images/resample.hpp"
+#include "data/random.hpp"
 
 namespace cortado::data {
 namespace {

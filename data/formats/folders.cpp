@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <map>
 
-#include "data/outputs.hpp"
 #include "cortado/require.hpp"
+#include "data/outputs.hpp"
 #include "data/unicode.hpp"
 #include "data/warnings.hpp"
 

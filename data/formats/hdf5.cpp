@@ -1,9 +1,9 @@
 #include "data/formats/hdf5.hpp"
 
+#include "cortado/require.hpp"
 #include "data/files.hpp"
 #include "data/formats/mistaken_files.hpp"
 #include "data/outputs.hpp"
-#include "cortado/require.hpp"
 
 #ifdef CORTADO_WITH_HDF5
 #include <hdf5.h>

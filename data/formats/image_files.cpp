@@ -1,12 +1,12 @@
 // The data sets that keep each image in a file of its own: lists and folders.
 #include <filesystem>
 
+#include "cortado/require.hpp"
 #include "data/files.hpp"
 #include "data/formats/databases/database.hpp"
 #include "data/formats/lists.hpp"
 #include "data/images/images.hpp"
 #include "data/images/signatures.hpp"
-#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

@@ -8,8 +8,8 @@
 #include <span>
 #include <tuple>
 
-#include "data/files.hpp"
 #include "cortado/require.hpp"
+#include "data/files.hpp"
 #include "data/unicode.hpp"
 
 namespace cortado::data {

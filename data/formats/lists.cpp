@@ -6,10 +6,10 @@
 #include <cmath>
 #include <map>
 
+#include "cortado/require.hpp"
 #include "data/files.hpp"
 #include "data/formats/list_table.hpp"
 #include "data/formats/mistaken_files.hpp"
-#include "cortado/require.hpp"
 #include "data/unicode.hpp"
 
 namespace cortado::data {

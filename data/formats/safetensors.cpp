@@ -10,10 +10,10 @@
 #include <set>
 #include <utility>
 
+#include "cortado/require.hpp"
 #include "data/files.hpp"
 #include "data/formats/mistaken_files.hpp"
 #include "data/outputs.hpp"
-#include "cortado/require.hpp"
 #include "data/unicode.hpp"
 
 namespace cortado::data {

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <vector>
 
-#include "data/formats/mistaken_files.hpp"
 #include "cortado/require.hpp"
+#include "data/formats/mistaken_files.hpp"
 
 namespace cortado::data {
 namespace {

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cortado/require.hpp"
 #include "data/images/codecs/codecs.hpp"
 #include "data/images/resample.hpp"
 #include "data/images/signatures.hpp"
-#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

@@ -1,6 +1,7 @@
 #include "framework/distributed/launch.hpp"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -11,6 +12,7 @@
 #include "framework/config/settings.hpp"
 #include "framework/distributed/local_ranks.hpp"
 #include "framework/distributed/nccl.hpp"
+#include "framework/distributed/watchdog.hpp"
 #include "framework/log_output.hpp"
 #include "framework/spelling.hpp"
 
@@ -49,7 +51,9 @@ const HostCollectives& open_module() {
 std::vector<int> listed_gpus(const std::string& list) {
   std::vector<int> gpus;
   if (list.empty() || list == "all") {
-    for (int i = 0; i < cuda_device_count(); ++i) gpus.push_back(i);
+    for (int i = 0; i < cuda_device_count(); ++i) {
+      if (cuda_device_is_supported(i)) gpus.push_back(i);
+    }
   } else {
     for (const std::string& item : split_commas(list))
       gpus.push_back(parse_count(item, "each GPU in -gpu " + list));
@@ -74,7 +78,9 @@ class SeveralRanks : public Ranks {
       : host_(host), plan_(plan), watchdog_(plan.timeout) {
     watchdog_.guard("start", [&] { host_.start(&rank_, &count_); });
     watchdog_.set_rank(rank_);
-    const std::vector<std::string> hosts = host_names(*this);
+    char name[256] = {};
+    gethostname(name, sizeof(name) - 1);
+    const std::vector<std::string> hosts = SeveralRanks::gather(name);
     local_rank_ = std::count(hosts.begin(), hosts.begin() + rank_, hosts[rank_]);
     local_count_ = std::ranges::count(hosts, hosts[rank_]);
   }
@@ -94,11 +100,11 @@ class SeveralRanks : public Ranks {
     const std::vector<int> gpus = listed_gpus(plan_.gpus);
     const bool shared = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
     if (shared) log_warning("Ranks share a GPU, which is slow: it serves for tests");
-    nccl_.emplace(*this, device, shared, plan_.timeout);
+    ring_ = connect_gpus(*this, device, {local_count_ == count_, shared}, plan_.timeout);
   }
 
   void average(void* values, DataType type, int64_t count, Stream& stream) override {
-    if (nccl_) return nccl_->average(values, type, count, stream);
+    if (ring_) return ring_->average(values, type, count, stream);
     if (type == DataType::f32) return average_on_host(static_cast<float*>(values), count);
     // MPI has no 16-bit floats.
     const Tensor narrow = Tensor::packed(type, {count});
@@ -148,7 +154,7 @@ class SeveralRanks : public Ranks {
   const RankPlan plan_;
   Watchdog watchdog_;
   int64_t local_rank_ = 0, local_count_ = 1;  // among the ranks of this machine
-  std::optional<Nccl> nccl_;
+  std::unique_ptr<GpuRing> ring_;
 };
 
 }  // namespace

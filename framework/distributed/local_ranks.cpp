@@ -13,8 +13,8 @@
 #include <sstream>
 
 #include "cortado/device.hpp"
-#include "data/files.hpp"
 #include "cortado/require.hpp"
+#include "data/files.hpp"
 #include "framework/log_output.hpp"
 
 namespace cortado::framework {
@@ -25,7 +25,7 @@ constexpr const char* kPlaceVariable = "CORTADO_LOCAL_RANK";
 constexpr size_t kSlotBytes = 256 << 10;
 
 void check_system(bool succeeded) {
-  if (!succeeded) data::fail("cannot start the ranks: {}", std::strerror(errno));
+  if (!succeeded) fail("cannot start the ranks: {}", std::strerror(errno));
 }
 
 // The shared memory: a barrier, then a slot for each rank.

@@ -1,37 +1,32 @@
 #include "framework/distributed/nccl.hpp"
 
 #include <dlfcn.h>
-#include <unistd.h>
+#include <nccl.h>
 
-#include <algorithm>
+#include <condition_variable>
 #include <cstdlib>
+#include <deque>
+#include <mutex>
 
+#include "framework/distributed/watchdog.hpp"
 #include "framework/log_output.hpp"
 
 namespace cortado::framework {
 
 namespace {
 
-// From nccl.h. These have not changed since version 2.10, which brought averages and bf16.
-struct UniqueId {
-  char bytes[128];
-};
-constexpr int kSuccess = 0, kInProgress = 7, kFloat32 = 7, kBfloat16 = 9, kAverage = 4;
-
 // A value that the user has set stays.
 void set_default(const char* name, const std::string& value) { setenv(name, value.c_str(), 0); }
 
-}  // namespace
-
-struct Nccl::Library {
-  int (*get_unique_id)(UniqueId* id);
-  int (*init_rank)(void** communicator, int count, UniqueId id, int rank);
-  int (*all_reduce)(const void* from, void* to, size_t count, int type, int operation,
-                    void* communicator, void* stream);
-  int (*get_async_error)(void* communicator, int* result);
-  int (*destroy)(void* communicator);
-  const char* (*error_string)(int result);
-  const char* (*last_error)(void* communicator);
+// Loaded when it is first needed, so that programs start without it.
+struct Library {
+  decltype(&ncclGetUniqueId) get_unique_id;
+  decltype(&ncclCommInitRank) init_rank;
+  decltype(&ncclAllReduce) all_reduce;
+  decltype(&ncclCommGetAsyncError) get_async_error;
+  decltype(&ncclCommDestroy) destroy;
+  decltype(&ncclGetErrorString) error_string;
+  decltype(&ncclGetLastError) last_error;
 
   Library() {
     void* handle = dlopen("libnccl.so.2", RTLD_NOW);
@@ -53,31 +48,47 @@ struct Nccl::Library {
   }
 };
 
-std::vector<std::string> host_names(Ranks& ranks) {
-  char name[256] = {};
-  gethostname(name, sizeof(name) - 1);
-  return ranks.gather(name);
-}
+class Nccl : public GpuRing {
+ public:
+  Nccl(Ranks& ranks, const Device& device, Neighbours neighbours, int timeout);
+  ~Nccl() override;
+  void average(void* values, DataType type, int64_t count, Stream& stream) override;
 
-Nccl::Nccl(Ranks& ranks, const Device& device, bool shares_gpu, int timeout)
+ private:
+  void check(ncclResult_t result) const;
+  void monitor(const std::stop_token& stop);
+
+  const Library* library_ = nullptr;
+  const Device device_;
+  const int rank_;
+  ncclComm_t communicator_ = nullptr;
+  Watchdog watchdog_;
+
+  std::mutex mutex_;
+  std::condition_variable_any queued_;
+  std::deque<Event> unfinished_;  // one after each average
+  std::jthread monitor_;
+};
+
+Nccl::Nccl(Ranks& ranks, const Device& device, Neighbours neighbours, int timeout)
     : device_(device), rank_(ranks.rank()), watchdog_(timeout) {
   watchdog_.set_rank(rank_);
-  const std::vector<std::string> hosts = host_names(ranks);
-  if (std::ranges::count(hosts, hosts[0]) == ranks.count()) {
+  const auto [one_machine, shares_gpu] = neighbours;
+  if (one_machine) {
     set_default("NCCL_SOCKET_IFNAME", "lo");
     if (shares_gpu) set_default("NCCL_IB_DISABLE", "1");
   }
   // NCCL refuses two ranks on one GPU, unless it takes them for different machines.
   if (shares_gpu) setenv("NCCL_HOSTID", fmt::format("cortado-rank-{}", rank_).c_str(), 1);
 
-  UniqueId id{};
+  ncclUniqueId id{};
   ranks.together([&] {
     static const Library kLibrary;
     library_ = &kLibrary;
     if (rank_ == 0) check(library_->get_unique_id(&id));
   });
-  ranks.gather({id.bytes, sizeof(id.bytes)})[0].copy(id.bytes, sizeof(id.bytes));
-  int result = kSuccess;
+  ranks.gather({id.internal, sizeof(id.internal)})[0].copy(id.internal, sizeof(id.internal));
+  ncclResult_t result = ncclSuccess;
   device.free_bytes();  // makes the GPU this thread's current one, which is the one that NCCL takes
   watchdog_.guard("connect their GPUs",
                   [&] { result = library_->init_rank(&communicator_, ranks.count(), id, rank_); });
@@ -99,8 +110,8 @@ Nccl::~Nccl() {
   watchdog_.guard("disconnect their GPUs", [&] { library_->destroy(communicator_); });
 }
 
-void Nccl::check(int result) const {
-  if (result == kSuccess || result == kInProgress) return;
+void Nccl::check(ncclResult_t result) const {
+  if (result == ncclSuccess || result == ncclInProgress) return;
   fail(
       "NCCL failed: {}. {} Check that every rank is alive and has a GPU of its own; "
       "NCCL_DEBUG=WARN says more",
@@ -108,8 +119,9 @@ void Nccl::check(int result) const {
 }
 
 void Nccl::average(void* values, DataType type, int64_t count, Stream& stream) {
-  check(library_->all_reduce(values, values, count, type == DataType::bf16 ? kBfloat16 : kFloat32,
-                             kAverage, communicator_, stream.native()));
+  check(library_->all_reduce(values, values, count,
+                             type == DataType::bf16 ? ncclBfloat16 : ncclFloat32, ncclAvg,
+                             communicator_, static_cast<cudaStream_t>(stream.native())));
   Event finished(device_);
   finished.record(stream);
   const std::lock_guard lock(mutex_);
@@ -129,7 +141,7 @@ void Nccl::monitor(const std::stop_token& stop) try {
     lock.unlock();
     watchdog_.guard("add up gradients", [&] {
       while (!oldest.reached()) {
-        int result = kSuccess;
+        ncclResult_t result = ncclSuccess;
         check(library_->get_async_error(communicator_, &result));
         check(result);
         std::this_thread::sleep_for(std::chrono::milliseconds(10));
@@ -139,6 +151,13 @@ void Nccl::monitor(const std::stop_token& stop) try {
 } catch (const std::exception& error) {
   report_failure(fmt::format("rank {}: {}", rank_, error.what()));
   std::_Exit(1);
+}
+
+}  // namespace
+
+std::unique_ptr<GpuRing> connect_gpus(Ranks& ranks, const Device& device, Neighbours neighbours,
+                                      int timeout) {
+  return std::make_unique<Nccl>(ranks, device, neighbours, timeout);
 }
 
 }  // namespace cortado::framework

@@ -1,46 +1,28 @@
-// Averages across the ranks' GPUs. NCCL is opened when the first of these is made, so the command
-// builds and starts without it.
+// Averages across the ranks' GPUs. NCCL is opened at the first connection, so the command starts
+// without it.
 #pragma once
 
-#include <condition_variable>
-#include <deque>
-#include <mutex>
+#include <memory>
 
-#include "framework/distributed/watchdog.hpp"
 #include "framework/ranks.hpp"
 
 namespace cortado::framework {
 
-class Nccl {
+class GpuRing {
  public:
-  // All ranks make one together. `shares_gpu` says that another rank has the same one.
-  Nccl(Ranks& ranks, const Device& device, bool shares_gpu, int timeout);
-  Nccl(const Nccl&) = delete;
-  Nccl& operator=(const Nccl&) = delete;
   // Waits for the queued averages.
-  ~Nccl();
-
+  virtual ~GpuRing() = default;
   // Queues it. If it then fails or does not end in time, the process exits with a message.
-  void average(void* values, DataType type, int64_t count, Stream& stream);
-
- private:
-  struct Library;
-  void check(int result) const;
-  void monitor(const std::stop_token& stop);
-
-  const Library* library_ = nullptr;
-  const Device device_;
-  const int rank_;
-  void* communicator_ = nullptr;
-  Watchdog watchdog_;
-
-  std::mutex mutex_;
-  std::condition_variable_any queued_;
-  std::deque<Event> unfinished_;  // one after each average
-  std::jthread monitor_;
+  virtual void average(void* values, DataType type, int64_t count, Stream& stream) = 0;
 };
 
-// The name of each rank's machine.
-std::vector<std::string> host_names(Ranks& ranks);
+struct Neighbours {
+  bool one_machine = false;  // holds all ranks
+  bool share_gpus = false;
+};
+
+// All ranks call it together.
+std::unique_ptr<GpuRing> connect_gpus(Ranks& ranks, const Device& device, Neighbours neighbours,
+                                      int timeout);
 
 }  // namespace cortado::framework

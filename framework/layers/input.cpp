@@ -2,8 +2,8 @@
 #include <numbers>
 
 #include "data/feed/feed.hpp"
-#include "framework/net/recording/data_layer.hpp"
 #include "framework/net/distribution.hpp"
+#include "framework/net/recording/data_layer.hpp"
 
 namespace cortado::framework {
 namespace {

@@ -1,4 +1,5 @@
-// One meaning for each label, whatever source a sample comes from. docs/reference/images.md has the rules.
+// One meaning for each label, whatever source a sample comes from. docs/reference/images.md has the
+// rules.
 #pragma once
 
 #include <string>

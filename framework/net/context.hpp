@@ -9,19 +9,11 @@
 #include <string>
 #include <vector>
 
+#include "framework/net/author.hpp"
 #include "framework/net/parameter_store.hpp"
 #include "framework/runtime.hpp"
 
 namespace cortado::framework {
-
-// Whose work some nodes of a graph are: a layer's, or the step's own, such as "update".
-struct Author {
-  std::string name;
-  bool backward = false;
-
-  // As the graph and the reports know it.
-  std::string label() const { return backward ? name + " backward" : name; }
-};
 
 // Words the message for a value that failed its check.
 using Explain = std::function<std::string(int64_t pass, int64_t index, float value)>;

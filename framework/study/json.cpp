@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "data/files.hpp"
 #include "cortado/require.hpp"
+#include "data/files.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado {
@@ -34,48 +34,29 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Stage, name, seconds, peak_bytes, launches, l
 
 namespace {
 
-using data::require;
 using Json = nlohmann::json;
 
 constexpr int kVersion = 1;
 
-// The first `depth` levels take a line for each member, and the rest stay on one: a launch or a
-// layer is then a line to grep and diff. Fractions keep 7 digits, which is more than was measured.
-std::string layout(const Json& json, int depth, const std::string& indent = "") {
-  if (json.is_number_float()) {
-    const double number = json;
-    if (!std::isfinite(number)) return "null";
-    return number == std::floor(number) ? fmt::format("{}", number) : fmt::format("{:.7g}", number);
-  }
-  // Names come from the user's files, and need not be UTF-8.
-  if (!json.is_structured() || json.empty())
-    return json.dump(-1, ' ', false, Json::error_handler_t::replace);
-  const std::string inner = indent + " ";
-  std::string text;
-  for (const auto& member : json.items()) {
-    if (!text.empty()) text += depth > 0 ? "," : ", ";
-    if (depth > 0) text += "\n" + inner;
-    if (json.is_object()) text += layout(member.key(), 0) + ": ";
-    text += layout(member.value(), depth - 1, inner);
-  }
-  if (depth > 0) text += "\n" + indent;
-  return json.is_object() ? "{" + text + "}" : "[" + text + "]";
+// Names come from the user's files, and need not be UTF-8. A negative indent gives one line.
+std::string text_of(const Json& json, int indent) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
-std::string document(const char* format, Json json, int depth) {
+std::string document(const char* format, Json json) {
   json["format"] = format;
   json["version"] = kVersion;
-  return layout(json, depth) + "\n";
+  return text_of(json, 1) + "\n";
 }
 
 // Runs `read`, and words nlohmann's errors as ours.
 template <class Read>
 auto reading(const std::string& place, const Read& read) {
   try {
-    return data::within(place, read);
+    return within(place, read);
   } catch (const Json::exception& error) {
     const std::string message = error.what();
-    data::fail("{}: {}", place, message.substr(message.find("] ") + 2));
+    fail("{}: {}", place, message.substr(message.find("] ") + 2));
   }
 }
 
@@ -125,9 +106,7 @@ SuiteEntry suite_entry(const Json& entry, const std::filesystem::path& folder,
 
 }  // namespace
 
-std::string step_json(const StepRecord& step) {
-  return document("cortado-step", step_value(step), 2);
-}
+std::string step_json(const StepRecord& step) { return document("cortado-step", step_value(step)); }
 
 std::string trace_json(const StepRecord& step) {
   // Two processes, since the launches and the loop were timed in different runs.
@@ -197,15 +176,15 @@ std::string timeline_json(const std::vector<StepSpan>& spans) {
                       {"dur", (span.end - span.start) * 1e6},
                       {"args", {{"bytes", span.bytes}}}});
   }
-  return layout(Json{{"version", kVersion}, {"traceEvents", events}}, 2) + "\n";
+  return text_of({{"version", kVersion}, {"traceEvents", events}}, -1) + "\n";
 }
 
 std::string ablation_json(const std::string& name, const Config& config,
                           const std::vector<Stage>& stages) {
-  return document("cortado-ablation", {{"name", name}, {"config", config}, {"stages", stages}}, 2);
+  return document("cortado-ablation", {{"name", name}, {"config", config}, {"stages", stages}});
 }
 
-std::string bench_json(const BenchRun& run) { return document("cortado-bench", run, 4); }
+std::string bench_json(const BenchRun& run) { return document("cortado-bench", run); }
 
 std::string report_json(const StepRecord* step, const std::map<std::string, Curves>& runs) {
   Json json = {{"runs", runs}, {"step", nullptr}};
@@ -213,7 +192,7 @@ std::string report_json(const StepRecord* step, const std::map<std::string, Curv
     json["step"] = step_value(*step);
     json["title"] = title_of(step->name, step->config);
   }
-  return layout(json, 0);
+  return text_of(json, -1);
 }
 
 BenchRun read_bench(const std::string& path) {
@@ -240,16 +219,17 @@ std::vector<SuiteEntry> read_suite(const std::string& path, const StudySettings&
 }
 
 std::string metrics_line(int64_t iteration, double time, const Solver::Metrics& metrics) {
-  // In their own order, and with all of a float's digits, neither of which layout() keeps.
-  std::string values;
+  Json values = Json::object();
+  // The shortest digits that give the float back, and not those of its value as a double.
   for (const auto& [name, value] : metrics) {
     const auto number = static_cast<float>(value);
-    values += fmt::format("{}{}: {}", values.empty() ? "" : ", ", layout(name, 0),
-                          std::isfinite(number) ? fmt::format("{}", number) : "null");
+    values[name] = std::isfinite(number) ? Json::parse(fmt::format("{}", number)) : Json();
   }
-  return fmt::format(
-      "{{\"version\": {}, \"iteration\": {}, \"time\": {:.3f}, \"values\": {{{}}}}}\n", kVersion,
-      iteration, time, values);
+  const Json line = {{"version", kVersion},
+                     {"iteration", iteration},
+                     {"time", std::round(time * 1e3) / 1e3},
+                     {"values", values}};
+  return text_of(line, -1) + "\n";
 }
 
 std::pair<int64_t, std::map<std::string, double>> parse_metrics(const std::string& line) {

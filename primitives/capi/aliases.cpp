@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "cortado/require.hpp"
 #include "plan/in_place.hpp"
 #include "runtime/overlap.hpp"
-#include "plan/checks.hpp"
 
 namespace cortado::capi {
 namespace {
@@ -50,7 +50,7 @@ std::vector<Operand> operands_of(const Problem& problem, const NamedTensors& ten
 std::vector<Operand> operands_of(const Graph& graph, const NamedTensors& externals) {
   std::vector<Operand> operands;
   for (const auto& [name, tensor] : externals) operands.push_back({name, tensor, Access::read});
-  for (const Graph::Node& node : graph.nodes()) {
+  for (const Graph::Entry& node : graph.nodes()) {
     for (const Operand& used : node.problem.operands()) {
       for (Operand& external : operands) {
         if (used.access != Access::read && may_overlap(used.tensor, external.tensor))

@@ -5,10 +5,10 @@
 
 #include "capi/aliases.hpp"
 #include "capi/named.hpp"
-#include "runtime/build_config.hpp"
-#include "plan/checks.hpp"
-#include "plan/text.hpp"
 #include "cortado.h"
+#include "cortado/require.hpp"
+#include "plan/text.hpp"
+#include "runtime/build_config.hpp"
 
 #if CORTADO_WITH_CUDA
 #include <cuda_runtime_api.h>
@@ -339,7 +339,7 @@ void cortado_graph_destroy(cortado_graph* graph) { delete graph; }
 cortado_status cortado_executable_create(const cortado_graph* graph, int device,
                                          const char* options, cortado_executable** executable) {
   return create(__func__, executable, [&] {
-    for (const Graph::Node& node : present(graph, "graph")->graph.nodes()) {
+    for (const Graph::Entry& node : present(graph, "graph")->graph.nodes()) {
       for (const Operand& operand : node.problem.operands()) {
         if (graph->graph.is_external(operand.tensor)) require_declared(operand, graph->externals);
       }

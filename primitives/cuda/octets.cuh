@@ -5,8 +5,8 @@
 #include <initializer_list>
 #include <string>
 
-#include "ops/common/activation_bounds.hpp"
 #include "cuda/kernel.cuh"
+#include "ops/common/activation_bounds.hpp"
 #include "ops/common/lines.hpp"
 
 namespace cortado {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "formula/random.hpp"
 #include "ops/common/cpu_math.hpp"
 #include "ops/common/lines.hpp"
 #include "runtime/parallel.hpp"
-#include "formula/random.hpp"
 
 namespace cortado::pointwise {
 namespace {
@@ -63,26 +63,26 @@ void load_run(DataType type, const void* from, int64_t step, float* to, int64_t 
 
 }  // namespace
 
-Blocking::Blocking(const Program& program)
-    : row_loop(program.loops() - (program.vector_loop == program.loops() - 1 ? 2 : 1)),
-      column_loop(program.vector_loop),
-      extents(program.loops(), 1) {
-  const Dims& sizes = program.sizes;
+Blocking::Blocking(const LoopNest& nest)
+    : row_loop(nest.loops() - (nest.vector_loop == nest.loops() - 1 ? 2 : 1)),
+      column_loop(nest.vector_loop),
+      extents(nest.loops(), 1) {
+  const Dims& sizes = nest.sizes;
   extents[column_loop] = std::clamp<int64_t>(sizes[column_loop], 1, kElements);
   extents[row_loop] = std::clamp<int64_t>(sizes[row_loop], 1, kElements / extents[column_loop]);
-  for (int loop = 0; loop < program.loops(); ++loop) {
+  for (int loop = 0; loop < nest.loops(); ++loop) {
     counts.push_back(ceil_div(sizes[loop], extents[loop]));
   }
 }
 
-Evaluator::Evaluator(const Program& program, const Blocking& blocking, const Arguments& arguments)
-    : program_(program),
+Evaluator::Evaluator(const LoopNest& nest, const Blocking& blocking, const Arguments& arguments)
+    : nest_(nest),
       blocking_(blocking),
-      offsets_(program.cursors.size()),
-      registers_(program.code.size()) {
-  for (const Cursor& cursor : program.cursors) bases_.push_back(arguments.data(cursor.tensor));
+      offsets_(nest.cursors.size()),
+      registers_(nest.code.size()) {
+  for (const Cursor& cursor : nest.cursors) bases_.push_back(arguments.data(cursor.tensor));
   for (size_t i = 0; i < registers_.size(); ++i) {
-    const Instruction& instruction = program.code[i];
+    const Instruction& instruction = nest.code[i];
     Register& r = registers_[i];
     r.storage.assign(product(blocking.extents), instruction.constant);
     r.values = r.storage.data();
@@ -90,28 +90,28 @@ Evaluator::Evaluator(const Program& program, const Blocking& blocking, const Arg
     const auto* words = arguments.data<uint32_t>(instruction.key);
     const int64_t step = instruction.key.strides[0];
     r.random_origin = random_origin({words[0], words[step], words[2 * step], words[3 * step]},
-                                    instruction.salt, program.sample_size);
+                                    instruction.salt, nest.sample_size);
   }
 }
 
 void Evaluator::move_to(int64_t block) {
   std::ranges::fill(offsets_, 0);
-  for (int loop = program_.loops() - 1; loop >= 0; --loop) {
+  for (int loop = nest_.loops() - 1; loop >= 0; --loop) {
     const int64_t extent = blocking_.extents[loop];
     const int64_t count = blocking_.counts[loop];
     const int64_t first = count > 1 ? split_index(block, count) * extent : 0;
-    const int64_t length = std::min(extent, program_.sizes[loop] - first);
+    const int64_t length = std::min(extent, nest_.sizes[loop] - first);
     if (loop == blocking_.row_loop) rows_ = length;
     if (loop == blocking_.column_loop) columns_ = length;
     for (size_t i = 0; i < offsets_.size(); ++i) {
-      offsets_[i] += first * program_.cursors[i].strides[loop];
+      offsets_[i] += first * nest_.cursors[i].strides[loop];
     }
   }
 }
 
 void* Evaluator::address(int cursor) const {
   return static_cast<std::byte*>(bases_[cursor]) +
-         offsets_[cursor] * size_of(program_.cursors[cursor].tensor.type);
+         offsets_[cursor] * size_of(nest_.cursors[cursor].tensor.type);
 }
 
 // Whether the block is one run with a single stride.
@@ -121,8 +121,8 @@ bool Evaluator::is_consecutive(const Cursor& cursor) const {
 }
 
 const float* Evaluator::load(int index, float* target) {
-  const Instruction& instruction = program_.code[index];
-  const Cursor& cursor = program_.cursors[instruction.cursor];
+  const Instruction& instruction = nest_.code[index];
+  const Cursor& cursor = nest_.cursors[instruction.cursor];
   const DataType type = cursor.tensor.type;
   const int64_t offset = offsets_[instruction.cursor];
   const int64_t row_step = cursor.strides[blocking_.row_loop];
@@ -130,7 +130,7 @@ const float* Evaluator::load(int index, float* target) {
   const int64_t runs = is_consecutive(cursor) ? 1 : rows_;
   const int64_t n = runs == 1 ? rows_ * columns_ : columns_;
   // With several outputs, one could overwrite this memory before another is copied from it.
-  if (type == DataType::f32 && runs == 1 && step == 1 && program_.results.size() == 1) {
+  if (type == DataType::f32 && runs == 1 && step == 1 && nest_.results.size() == 1) {
     return static_cast<const float*>(address(instruction.cursor));
   }
   Register& r = registers_[index];
@@ -156,7 +156,7 @@ const float* Evaluator::load(int index, float* target) {
 // The last instruction computes into `last_target`, if that is given and it is arithmetic.
 void Evaluator::run(float* last_target) {
   for (size_t i = 0; i < registers_.size(); ++i) {
-    const Instruction& instruction = program_.code[i];
+    const Instruction& instruction = nest_.code[i];
     const std::vector<int>& arguments = instruction.arguments;
     float* target = registers_[i].storage.data();
     if (instruction.cursor >= 0) {
@@ -173,17 +173,17 @@ void Evaluator::run(float* last_target) {
 
 const float* Evaluator::evaluate() {
   run(nullptr);
-  return registers_[program_.results[0]].values;
+  return registers_[nest_.results[0]].values;
 }
 
 void Evaluator::assign() {
-  const Cursor& first = program_.cursors[0];
-  const bool in_place = program_.results.size() == 1 && first.tensor.type == DataType::f32 &&
+  const Cursor& first = nest_.cursors[0];
+  const bool in_place = nest_.results.size() == 1 && first.tensor.type == DataType::f32 &&
                         first.strides[blocking_.column_loop] == 1 && is_consecutive(first);
   run(in_place ? static_cast<float*>(address(0)) : nullptr);
-  for (size_t i = 0; i < program_.results.size(); ++i) {
-    const Cursor& y = program_.cursors[i];
-    const float* values = registers_[program_.results[i]].values;
+  for (size_t i = 0; i < nest_.results.size(); ++i) {
+    const Cursor& y = nest_.cursors[i];
+    const float* values = registers_[nest_.results[i]].values;
     if (values == address(i)) continue;
     const int64_t runs = is_consecutive(y) ? 1 : rows_;
     const int64_t n = runs == 1 ? rows_ * columns_ : columns_;

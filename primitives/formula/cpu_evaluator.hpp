@@ -1,15 +1,15 @@
-// Runs a Program on the CPU a block at a time: each instruction is one vector loop over a block
+// Runs a LoopNest on the CPU a block at a time: each instruction is one vector loop over a block
 // that stays in the first-level cache.
 #pragma once
 
 #include <vector>
 
-#include "plan/engine.hpp"
 #include "formula/loop_nest.hpp"
+#include "plan/engine.hpp"
 
 namespace cortado::pointwise {
 
-// Cuts a program's loops into blocks. A block spans part of the vector loop (its columns) and, if
+// Cuts a nest's loops into blocks. A block spans part of the vector loop (its columns) and, if
 // that is short, several steps of one other loop (its rows). Blocks are numbered so that those of
 // one Reduce output are consecutive.
 struct Blocking {
@@ -20,7 +20,7 @@ struct Blocking {
   Dims extents;  // of a whole block, in each loop
   Dims counts;   // of blocks, in each loop
 
-  explicit Blocking(const Program& program);
+  explicit Blocking(const LoopNest& nest);
 
   int64_t blocks() const { return product(counts); }
 };
@@ -28,7 +28,7 @@ struct Blocking {
 // One thread's registers.
 class Evaluator {
  public:
-  Evaluator(const Program& program, const Blocking& blocking, const Arguments& arguments);
+  Evaluator(const LoopNest& nest, const Blocking& blocking, const Arguments& arguments);
 
   void move_to(int64_t block);
   int64_t rows() const { return rows_; }
@@ -46,7 +46,7 @@ class Evaluator {
   const float* load(int instruction, float* target);
   bool is_consecutive(const Cursor& cursor) const;
 
-  const Program& program_;
+  const LoopNest& nest_;
   const Blocking& blocking_;
   std::vector<void*> bases_;  // by cursor
   Dims offsets_;              // by cursor

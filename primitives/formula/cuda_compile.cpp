@@ -7,9 +7,9 @@
 #include <memory>
 #include <mutex>
 
-#include "runtime/cache_directory.hpp"
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 #include "formula/kernel_source.hpp"
+#include "runtime/cache_directory.hpp"
 
 namespace cortado::pointwise {
 namespace {

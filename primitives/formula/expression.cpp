@@ -5,12 +5,12 @@
 #include <map>
 #include <set>
 
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 #include "plan/text.hpp"
 
 namespace cortado {
 
-struct Expression::Node {
+struct Expression::Term {
   Function function = Function::constant;
   std::vector<Expression> arguments;
   float constant = 0;
@@ -29,10 +29,10 @@ size_t arity(Function function) {
 }  // namespace
 
 Expression::Expression(double constant)
-    : node_(std::make_shared<Node>(Node{.constant = static_cast<float>(constant)})) {}
+    : term_(std::make_shared<Term>(Term{.constant = static_cast<float>(constant)})) {}
 
 Expression::Expression(const Tensor& tensor)
-    : node_(std::make_shared<Node>(Node{.function = Function::tensor, .tensor = tensor})) {
+    : term_(std::make_shared<Term>(Term{.function = Function::tensor, .tensor = tensor})) {
   require(static_cast<bool>(tensor), "a formula cannot read an absent tensor");
 }
 
@@ -42,24 +42,24 @@ Expression::Expression(Function function, std::vector<Expression> arguments, int
           static_cast<int>(function));
   require(arguments.size() == arity(function), "{} takes {} arguments, not {}",
           function_name(function), arity(function), arguments.size());
-  node_ = std::make_shared<Node>(
-      Node{.function = function, .arguments = std::move(arguments), .number = number});
+  term_ = std::make_shared<Term>(
+      Term{.function = function, .arguments = std::move(arguments), .number = number});
 }
 
-Function Expression::function() const { return node_->function; }
-const std::vector<Expression>& Expression::arguments() const { return node_->arguments; }
-float Expression::constant() const { return node_->constant; }
-const Tensor& Expression::tensor() const { return node_->tensor; }
-int64_t Expression::number() const { return node_->number; }
+Function Expression::function() const { return term_->function; }
+const std::vector<Expression>& Expression::arguments() const { return term_->arguments; }
+float Expression::constant() const { return term_->constant; }
+const Tensor& Expression::tensor() const { return term_->tensor; }
+int64_t Expression::number() const { return term_->number; }
 
 // The three walks below remember the nodes that they have seen: sharing can make a small formula a
 // huge tree.
 
 std::vector<Tensor> Expression::tensors() const {
   std::vector<Tensor> found;
-  std::set<const Node*> seen;
+  std::set<const Term*> seen;
   const auto walk = [&](const auto& self, const Expression& e) -> void {
-    if (!seen.insert(e.node_.get()).second) return;
+    if (!seen.insert(e.term_.get()).second) return;
     if (e.tensor() && std::ranges::find(found, e.tensor()) == found.end())
       found.push_back(e.tensor());
     for (const Expression& argument : e.arguments()) self(self, argument);
@@ -70,22 +70,22 @@ std::vector<Tensor> Expression::tensors() const {
 
 Expression Expression::substitute(
     const std::function<Expression(const Tensor&)>& replacement) const {
-  std::map<const Node*, Expression> done;
+  std::map<const Term*, Expression> done;
   const auto walk = [&](const auto& self, const Expression& e) -> Expression {
     if (e.tensor()) return replacement(e.tensor());
     if (e.arguments().empty()) return e;
-    if (const auto known = done.find(e.node_.get()); known != done.end()) return known->second;
+    if (const auto known = done.find(e.term_.get()); known != done.end()) return known->second;
     std::vector<Expression> arguments;
     for (const Expression& argument : e.arguments()) arguments.push_back(self(self, argument));
-    return done[e.node_.get()] = Expression(e.function(), std::move(arguments), e.number());
+    return done[e.term_.get()] = Expression(e.function(), std::move(arguments), e.number());
   };
   return walk(walk, *this);
 }
 
 bool Expression::same_as(const Expression& other) const {
-  std::set<std::pair<const Node*, const Node*>> seen;
+  std::set<std::pair<const Term*, const Term*>> seen;
   const auto same = [&](const auto& self, const Expression& a, const Expression& b) -> bool {
-    if (a.node_ == b.node_ || !seen.emplace(a.node_.get(), b.node_.get()).second) return true;
+    if (a.term_ == b.term_ || !seen.emplace(a.term_.get(), b.term_.get()).second) return true;
     if (a.function() != b.function() || a.number() != b.number() || a.tensor() != b.tensor() ||
         std::bit_cast<uint32_t>(a.constant()) != std::bit_cast<uint32_t>(b.constant())) {
       return false;

@@ -2,7 +2,7 @@
 // of `index` and `uniform` is their number.
 #include <algorithm>
 
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 #include "plan/text.hpp"
 
 namespace cortado {

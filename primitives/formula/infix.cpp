@@ -5,8 +5,8 @@
 #include <charconv>
 #include <numbers>
 
-#include "plan/checks.hpp"
 #include "cortado/formula.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado::formula {
 namespace {

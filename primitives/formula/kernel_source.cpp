@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <bit>
 
-#include "runtime/numeric.hpp"
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 #include "formula/kernel_text.hpp"
 #include "formula/loop_nest.hpp"
+#include "runtime/numeric.hpp"
 
 namespace cortado::pointwise {
 namespace {
@@ -44,13 +44,13 @@ const char* spelling(Function function) {
 // Writes the functions that kernel_text.hpp's kernels call, and collects their parameters.
 class Writer {
  public:
-  explicit Writer(const Program& program) : program_(program), width_(choose_width()) {
-    for (size_t c = 0; c < program.cursors.size(); ++c) {
-      const Tensor& tensor = program.cursors[c].tensor;
+  explicit Writer(const LoopNest& nest) : nest_(nest), width_(choose_width()) {
+    for (size_t c = 0; c < nest.cursors.size(); ++c) {
+      const Tensor& tensor = nest.cursors[c].tensor;
       addresses_.push_back(tensor ? address(tensor) : "");
     }
-    write_advance("kept", 0, program.kept);
-    write_advance("reduced", program.kept, program.loops());
+    write_advance("kept", 0, nest.kept);
+    write_advance("reduced", nest.kept, nest.loops());
     write_inputs();
     write_evaluate();
   }
@@ -83,7 +83,7 @@ class Writer {
     line(
         "DEVICE void store_outputs(const Parameters& p, const Index (&at)[kCursors], "
         "const float (&y)[kOutputs][kWidth]) {{");
-    for (size_t c = 0; c < program_.results.size(); ++c) {
+    for (size_t c = 0; c < nest_.results.size(); ++c) {
       line("  store<{}>(y[{}], {}, at[{}]{});", type_of(c), c, addresses_[c], c, step_argument(c));
     }
     line("}}");
@@ -103,11 +103,11 @@ class Writer {
   }
 
   KernelSource finish(const char* name, const char* kernel, int threads, int depth) {
-    bool narrow = product(program_.sizes) <= INT32_MAX && program_.kept_count() <= INT32_MAX;
+    bool narrow = product(nest_.sizes) <= INT32_MAX && nest_.kept_count() <= INT32_MAX;
     double bytes = 1;
     double cost = 1;
-    for (size_t c = 0; c < program_.cursors.size(); ++c) {
-      const Tensor& tensor = program_.cursors[c].tensor;
+    for (size_t c = 0; c < nest_.cursors.size(); ++c) {
+      const Tensor& tensor = nest_.cursors[c].tensor;
       if (!tensor) continue;
       narrow = narrow && tensor.extent() <= INT32_MAX;
       const auto size = static_cast<double>(tensor.count() * size_of(tensor.type));
@@ -123,27 +123,27 @@ class Writer {
         "const int kThreads = {}, kDepth = {}, kWidth = {}, kCursors = {}, kOutputs = {};\n"
         "struct Parameters {{\n  char* addresses[{}];\n  float* workspace;\n  unsigned* counters;\n"
         "  long long numbers[{}];\n}};\n{}\n{}{}",
-        narrow ? "unsigned" : "unsigned long long", threads, depth, width_, program_.cursors.size(),
-        program_.results.size(), source_.tensors.size(), source_.numbers.size(), kPrelude, body_,
+        narrow ? "unsigned" : "unsigned long long", threads, depth, width_, nest_.cursors.size(),
+        nest_.results.size(), source_.tensors.size(), source_.numbers.size(), kPrelude, body_,
         kernel);
     return source_;
   }
 
  private:
-  int64_t step_of(size_t c) const { return program_.cursors[c].strides[program_.vector_loop]; }
-  std::string type_of(size_t c) const { return to_string(program_.cursors[c].tensor.type); }
+  int64_t step_of(size_t c) const { return nest_.cursors[c].strides[nest_.vector_loop]; }
+  std::string type_of(size_t c) const { return to_string(nest_.cursors[c].tensor.type); }
   int64_t loop_steps(int loop) const {
-    return program_.sizes[loop] / (loop == program_.vector_loop ? width_ : 1);
+    return nest_.sizes[loop] / (loop == nest_.vector_loop ? width_ : 1);
   }
 
   // Whether every vector of this cursor is consecutive and aligned.
   bool is_vector(size_t c, int width) const {
-    const Cursor& cursor = program_.cursors[c];
+    const Cursor& cursor = nest_.cursors[c];
     if (!cursor.tensor || step_of(c) != 1) return false;
     const auto size = static_cast<int64_t>(size_of(cursor.tensor.type));
     const int64_t bytes = std::min<int64_t>(16, width * size);
-    for (int loop = 0; loop < program_.loops(); ++loop) {
-      if (loop != program_.vector_loop && cursor.strides[loop] * size % bytes != 0) return false;
+    for (int loop = 0; loop < nest_.loops(); ++loop) {
+      if (loop != nest_.vector_loop && cursor.strides[loop] * size % bytes != 0) return false;
     }
     return cursor.tensor.alignment() >= bytes;
   }
@@ -151,9 +151,9 @@ class Writer {
   // Elements in a vector: 16 bytes of the narrowest floating type that can be moved as one.
   int choose_width() const {
     for (int width = 8; width > 1; width /= 2) {
-      if (program_.sizes[program_.vector_loop] % width != 0) continue;
-      for (size_t c = 0; c < program_.cursors.size(); ++c) {
-        if (is_vector(c, width) && width * size_of(program_.cursors[c].tensor.type) <= 16)
+      if (nest_.sizes[nest_.vector_loop] % width != 0) continue;
+      for (size_t c = 0; c < nest_.cursors.size(); ++c) {
+        if (is_vector(c, width) && width * size_of(nest_.cursors[c].tensor.type) <= 16)
           return width;
       }
     }
@@ -176,7 +176,7 @@ class Writer {
         "DEVICE void advance_{}(const Parameters& p, Index i, Index (&at)[kCursors]) {{\n  Index "
         "j;",
         group);
-    while (first < end && program_.sizes[first] == 1) ++first;
+    while (first < end && nest_.sizes[first] == 1) ++first;
     for (int loop = end - 1; loop >= first; --loop) {
       if (loop == first) {
         line("  j = i;");
@@ -188,9 +188,9 @@ class Writer {
                                          number(shift, "unsigned")};
         line("  j = split(i, {}, {}, {});", arguments[0], arguments[1], arguments[2]);
       }
-      if (loop == program_.vector_loop) line("  j *= kWidth;");
-      for (size_t c = 0; c < program_.cursors.size(); ++c) {
-        const int64_t step = program_.cursors[c].strides[loop];
+      if (loop == nest_.vector_loop) line("  j *= kWidth;");
+      for (size_t c = 0; c < nest_.cursors.size(); ++c) {
+        const int64_t step = nest_.cursors[c].strides[loop];
         if (step != 0) line("  at[{}] += j * {};", c, stride(step));
       }
     }
@@ -199,8 +199,8 @@ class Writer {
 
   void write_inputs() {
     std::string members, loads, origins, draws;
-    for (size_t i = 0; i < program_.code.size(); ++i) {
-      const Instruction& instruction = program_.code[i];
+    for (size_t i = 0; i < nest_.code.size(); ++i) {
+      const Instruction& instruction = nest_.code[i];
       const int c = instruction.cursor;
       if (instruction.function == Function::tensor) {
         members += fmt::format("  Pack<{}, kWidth> x{};\n", type_of(c), i);
@@ -209,7 +209,7 @@ class Writer {
       } else if (instruction.function == Function::uniform) {
         const std::string arguments[] = {
             address(instruction.key), number(instruction.key.strides[0], "u64"),
-            number(instruction.salt, "u64"), number(program_.sample_size, "u64")};
+            number(instruction.salt, "u64"), number(nest_.sample_size, "u64")};
         origins += fmt::format("  u64 x{};\n", i);
         draws += fmt::format("random_origin({}, {}, {}, {}), ", arguments[0], arguments[1],
                              arguments[2], arguments[3]);
@@ -224,7 +224,7 @@ class Writer {
   }
 
   std::string value_of(size_t i) {
-    const Instruction& instruction = program_.code[i];
+    const Instruction& instruction = nest_.code[i];
     const int c = instruction.cursor;
     switch (instruction.function) {
       case Function::constant:
@@ -237,7 +237,7 @@ class Writer {
       default: break;
     }
     const std::vector<int>& arguments = instruction.arguments;
-    const Instruction& last = program_.code[arguments.back()];
+    const Instruction& last = nest_.code[arguments.back()];
     const bool squares = instruction.function == Function::pow &&
                          last.function == Function::constant && last.constant == 2;
     const auto name = [&](size_t place) { return fmt::format("v{}", arguments[place]); };
@@ -251,14 +251,14 @@ class Writer {
         "(&at)[kCursors], "
         "const Inputs& in, float (&y)[kOutputs][kWidth]) {{");
     line("#pragma unroll\n  for (int e = 0; e < kWidth; ++e) {{");
-    for (size_t i = 0; i < program_.code.size(); ++i)
+    for (size_t i = 0; i < nest_.code.size(); ++i)
       line("    const float v{} = {};", i, value_of(i));
-    for (size_t i = 0; i < program_.results.size(); ++i)
-      line("    y[{}][e] = v{};", i, program_.results[i]);
+    for (size_t i = 0; i < nest_.results.size(); ++i)
+      line("    y[{}][e] = v{};", i, nest_.results[i]);
     line("  }}\n}}");
   }
 
-  const Program& program_;
+  const LoopNest& nest_;
   int width_;
   std::vector<std::string> addresses_;  // by cursor
   std::string body_;
@@ -269,26 +269,26 @@ class Writer {
 
 KernelSource generate(const Pointwise& problem) {
   constexpr int kThreads = 256;
-  const Program program(problem);
-  Writer writer(program);
+  const LoopNest nest(problem);
+  Writer writer(nest);
   writer.write_store_outputs();
   // Enough loads in flight to fill the bus; a long formula or many operands bring their own.
-  const int depth = program.cursors.size() > 4 || program.code.size() > 32 ? 1
-                    : writer.width() >= 4                                  ? 2
-                                                                           : 4;
+  const int depth = nest.cursors.size() > 4 || nest.code.size() > 32 ? 1
+                    : writer.width() >= 4                            ? 2
+                                                                     : 4;
   KernelSource source = writer.finish("pointwise", kPointwiseKernel, kThreads, depth);
-  source.blocks = ceil_div(writer.steps(0, program.kept), kThreads * depth);
+  source.blocks = ceil_div(writer.steps(0, nest.kept), kThreads * depth);
   return source;
 }
 
 KernelSource generate(const Reduce& problem, const Device& device, bool may_split) {
   constexpr int64_t kThreads = 512;
-  const Program program(problem);
-  Writer writer(program);
-  const int depth = program.cursors.size() > 4 || program.code.size() > 32 ? 1 : 4;
-  const bool along_outputs = program.vector_loop < program.kept;
-  const int64_t outputs = writer.steps(0, program.kept);
-  const int64_t terms = writer.steps(program.kept, program.loops());
+  const LoopNest nest(problem);
+  Writer writer(nest);
+  const int depth = nest.cursors.size() > 4 || nest.code.size() > 32 ? 1 : 4;
+  const bool along_outputs = nest.vector_loop < nest.kept;
+  const int64_t outputs = writer.steps(0, nest.kept);
+  const int64_t terms = writer.steps(nest.kept, nest.loops());
 
   // Each thread should have a batch of terms, and a warp should read runs of memory.
   const int64_t enough_blocks = 2 * device.processors;

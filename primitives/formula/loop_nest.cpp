@@ -40,10 +40,10 @@ Dims broadcast_strides(const Tensor& tensor, const Dims& sizes) {
   return strides;
 }
 
-// Appends formulas to a program whose loops are still the logical axes.
+// Appends formulas to a nest whose loops are still the logical axes.
 class Flattener {
  public:
-  explicit Flattener(Program& program) : program_(program) {}
+  explicit Flattener(LoopNest& nest) : nest_(nest) {}
 
   int add(const Expression& e) {
     if (e.arguments().empty()) return intern(translate(e));
@@ -55,7 +55,7 @@ class Flattener {
 
  private:
   Instruction translate(const Expression& e) {
-    const Dims& sizes = program_.sizes;
+    const Dims& sizes = nest_.sizes;
     Instruction instruction{.function = e.function()};
     if (e.function() == Function::constant) {
       instruction.constant = e.constant();
@@ -82,8 +82,8 @@ class Flattener {
   }
 
   int cursor(const Cursor& wanted) {
-    std::vector<Cursor>& cursors = program_.cursors;
-    for (size_t i = program_.results.size(); i < cursors.size(); ++i) {
+    std::vector<Cursor>& cursors = nest_.cursors;
+    for (size_t i = nest_.results.size(); i < cursors.size(); ++i) {
       if (cursors[i].tensor == wanted.tensor && cursors[i].strides == wanted.strides) return i;
     }
     cursors.push_back(wanted);
@@ -91,7 +91,7 @@ class Flattener {
   }
 
   int intern(const Instruction& a) {
-    std::vector<Instruction>& code = program_.code;
+    std::vector<Instruction>& code = nest_.code;
     const auto same = std::ranges::find_if(code, [&](const Instruction& b) {
       return a.function == b.function && a.arguments == b.arguments && a.cursor == b.cursor &&
              std::bit_cast<uint32_t>(a.constant) == std::bit_cast<uint32_t>(b.constant) &&
@@ -102,20 +102,19 @@ class Flattener {
     return code.size() - 1;
   }
 
-  Program& program_;
+  LoopNest& nest_;
   std::map<const void*, int> done_;
 };
 
-void flatten(Program& program, const Dims& sizes, const std::vector<Assignment>& outputs) {
-  program.sizes = sizes;
-  if (!sizes.empty()) program.sample_size = product({sizes.begin() + 1, sizes.end()});
-  program.results.resize(outputs.size());
+void flatten(LoopNest& nest, const Dims& sizes, const std::vector<Assignment>& outputs) {
+  nest.sizes = sizes;
+  if (!sizes.empty()) nest.sample_size = product({sizes.begin() + 1, sizes.end()});
+  nest.results.resize(outputs.size());
   for (const Assignment& output : outputs) {
-    program.cursors.push_back({output.y, broadcast_strides(output.y, sizes)});
+    nest.cursors.push_back({output.y, broadcast_strides(output.y, sizes)});
   }
-  Flattener flattener(program);
-  for (size_t i = 0; i < outputs.size(); ++i)
-    program.results[i] = flattener.add(outputs[i].formula);
+  Flattener flattener(nest);
+  for (size_t i = 0; i < outputs.size(); ++i) nest.results[i] = flattener.add(outputs[i].formula);
 }
 
 // A float holds only 24 bits of an i32's value, but can carry all 32 through a plain copy.
@@ -141,31 +140,29 @@ std::vector<int> memory_order(const Dims& sizes, const Dims& strides) {
 }
 
 // Replaces the logical axes by one group of loops for each list of axes.
-void make_loops(Program& program, const std::vector<std::vector<int>>& groups) {
-  const Dims logical_sizes = std::exchange(program.sizes, {});
-  const std::vector<Cursor> logical = program.cursors;
-  for (Cursor& cursor : program.cursors) cursor.strides.clear();
+void make_loops(LoopNest& nest, const std::vector<std::vector<int>>& groups) {
+  const Dims logical_sizes = std::exchange(nest.sizes, {});
+  const std::vector<Cursor> logical = nest.cursors;
+  for (Cursor& cursor : nest.cursors) cursor.strides.clear();
   for (const std::vector<int>& axes : groups) {
-    const int first = program.loops();
+    const int first = nest.loops();
     for (const int axis : axes) {
-      bool merges = program.loops() > first;
+      bool merges = nest.loops() > first;
       for (size_t i = 0; merges && i < logical.size(); ++i) {
-        merges =
-            program.cursors[i].strides.back() == logical[i].strides[axis] * logical_sizes[axis];
+        merges = nest.cursors[i].strides.back() == logical[i].strides[axis] * logical_sizes[axis];
       }
-      if (!merges) program.sizes.push_back(1);
-      program.sizes.back() *= logical_sizes[axis];
+      if (!merges) nest.sizes.push_back(1);
+      nest.sizes.back() *= logical_sizes[axis];
       for (size_t i = 0; i < logical.size(); ++i) {
-        program.cursors[i].strides.resize(program.loops());
-        program.cursors[i].strides.back() = logical[i].strides[axis];
+        nest.cursors[i].strides.resize(nest.loops());
+        nest.cursors[i].strides.back() = logical[i].strides[axis];
       }
     }
-    while (program.loops() < first + 2) {
-      program.sizes.insert(program.sizes.begin() + first, 1);
-      for (Cursor& cursor : program.cursors)
-        cursor.strides.insert(cursor.strides.begin() + first, 0);
+    while (nest.loops() < first + 2) {
+      nest.sizes.insert(nest.sizes.begin() + first, 1);
+      for (Cursor& cursor : nest.cursors) cursor.strides.insert(cursor.strides.begin() + first, 0);
     }
-    if (first == 0) program.kept = program.loops();
+    if (first == 0) nest.kept = nest.loops();
   }
 }
 
@@ -186,13 +183,13 @@ Dims formula_sizes(const Reduce& problem) {
   return sizes;
 }
 
-Program::Program(const Pointwise& problem) {
+LoopNest::LoopNest(const Pointwise& problem) {
   flatten(*this, problem.outputs[0].y.sizes, with_exact_copies(problem.outputs));
   make_loops(*this, {memory_order(sizes, cursors[0].strides)});
   vector_loop = kept - 1;
 }
 
-Program::Program(const Reduce& problem) {
+LoopNest::LoopNest(const Reduce& problem) {
   flatten(*this, formula_sizes(problem), {{problem.y, problem.formula}});
   const Cursor largest = std::ranges::max(
       cursors, {}, [](const Cursor& cursor) { return cursor.tensor ? cursor.tensor.count() : 0; });

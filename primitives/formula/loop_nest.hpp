@@ -24,7 +24,7 @@ struct Instruction {
   int64_t salt = 0;
 };
 
-struct Program {
+struct LoopNest {
   // No two instructions compute the same thing.
   std::vector<Instruction> code;
   // Output i is cursors[i], and takes the value of instruction results[i].
@@ -41,8 +41,8 @@ struct Program {
   int64_t sample_size = 1;  // the elements in one step of logical axis 0
 
   // Both throw if the formulas do not fit the outputs.
-  explicit Program(const Pointwise& problem);
-  explicit Program(const Reduce& problem);
+  explicit LoopNest(const Pointwise& problem);
+  explicit LoopNest(const Reduce& problem);
 
   int loops() const { return static_cast<int>(sizes.size()); }
   int64_t kept_count() const { return product({sizes.begin(), sizes.begin() + kept}); }

@@ -1,18 +1,23 @@
 // Compiling a graph, and running the result.
 #include <algorithm>
+#include <array>
 #include <optional>
 
-#include "runtime/backend.hpp"
-#include "runtime/parallel.hpp"
-#include "plan/checks.hpp"
-#include "plan/trace.hpp"
+#include "cortado/require.hpp"
 #include "graph/fusion/fusion.hpp"
 #include "graph/memory/recompute.hpp"
 #include "graph/passes/schedule.hpp"
 #include "graph/passes/split_vectors.hpp"
+#include "plan/trace.hpp"
+#include "runtime/backend.hpp"
+#include "runtime/parallel.hpp"
 
 namespace cortado {
 namespace {
+
+// Packing leaves gaps, so the bytes that are live may have to go some way under the limit. Each try
+// leaves about twice the room of the one before.
+constexpr std::array kLiveShares = {1.0, 0.995, 0.988, 0.975, 0.95, 0.9, 0.8, 0.6, 0.0};
 
 Schedule compile(const Graph& graph, const Device& device, const GraphOptions& options) {
   Program whole(graph, device, options);
@@ -21,13 +26,12 @@ Schedule compile(const Graph& graph, const Device& device, const GraphOptions& o
   split_vectors(whole);
   Schedule best = make_schedule(whole);
   if (!options.reuse_memory) return best;
-  // Packing leaves gaps, so the bytes that are live may have to go some way under the limit.
-  for (const double share : {1.0, 0.995, 0.988, 0.975, 0.95, 0.9, 0.8, 0.6, 0.0}) {
+  for (const double share : kLiveShares) {
     if (best.arena_bytes <= options.arena_limit) break;
     const auto live_limit = static_cast<size_t>(share * static_cast<double>(options.arena_limit));
     Program program = whole;
     const bool reached = recompute_to_fit(program, live_limit);
-    if (options.fuse) fuse_repeats(program);
+    if (options.fuse) fuse_recomputations(program);
     Schedule smaller = make_schedule(program);
     if (smaller.arena_bytes < best.arena_bytes) best = std::move(smaller);
     if (!reached) break;
@@ -65,8 +69,8 @@ struct Executable::State {
   Stream new_stream(bool urgent) const {
     const Handle handle = DeviceScope(device)->create_stream(urgent);
     Stream stream(device, handle.get());
-    stream.state().owned = handle;
-    stream.state().internal = true;
+    state_of(stream).owned = handle;
+    state_of(stream).internal = true;
     return stream;
   }
 
@@ -151,7 +155,7 @@ Executable::Executable(const Graph& graph, const Device& device, const GraphOpti
                        .plan_options = options.plan,
                        .parts = graph.parts(),
                        .schedule = compile(graph, device, options)}) {
-  for (const Graph::Node& node : graph.nodes()) {
+  for (const Graph::Entry& node : graph.nodes()) {
     for (const Operand& operand : node.problem.operands()) {
       if (graph.is_external(operand.tensor)) state_->declarations.external(operand.tensor);
       if (graph.is_kept(operand.tensor)) state_->declarations.keep(operand.tensor);

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "plan/operation.hpp"
-#include "plan/checks.hpp"
 #include "cortado/pointwise.hpp"
+#include "cortado/require.hpp"
+#include "plan/operation.hpp"
 
 namespace cortado {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <ranges>
 
+#include "cortado/require.hpp"
 #include "plan/choice.hpp"
 #include "runtime/overlap.hpp"
-#include "plan/checks.hpp"
 
 namespace cortado {
 namespace {
@@ -48,7 +48,7 @@ bool conflict(const Node& a, const Node& b) {
 Program::Program(const Graph& graph, Device device, const GraphOptions& options)
     : graph_(graph), device_(std::move(device)), options_(options) {
   Nodes nodes;
-  for (const Graph::Node& recorded : graph.nodes()) {
+  for (const Graph::Entry& recorded : graph.nodes()) {
     Node node(recorded.problem);
     node.labels = {recorded.label};
     node.part = recorded.part;
@@ -174,7 +174,7 @@ std::optional<Program::Span> Program::make_room(const Nodes& nodes,
                                                 const std::vector<Problem>& problems,
                                                 const std::string& what) const {
   const auto refuse = [&](const std::string& why) {
-    add_once(nodes[0]->notes, "did not fuse " + what + ": " + why);
+    add_once(nodes[0]->refusals, what + ": " + why);
     return std::nullopt;
   };
   // Of the other nodes in the span, those that must follow a replaced one go after the new nodes,
@@ -208,11 +208,9 @@ bool Program::replace(const Nodes& nodes, const std::vector<Problem>& problems,
     fused.part = nodes[0]->part;
     for (const Node* node : nodes) {
       for (const std::string& label : node->labels) add_once(fused.labels, label);
-      for (const std::string& note : node->notes) {
-        if (note.starts_with("fused")) add_once(fused.notes, note);
-      }
+      for (const std::string& earlier : node->fusions) add_once(fused.fusions, earlier);
     }
-    add_once(fused.notes, "fused " + what);
+    add_once(fused.fusions, what);
     before.push_back(&adopt(std::move(fused)));
   }
   for (Node* node : nodes) {

@@ -21,7 +21,8 @@ struct Node {
   Problem problem;
   std::vector<Operand> operands;
   Labels labels;
-  std::vector<std::string> notes;
+  std::vector<std::string> fusions;   // what was fused into it
+  std::vector<std::string> refusals;  // what was not, and why
   int part = 0;
   // Grows along Program::nodes(), with gaps for new nodes; -1 once the node has been replaced.
   int64_t position = 0;

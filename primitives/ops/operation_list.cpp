@@ -1,5 +1,3 @@
-#include "ops/conv/fused.hpp"
-#include "plan/operation.hpp"
 #include "cortado/attention.hpp"
 #include "cortado/conv.hpp"
 #include "cortado/group_norm.hpp"
@@ -12,9 +10,11 @@
 #include "cortado/pool.hpp"
 #include "cortado/rnn.hpp"
 #include "cortado/softmax.hpp"
+#include "ops/conv/fused.hpp"
 #include "ops/norm/expansion.hpp"
 #include "ops/norm/recomputing.hpp"
 #include "ops/pool/normalized_pool.hpp"
+#include "plan/operation.hpp"
 
 namespace cortado {
 
@@ -37,7 +37,7 @@ const std::vector<const Operation*>& all_operations() {
       &BatchNormForward::operation(),
       &BatchNormSums::operation(),
       &BatchNormBackward::operation(),
-      &RepeatingNormBackward::operation(),
+      &RecomputingNormBackward::operation(),
       &ExpansionForward::operation(),
       &ExpansionBackward::operation(),
       &GroupNormForward::operation(),

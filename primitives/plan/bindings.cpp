@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 #include "cortado/tensor.hpp"
 
 namespace cortado {

@@ -1,25 +1,12 @@
-// Argument checks whose messages carry the values. For C++ files: nvcc is kept away from fmt.
+// The checks that operations make of their operands.
 #pragma once
 
-#include <fmt/core.h>
-
-#include <string>
 #include <string_view>
 
-#include "cortado/error.hpp"
+#include "cortado/require.hpp"
 #include "cortado/tensor.hpp"
 
 namespace cortado {
-
-template <class... Args>
-[[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
-  throw Error(fmt::vformat(message, fmt::make_format_args(args...)));
-}
-
-template <class... Args>
-void require(bool condition, fmt::format_string<Args...> message, Args&&... args) {
-  if (!condition) throw Error(fmt::vformat(message, fmt::make_format_args(args...)));
-}
 
 // The tensor is present, and f32, f16 or bf16.
 void require_floating(std::string_view name, const Tensor& tensor);

@@ -4,8 +4,8 @@
 #include <mutex>
 #include <set>
 
+#include "cortado/require.hpp"
 #include "plan/operation.hpp"
-#include "plan/checks.hpp"
 
 namespace cortado {
 namespace {

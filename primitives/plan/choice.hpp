@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "plan/engine.hpp"
 #include "cortado/plan.hpp"
+#include "plan/engine.hpp"
 
 namespace cortado {
 

@@ -1,8 +1,8 @@
 // Each kind of setting as text. The text is parsed only if the visitor changed it.
 #include <algorithm>
 
+#include "cortado/require.hpp"
 #include "plan/operation.hpp"
-#include "plan/checks.hpp"
 #include "plan/text.hpp"
 
 namespace cortado {

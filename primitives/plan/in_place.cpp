@@ -1,7 +1,8 @@
 #include "plan/in_place.hpp"
 
+#include "cortado/graph.hpp"
+#include "cortado/require.hpp"
 #include "plan/operation.hpp"
-#include "plan/checks.hpp"
 
 namespace cortado {
 namespace {
@@ -16,26 +17,35 @@ bool are_laid_out_alike(const Tensor& a, const Tensor& b) {
   return true;
 }
 
+// Asks an operation whether it lists one pair.
+struct InPlaceQuestion : Fields {
+  std::string_view written;
+  std::string_view read;
+  bool allowed = false;
+
+  void tensor(const std::string& /*name*/, Tensor& /*value*/, Access /*access*/) override {}
+  void formula(const std::string& /*name*/, Expression& /*value*/) override {}
+  void in_place(std::string_view output, std::string_view input) override {
+    allowed |= output == kAny || (output == written && input == read);
+  }
+};
+
 }  // namespace
 
 bool works_in_place(const Problem& problem, const Operand& output, const Operand& input) {
   if (input.access != Access::read || !are_laid_out_alike(output.tensor, input.tensor))
     return false;
-  const std::string& name = problem.operation().name;
-  const auto are = [&](const char* written, const char* read) {
-    return output.name == written && input.name == read;
-  };
-  if (name == "pointwise" || name == "reduce") return true;
-  if (name.starts_with("batch_norm_bwd")) return are("dx", "dy");
-  if (name == "rnn_fwd") return are("hn", "h0") || are("cn", "c0");
-  if (name.starts_with("conv_")) return are("y", "addend") || are("dx", "addend");
-  return are("c", "addend");
+  InPlaceQuestion question;
+  question.written = output.name;
+  question.read = input.name;
+  Problem visited = problem;
+  problem.operation().fields(visited, question);
+  return question.allowed;
 }
 
 void require_outputs_apart(const Problem& problem, const std::vector<Operand>& operands,
                            const Bindings* bindings) {
-  if (problem.operation().name == "call")
-    return;  // what its function allows is the caller's to know
+  if (problem.as<Call>() != nullptr) return;  // what its function allows is the caller's to know
   const auto start_of = [&](const Tensor& tensor) -> uintptr_t {
     return bindings != nullptr ? reinterpret_cast<uintptr_t>((*bindings)[tensor])
                                : tensor.offset * size_of(tensor.type);

@@ -6,7 +6,8 @@
 namespace cortado {
 
 // True if the operation can write `output` over `input`, and the two lay out their elements alike.
-// They must also start at one address. This is the table "Working in place" of docs/reference/operations.md.
+// They must also start at one address. This is the table "Working in place" of
+// docs/reference/operations.md.
 bool works_in_place(const Problem& problem, const Operand& output, const Operand& input);
 
 // Throws if an output is sure to share bytes with another operand and does not work in place.

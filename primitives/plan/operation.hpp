@@ -17,9 +17,9 @@
 #include <string>
 #include <vector>
 
+#include "cortado/expression.hpp"
 #include "plan/engine.hpp"
 #include "plan/reference.hpp"
-#include "cortado/expression.hpp"
 
 namespace cortado {
 
@@ -34,6 +34,9 @@ class Fields {
   virtual void formula(const std::string& name, Expression& value) = 0;
   // A setting as text with no spaces. Only a parser changes it.
   virtual void text(const std::string& /*name*/, std::string& /*value*/) {}
+  // The output may be written over the input, where both are one view.
+  virtual void in_place(std::string_view /*output*/, std::string_view /*input*/) {}
+  static constexpr std::string_view kAny = "*";  // for both names at once
   // False where text() is ignored, which spares converting the settings.
   virtual bool visits_settings() const { return false; }
 
@@ -67,8 +70,15 @@ struct Engine {
   std::string name;
   DeviceKind device = DeviceKind::cpu;
   std::function<Offer(const P&, const Device&)> offer;
-  bool by_name_only = false;  // a baseline, never chosen unless asked for
+  bool by_name_only = false;   // a baseline, never chosen unless asked for
+  bool serves_matmul = false;  // a convolution engine that is also good at plain matrix products
 };
+
+template <class P>
+Engine<P> serving_matmul(Engine<P> engine) {
+  engine.serves_matmul = true;
+  return engine;
+}
 
 template <class P>
 struct Definition {
@@ -114,7 +124,8 @@ Operation define(Definition<P> typed) {
   op.flop_rate = erase(typed.flop_rate);
   op.reference = erase(typed.reference);
   for (const Engine<P>& engine : typed.engines) {
-    op.engines.push_back({engine.name, engine.device, erase(engine.offer), engine.by_name_only});
+    op.engines.push_back({engine.name, engine.device, erase(engine.offer), engine.by_name_only,
+                          engine.serves_matmul});
   }
   op.make_default = [] { return Problem(P{}); };
   return op;

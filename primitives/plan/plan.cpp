@@ -1,11 +1,11 @@
 #include "cortado/plan.hpp"
 
-#include "runtime/backend.hpp"
+#include "cortado/require.hpp"
 #include "plan/choice.hpp"
 #include "plan/in_place.hpp"
 #include "plan/operation.hpp"
-#include "plan/checks.hpp"
 #include "plan/trace.hpp"
+#include "runtime/backend.hpp"
 
 namespace cortado {
 

@@ -1,10 +1,10 @@
 // What holds for every problem, whatever its operation: its operands, checks and least work.
 #include <algorithm>
 
+#include "cortado/require.hpp"
 #include "plan/in_place.hpp"
 #include "plan/operation.hpp"
 #include "runtime/overlap.hpp"
-#include "plan/checks.hpp"
 
 namespace cortado {
 namespace {

@@ -4,8 +4,8 @@
 #include <map>
 #include <sstream>
 
+#include "cortado/require.hpp"
 #include "plan/operation.hpp"
-#include "plan/checks.hpp"
 #include "plan/text.hpp"
 
 namespace cortado {

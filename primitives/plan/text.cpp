@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado {
 namespace {

@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "cortado/require.hpp"
 #include "runtime/build_config.hpp"
-#include "plan/checks.hpp"
 
 #if CORTADO_WITH_CUDA
 #include <nvtx3/nvToolsExt.h>

@@ -3,9 +3,9 @@
 #include <map>
 #include <random>
 
+#include "plan/choice.hpp"
 #include "runtime/backend.hpp"
 #include "runtime/cache_directory.hpp"
-#include "plan/choice.hpp"
 #include "runtime/numeric.hpp"
 
 namespace cortado {
@@ -55,7 +55,7 @@ size_t time_options(const Problem& problem, const Device& device,
                     const std::vector<Option>& usable) {
   const DeviceScope scope(device);
   Stream stream(device);
-  stream.state().internal = true;
+  state_of(stream).internal = true;
   std::map<uint64_t, Tensor> wholes;  // by buffer
   for (const Operand& operand : problem.operands()) {
     const Tensor& view = operand.tensor;

@@ -80,4 +80,6 @@ struct Stream::State {
   bool internal = false;
 };
 
+inline Stream::State& state_of(const Stream& stream) { return *stream.state_; }
+
 }  // namespace cortado

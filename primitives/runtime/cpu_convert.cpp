@@ -5,9 +5,9 @@
 #include <limits>
 #include <vector>
 
+#include "plan/reference.hpp"
 #include "runtime/numeric.hpp"
 #include "runtime/parallel.hpp"
-#include "plan/reference.hpp"
 
 namespace cortado {
 namespace {

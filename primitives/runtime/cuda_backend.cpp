@@ -1,9 +1,9 @@
 // A GPU as a device, over the CUDA runtime.
 #include <dlfcn.h>
 
-#include "runtime/backend.hpp"
+#include "cortado/require.hpp"
 #include "cuda/host.hpp"
-#include "plan/checks.hpp"
+#include "runtime/backend.hpp"
 
 namespace cortado {
 namespace {

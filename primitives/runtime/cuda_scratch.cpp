@@ -29,7 +29,7 @@ class Captures {
   // Calls use(capture) if the stream is being captured.
   template <class Use>
   void visit(const Stream& stream, Use use) {
-    if (stream.state().internal || stream.native() == nullptr) return;
+    if (state_of(stream).internal || stream.native() == nullptr) return;
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     Id id = 0;
     cudaGraph_t graph = nullptr;
@@ -74,7 +74,7 @@ Scratch& scratch_of(const Stream& stream) {
   Captures::all().visit(stream, [&](Capture& capture) { captured = &capture.branches[branch]; });
   if (captured != nullptr) return *captured;
   thread_local std::map<int, Scratch> of_this_thread;  // by GPU
-  return per_thread ? of_this_thread[stream.device().index] : stream.state().scratch;
+  return per_thread ? of_this_thread[stream.device().index] : state_of(stream).scratch;
 }
 
 }  // namespace

@@ -2,9 +2,9 @@
 
 #include <mutex>
 
+#include "cortado/require.hpp"
 #include "runtime/backend.hpp"
 #include "runtime/build_config.hpp"
-#include "plan/checks.hpp"
 
 #if CORTADO_WITH_CUDA
 #include "cuda/host.hpp"

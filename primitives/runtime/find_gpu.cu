@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <string>
 
-#include "runtime/backend.hpp"
 #include "cuda/host.hpp"
+#include "runtime/backend.hpp"
 #include "runtime/gpu_fault.hpp"
 
 namespace cortado {

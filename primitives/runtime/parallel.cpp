@@ -7,7 +7,7 @@
 #include <exception>
 #include <string_view>
 
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado {
 namespace {

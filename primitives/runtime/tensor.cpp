@@ -4,7 +4,7 @@
 #include <atomic>
 #include <numeric>
 
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 #include "plan/text.hpp"
 
 namespace cortado {

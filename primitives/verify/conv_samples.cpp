@@ -3,9 +3,9 @@
 #include <cmath>
 #include <random>
 
+#include "cortado/require.hpp"
 #include "ops/conv/task.hpp"
 #include "runtime/parallel.hpp"
-#include "plan/checks.hpp"
 #include "verify/workload.hpp"
 
 namespace cortado::verify {

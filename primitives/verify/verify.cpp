@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "cortado/require.hpp"
 #include "plan/choice.hpp"
-#include "plan/checks.hpp"
 
 namespace cortado::verify {
 namespace {

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "plan/reference.hpp"
 #include "cortado/plan.hpp"
+#include "plan/reference.hpp"
 
 namespace cortado::verify {
 

@@ -6,9 +6,9 @@
 #include <mutex>
 #include <random>
 
-#include "runtime/numeric.hpp"
+#include "cortado/require.hpp"
 #include "plan/reference.hpp"
-#include "plan/checks.hpp"
+#include "runtime/numeric.hpp"
 
 namespace cortado::verify {
 namespace {

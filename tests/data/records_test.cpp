@@ -2,8 +2,8 @@
 #include "data/files.hpp"
 #include "data/formats/databases/database.hpp"
 #include "data/formats/databases/datum.hpp"
+#include "data/formats/databases/datum.pb.h"
 #include "data/images/images.hpp"
-#include "framework/proto/blob.pb.h"
 #include "support/scratch.hpp"
 
 namespace cortado::data {

@@ -149,7 +149,7 @@ TEST(Formula, TheseActivationsNeedNotKeepTheirInput) {
                               "layer { bottom: 'x' top: 'y' loss_weight: 1 type: " + type + " }");
     const Pass pass = net->core().record({.backward = true, .blobs = {"x"}});
     int readers = 0;
-    for (const Graph::Node& node : pass.routine->graph.nodes()) {
+    for (const Graph::Entry& node : pass.routine->graph.nodes()) {
       for (const Operand& operand : node.problem.operands())
         readers += node.label != "outputs" && operand.tensor == pass.inputs.at("x");
     }

@@ -1,6 +1,6 @@
 # Every build replays the seeds. One that is instrumented for libFuzzer also gets build/fuzzer.
 add_library(cortado_fuzz_targets STATIC targets.cpp)
-target_compile_options(cortado_fuzz_targets PRIVATE -O0)
+cortado_cold(TARGET cortado_fuzz_targets)
 target_link_libraries(cortado_fuzz_targets PRIVATE cortado_framework)
 target_sources(test_framework PRIVATE seeds_test.cpp)
 target_link_libraries(test_framework PRIVATE cortado_fuzz_targets)

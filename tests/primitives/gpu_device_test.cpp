@@ -7,9 +7,9 @@
 
 #include <thread>
 
+#include "cortado/pointwise.hpp"
 #include "cuda/host.hpp"
 #include "runtime/scratch.hpp"
-#include "cortado/pointwise.hpp"
 #include "support/devices.hpp"
 #include "support/gpu.hpp"
 

@@ -12,11 +12,11 @@
 #include <filesystem>
 #include <set>
 
-#include "runtime/gpu_fault.hpp"
 #include "cortado/conv.hpp"
 #include "cortado/matmul.hpp"
 #include "formula/kernel_source.hpp"
 #include "ops/pool/normalized_pool.hpp"
+#include "runtime/gpu_fault.hpp"
 #include "support/sampler.hpp"
 
 namespace cortado::test {

@@ -185,7 +185,7 @@ TEST_P(RepeatingNorm, MatchesReference) {
     const BatchNormBackward backward{image(),  image(), vector(), vector(),         vector(),
                                      vector(), image(), 1e-3F,    s.maybe(vector())};
     expect_matches_reference(
-        {RepeatingNormBackward{backward, image(), s.maybe(vector()), s.activation()},
+        {RecomputingNormBackward{backward, image(), s.maybe(vector()), s.activation()},
          {{"variance", verify::uniform(0.5, 2)}}});
   }
 }

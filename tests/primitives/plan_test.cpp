@@ -6,13 +6,13 @@
 #include <fstream>
 #include <thread>
 
-#include "runtime/cache_directory.hpp"
-#include "plan/operation.hpp"
-#include "runtime/recently_used.hpp"
 #include "cortado/error.hpp"
 #include "cortado/graph.hpp"
 #include "cortado/pointwise.hpp"
 #include "cortado/pool.hpp"
+#include "plan/operation.hpp"
+#include "runtime/cache_directory.hpp"
+#include "runtime/recently_used.hpp"
 #include "support/devices.hpp"
 
 namespace cortado::test {

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "cortado/error.hpp"
 #include "plan/reference.hpp"
 #include "plan/text.hpp"
-#include "cortado/error.hpp"
 
 namespace cortado {
 namespace {

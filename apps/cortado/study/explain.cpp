@@ -5,6 +5,7 @@
 #include "apps/cortado/output.hpp"
 #include "apps/cortado/study/commands.hpp"
 #include "framework/log_output.hpp"
+#include "framework/net/author.hpp"
 #include "framework/quoting.hpp"
 #include "framework/spelling.hpp"
 #include "framework/study/json.hpp"
@@ -63,7 +64,7 @@ std::string label_text(const StepRecord& step, const std::string& label) {
 
 std::string layer_text(const StepRecord& step, const LayerInfo& layer) {
   const std::string forward = label_text(step, layer.name);
-  const std::string backward = label_text(step, layer.name + " backward");
+  const std::string backward = label_text(step, Author{layer.name, true}.label());
   std::string text =
       printable(layer.name) + (layer.type.empty() ? "" : " (" + layer.type + ")") + "\n";
   if (forward.empty() && backward.empty()) return text + "  no launch\n";

@@ -5,12 +5,12 @@
 #include <mutex>
 #include <set>
 
+#include "cortado/require.hpp"
 #include "data/files.hpp"
-#include "data/formats/dataset.hpp"
 #include "data/formats/databases/datum.hpp"
+#include "data/formats/dataset.hpp"
 #include "data/formats/safetensors.hpp"
 #include "data/outputs.hpp"
-#include "cortado/require.hpp"
 
 namespace cortado::data {
 namespace {

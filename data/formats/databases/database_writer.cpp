@@ -6,10 +6,10 @@
 #include <cstring>
 #include <filesystem>
 
+#include "cortado/require.hpp"
 #include "data/files.hpp"
 #include "data/formats/databases/database.hpp"
 #include "data/formats/safetensors.hpp"
-#include "cortado/require.hpp"
 
 namespace cortado::data {
 

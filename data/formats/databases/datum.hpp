@@ -1,5 +1,4 @@
-// Caffe's Datum, the record of a database. It is read straight off the wire, so that pixels are
-// copied once: from the database's pages into the batch.
+// Records to and from Caffe's Datum, which is what a database holds.
 #pragma once
 
 #include <optional>
@@ -8,7 +7,7 @@
 
 namespace cortado::data {
 
-// The record's pixels may point into `bytes`. With a framing, they are only the view's.
+// With a framing, the record's pixels are only the view's.
 Record parse_datum(std::string_view bytes, const Decoding& decoding = {},
                    const Framing& framing = {});
 

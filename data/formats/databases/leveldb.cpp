@@ -1,5 +1,5 @@
-#include "data/formats/databases/database.hpp"
 #include "cortado/require.hpp"
+#include "data/formats/databases/database.hpp"
 
 #ifdef CORTADO_WITH_LEVELDB
 #include <leveldb/db.h>

@@ -2,8 +2,8 @@
 
 #include <filesystem>
 
-#include "data/formats/databases/database.hpp"
 #include "cortado/require.hpp"
+#include "data/formats/databases/database.hpp"
 
 namespace cortado::data {
 namespace {

@@ -6,8 +6,8 @@
 #include <array>
 #include <bit>
 
-#include "data/images/codecs/codecs.hpp"
 #include "cortado/require.hpp"
+#include "data/images/codecs/codecs.hpp"
 
 namespace cortado::data {
 namespace {

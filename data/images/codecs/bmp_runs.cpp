@@ -4,8 +4,8 @@
 #include <mutex>
 #include <thread>
 
-#include "data/images/codecs/codecs.hpp"
 #include "cortado/require.hpp"
+#include "data/images/codecs/codecs.hpp"
 
 namespace cortado::data {
 namespace {

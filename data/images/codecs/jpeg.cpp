@@ -8,8 +8,8 @@
 #include <cmath>
 #include <csetjmp>
 
-#include "data/images/codecs/codecs.hpp"
 #include "cortado/require.hpp"
+#include "data/images/codecs/codecs.hpp"
 
 namespace cortado::data {
 namespace {

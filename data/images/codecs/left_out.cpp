@@ -1,8 +1,8 @@
 // Stands in for each codec whose library this build lacks.
 #include <sstream>
 
-#include "data/images/codecs/codecs.hpp"
 #include "cortado/require.hpp"
+#include "data/images/codecs/codecs.hpp"
 
 namespace cortado::data {
 namespace {

@@ -4,8 +4,8 @@
 #include <cstdio>
 #include <mutex>
 
-#include "data/images/codecs/codecs.hpp"
 #include "cortado/require.hpp"
+#include "data/images/codecs/codecs.hpp"
 // Last, for its macros.
 #include <netpbm/pam.h>
 

@@ -2,12 +2,12 @@
 // tensor between them is never stored. ops/norm/expansion.hpp has the formulas.
 #include <algorithm>
 
-#include "ops/conv/fused.hpp"
-#include "plan/engine.hpp"
 #include "cortado/norm.hpp"
 #include "cortado/pool.hpp"
 #include "graph/fusion/fusion.hpp"
+#include "ops/conv/fused.hpp"
 #include "ops/norm/expansion.hpp"
+#include "plan/engine.hpp"
 
 namespace cortado {
 namespace {

@@ -1,10 +1,10 @@
 // Rules for the formulas that no other operation took in.
 #include <algorithm>
 
+#include "graph/fusion/fusion.hpp"
+#include "graph/passes/canonical_formula.hpp"
 #include "plan/operation.hpp"
 #include "runtime/overlap.hpp"
-#include "graph/passes/canonical_formula.hpp"
-#include "graph/fusion/fusion.hpp"
 
 namespace cortado {
 namespace {
@@ -176,7 +176,7 @@ bool write_copy_in_place(Program& program, Node& node) {
   }
   if (gain < 0) return false;
   for (size_t i = 0; i < users.size(); ++i) program.edit(*users[i], moved[i]);
-  users[0]->notes.push_back("fused the copy that " + node.labels[0] + " would make");
+  users[0]->fusions.push_back("the copy that " + node.labels[0] + " would make");
   program.erase(node);
   return true;
 }

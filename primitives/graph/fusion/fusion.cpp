@@ -34,9 +34,9 @@ void fuse(Program& program) {
   for (const Nodes nodes = program.nodes(); Node * node : std::views::reverse(nodes)) {
     if (node->position >= 0) skip_expanded_output(program, *node);
   }
-  apply_until_stable(program, {fold_norm_into_filter, gate_before_pooling});
+  apply_until_stable(program, {fold_norm_into_filter, activation_gradient_before_pooling});
   apply_until_stable(program, {normalize_after_pooling});
-  apply_until_stable(program, {gate_by_mask});
+  apply_until_stable(program, {activation_gradient_from_mask});
   apply_until_stable(program, {take_sums_in_weight_gradient, normalize_in_self_product});
   apply_until_stable(program, {take_moments_in_convolution, take_sums_in_data_gradient});
   apply_until_stable(program, {absorb_second_product, normalize_addend_in_convolution});
@@ -45,9 +45,9 @@ void fuse(Program& program) {
   apply_until_stable(program, {merge_formulas});
 }
 
-void fuse_repeats(Program& program) {
-  apply_until_stable(program, {trim_repeat});
-  apply_until_stable(program, {repeat_norm_in_weight_gradient, repeat_norm_in_backward});
+void fuse_recomputations(Program& program) {
+  apply_until_stable(program, {trim_recomputation});
+  apply_until_stable(program, {recompute_norm_in_weight_gradient, recompute_norm_in_backward});
 }
 
 const Assignment* single_assignment(const Node* node) {

@@ -2,28 +2,29 @@
 // What matches no rule runs as it was recorded.
 #pragma once
 
-#include "ops/conv/fused.hpp"
 #include "cortado/pointwise.hpp"
 #include "graph/program.hpp"
+#include "ops/conv/fused.hpp"
 
 namespace cortado {
 
 // Applies every rule, in the order that lets each find what it needs.
 void fuse(Program& program);
 // The rules for what recompute_to_fit() has added. They change no bit.
-void fuse_repeats(Program& program);
-// Whether fuse_repeats() is likely to absorb a repeat of `original` that is made for `reader`.
-bool repeat_may_fuse(const Program& program, const Node& original, const Node& reader,
-                     bool last_reader);
+void fuse_recomputations(Program& program);
+// Whether fuse_recomputations() is likely to absorb a recomputation of `original` that is made for
+// `reader`.
+bool recomputation_may_fuse(const Program& program, const Node& original, const Node& reader,
+                            bool last_reader);
 
-// fuse_outputs.cpp: pointwise work that follows a convolution, a matrix product or batch norm.
+// outputs.cpp: pointwise work that follows a convolution, a matrix product or batch norm.
 bool absorb_scale(Program& program, Node& node);
 bool absorb_bias(Program& program, Node& node);
 bool absorb_addend(Program& program, Node& node);
 bool absorb_activation(Program& program, Node& node);
 bool absorb_second_product(Program& program, Node& node);
 
-// fuse_norm.cpp: batch norm with its neighbours.
+// norms.cpp: batch norm with its neighbours.
 bool absorb_scale_gradient(Program& program, Node& node);
 bool fold_norm_into_filter(Program& program, Node& node);
 bool normalize_after_pooling(Program& program, Node& node);
@@ -33,32 +34,32 @@ bool take_sums_in_data_gradient(Program& program, Node& node);
 bool take_sums_in_weight_gradient(Program& program, Node& node);
 bool normalize_in_self_product(Program& program, Node& node);
 
-// fuse_repeats.cpp: batch norm that is run again to save memory.
-bool trim_repeat(Program& program, Node& node);
-bool repeat_norm_in_weight_gradient(Program& program, Node& node);
-bool repeat_norm_in_backward(Program& program, Node& node);
+// recomputations.cpp: batch norm that is run again to save memory.
+bool trim_recomputation(Program& program, Node& node);
+bool recompute_norm_in_weight_gradient(Program& program, Node& node);
+bool recompute_norm_in_backward(Program& program, Node& node);
 
-// fuse_expansion.cpp: a widening 1x1 convolution and its batch norm, forward and backward.
+// expansions.cpp: a widening 1x1 convolution and its batch norm, forward and backward.
 bool skip_expanded_output(Program& program, Node& node);
 
-// fuse_gates.cpp: an activation's gradient.
-bool gate_before_pooling(Program& program, Node& node);
-bool gate_by_mask(Program& program, Node& node);
+// activation_gradients.cpp: an activation's gradient.
+bool activation_gradient_before_pooling(Program& program, Node& node);
+bool activation_gradient_from_mask(Program& program, Node& node);
 
-// fuse_pointwise.cpp: formulas with each other, and copies.
+// formulas.cpp: formulas with each other, and copies.
 bool write_copy_in_place(Program& program, Node& node);
 bool merge_formulas(Program& program, Node& node);
 
 // What the rules share.
 
 // g = activation_gradient(activation, y, dy)
-struct Gate {
+struct ActivationGradient {
   Activation activation = Activation::none;
   Tensor y;
   Tensor dy;
   Tensor g;
 };
-std::optional<Gate> as_gate(const Node& node);
+std::optional<ActivationGradient> as_activation_gradient(const Node& node);
 
 // The two as one, if the reader is a weight gradient that could normalise its own x.
 std::optional<NormalizingConvBackwardFilter> normalizing(const BatchNormForward& norm,

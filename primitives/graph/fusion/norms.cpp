@@ -1,10 +1,10 @@
 // Batch norm is bound by memory traffic, so each of these rules saves it a pass over a tensor.
 #include <utility>
 
-#include "ops/conv/fused.hpp"
-#include "runtime/overlap.hpp"
 #include "graph/fusion/fusion.hpp"
+#include "ops/conv/fused.hpp"
 #include "ops/pool/normalized_pool.hpp"
+#include "runtime/overlap.hpp"
 
 namespace cortado {
 namespace {
@@ -92,7 +92,8 @@ bool fold_norm_into_filter(Program& program, Node& node) {
 }
 
 // A stem's batch norm and activation move behind its max pooling. It starts from what
-// gate_before_pooling() leaves: gate, pooling's gradient, the sums, batch norm's gradient.
+// activation_gradient_before_pooling() leaves: ReLU's gradient, pooling's gradient, the sums, batch
+// norm's gradient.
 bool normalize_after_pooling(Program& program, Node& node) {
   const std::string what = "batch norm and pooling";
   const auto* pool = node.as<PoolForward>();
@@ -181,8 +182,8 @@ bool take_sums_in_data_gradient(Program& program, Node& node) {
   FusedConvBackwardData fused;
   if (const auto* plain = node.as<ConvBackwardData>()) {
     fused.conv = *plain;
-  } else if (const auto* gated = node.as<FusedConvBackwardData>(); gated && !gated->dshift) {
-    fused = *gated;
+  } else if (const auto* masked = node.as<FusedConvBackwardData>(); masked && !masked->dshift) {
+    fused = *masked;
   } else {
     return false;
   }

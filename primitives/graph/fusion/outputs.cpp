@@ -1,10 +1,10 @@
 // Convolutions, matrix products and batch norm can scale, shift, add to and activate their result
 // before they store it. These rules move such work out of the Pointwise that follows them.
-#include "ops/conv/fused.hpp"
-#include "runtime/overlap.hpp"
 #include "cortado/matmul.hpp"
 #include "cortado/norm.hpp"
 #include "graph/fusion/fusion.hpp"
+#include "ops/conv/fused.hpp"
+#include "runtime/overlap.hpp"
 
 namespace cortado {
 namespace {

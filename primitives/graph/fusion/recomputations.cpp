@@ -1,22 +1,24 @@
 // Under a memory limit, batch norm's output is the first thing to be dropped and made again. These
-// rules move that repeat into a kernel that can do it on the way. None of them changes a bit.
-#include "ops/conv/fused.hpp"
+// rules move that recomputation into a kernel that can do it on the way. None of them changes a
+// bit.
 #include "graph/fusion/fusion.hpp"
+#include "ops/conv/fused.hpp"
 #include "ops/norm/recomputing.hpp"
 
 namespace cortado {
 namespace {
 
-const BatchNormForward* repeated_norm(const Node& node) {
+const BatchNormForward* recomputed_norm(const Node& node) {
   const auto* norm = node.as<BatchNormForward>();
   return norm != nullptr && node.recomputed && !norm->addend ? norm : nullptr;
 }
 
 }  // namespace
 
-// The conditions of the last two rules here, as far as they are known before there is a repeat.
-bool repeat_may_fuse(const Program& program, const Node& original, const Node& reader,
-                     bool last_reader) {
+// The conditions of the last two rules here, as far as they are known before there is a
+// recomputation.
+bool recomputation_may_fuse(const Program& program, const Node& original, const Node& reader,
+                            bool last_reader) {
   const auto* both = original.as<NormalizingConvBackwardFilter>();
   const auto* norm = both != nullptr ? &both->norm : original.as<BatchNormForward>();
   return norm != nullptr && !norm->addend && program.device().is_cuda() &&
@@ -24,8 +26,8 @@ bool repeat_may_fuse(const Program& program, const Node& original, const Node& r
           (reader.as<ConvBackwardFilter>() != nullptr && last_reader));
 }
 
-// A repeat writes all that the original did, wanted or not.
-bool trim_repeat(Program& program, Node& node) {
+// A recomputation writes all that the original did, wanted or not.
+bool trim_recomputation(Program& program, Node& node) {
   if (!node.recomputed) return false;
   const auto is_unread = [&](const Tensor& tensor) {
     return tensor && program.read_only_by(tensor, {});
@@ -46,21 +48,23 @@ bool trim_repeat(Program& program, Node& node) {
 }
 
 // Only where the weight gradient keeps its configuration, and so the order of its sums.
-bool repeat_norm_in_weight_gradient(Program& program, Node& node) {
-  const BatchNormForward* norm = repeated_norm(node);
+bool recompute_norm_in_weight_gradient(Program& program, Node& node) {
+  const BatchNormForward* norm = recomputed_norm(node);
   if (norm == nullptr || program.options().plan.tune) return false;
   for (Node* reader : program.readers(norm->y)) {
     const auto fused = normalizing(*norm, *reader);
     if (!fused || !fused->dy) continue;
     return program.estimate(*fused, reader->labels).name() == program.estimate(*reader).name() &&
-           program.replace({reader, &node}, {*fused}, "the repeat of its input's batch norm");
+           program.replace({reader, &node}, {*fused},
+                           "the recomputation of its input's batch norm");
   }
   return false;
 }
 
-// What needs the repeated y, a weight gradient as a rule, moves behind batch norm's backward pass.
-bool repeat_norm_in_backward(Program& program, Node& node) {
-  const BatchNormForward* forward = repeated_norm(node);
+// What needs the recomputed y, a weight gradient as a rule, moves behind batch norm's backward
+// pass.
+bool recompute_norm_in_backward(Program& program, Node& node) {
+  const BatchNormForward* forward = recomputed_norm(node);
   if (forward == nullptr || forward->mask) return false;
   for (Node* reader : program.readers(forward->x)) {
     const auto* backward = reader->as<BatchNormBackward>();
@@ -71,8 +75,8 @@ bool repeat_norm_in_backward(Program& program, Node& node) {
     }
     return program.replace(
         {reader, &node},
-        {RepeatingNormBackward{*backward, forward->y, forward->shift, forward->activation}},
-        "the repeat of its forward pass");
+        {RecomputingNormBackward{*backward, forward->y, forward->shift, forward->activation}},
+        "the recomputation of its forward pass");
   }
   return false;
 }

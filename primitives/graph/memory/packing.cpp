@@ -4,8 +4,8 @@
 #include <bit>
 #include <functional>
 
+#include "cortado/require.hpp"
 #include "runtime/numeric.hpp"
-#include "plan/checks.hpp"
 
 namespace cortado {
 namespace {

@@ -1,13 +1,14 @@
 #include "graph/memory/recompute.hpp"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <numeric>
 #include <ranges>
 
-#include "plan/operation.hpp"
 #include "graph/fusion/fusion.hpp"
 #include "graph/memory/timeline.hpp"
+#include "plan/operation.hpp"
 
 namespace cortado {
 namespace {
@@ -18,25 +19,30 @@ struct Value {
   size_t bytes = 0;
   std::vector<int> uses;  // the numbers of nodes, the writers included
   bool kept = false;
-  bool repeatable = false;  // its writer may run again, at any time up to its last use
+  bool recomputable = false;  // its writer may run again, at any time up to its last use
   // The uses on either side of its longest wait.
   int wait_starts = 0;
   int wait_ends = 0;
 };
+
+// The work that each round of the search allows for a byte freed, in the time that one byte takes
+// to cross the memory bus. These are steps of a search, not measurements: they lie close together
+// up to the price of a few passes over memory, where most candidates are, and end with any price.
+constexpr std::array kPrices = {1.3, 1.8, 2.2, 2.6, 3.6, 5.0, 8.0, 16.0, 64.0, 1e9, 1e9};
+constexpr double kSideOutputPrice = 5;  // the first at which a mask is dropped
 
 class Planner {
  public:
   explicit Planner(Program& program)
       : program_(program), nodes_(program.nodes()), steps_(nodes_.size()), timeline_(survey()) {}
 
-  // Drops first the values that free the most for the least work. Each round allows more work for a
-  // byte freed, counted in the time that one byte takes to cross the memory bus.
+  // Drops first the values that free the most for the least work.
   void drop_until(size_t limit) {
     const std::vector<int> order = cheapest_first();
-    for (const double price : {1.3, 1.8, 2.2, 2.6, 3.6, 5.0, 8.0, 16.0, 64.0, 1e9, 1e9}) {
+    for (const double price : kPrices) {
       for (const int v : order) {
         if (peak() <= limit) return;
-        if (timeline_.is_dropped(v) || (price < 5 && is_side_output(v))) continue;
+        if (timeline_.is_dropped(v) || (price < kSideOutputPrice && is_side_output(v))) continue;
         const auto bytes = static_cast<double>(peak());
         const double seconds = timeline_.added_seconds();
         timeline_.set_dropped(v, true);
@@ -65,7 +71,7 @@ class Planner {
     recorded.reserve(nodes_.size());
     for (const Node* node : nodes_) recorded.push_back(node->problem);
     std::map<uint64_t, uint64_t> renamed;
-    std::map<uint64_t, uint64_t> written;  // by the repeat at hand
+    std::map<uint64_t, uint64_t> written;  // by the recomputation at hand
     const auto rename = [&](Tensor tensor, Access /*access*/) {
       if (written.contains(tensor.buffer)) {
         tensor.buffer = written[tensor.buffer];
@@ -75,20 +81,21 @@ class Planner {
       return tensor;
     };
     for (int turn = 0; turn < std::ssize(nodes_); ++turn) {
-      for (const int number : timeline_.repeats(turn)) {
+      for (const int number : timeline_.recomputations(turn)) {
         // An output that was not dropped is written again too, to a buffer that nobody reads.
         for (const int v : steps_[number].writes) {
           const uint64_t buffer = values_[v].buffer;
           written[buffer] = Tensor::packed(DataType::u8, {}).buffer;
           if (timeline_.is_gone(v, turn)) renamed[buffer] = written[buffer];
         }
-        Node repeat(map_operands(recorded[number], rename));
+        Node recomputation(map_operands(recorded[number], rename));
         written.clear();
-        repeat.labels = nodes_[number]->labels;
-        repeat.notes = nodes_[number]->notes;
-        repeat.part = nodes_[turn]->part;
-        repeat.recomputed = true;
-        program_.insert(nodes_[turn], std::move(repeat));
+        recomputation.labels = nodes_[number]->labels;
+        recomputation.fusions = nodes_[number]->fusions;
+        recomputation.refusals = nodes_[number]->refusals;
+        recomputation.part = nodes_[turn]->part;
+        recomputation.recomputed = true;
+        program_.insert(nodes_[turn], std::move(recomputation));
       }
       program_.edit(*nodes_[turn], map_operands(recorded[turn], rename));
     }
@@ -119,7 +126,7 @@ class Planner {
       values.push_back({value.bytes, value.kept, value.uses[0], value.wait_starts});
     }
     for (const Value& value : values_) {
-      if (value.repeatable) steps_[value.uses[0]].repeat_seconds = seconds(value.uses[0]);
+      if (value.recomputable) steps_[value.uses[0]].recompute_seconds = seconds(value.uses[0]);
     }
     return {steps_, std::move(values)};
   }
@@ -128,24 +135,24 @@ class Planner {
   std::vector<int> cheapest_first() const {
     std::vector<int> order(values_.size());
     std::iota(order.begin(), order.end(), 0);
-    std::erase_if(order, [&](int v) { return !values_[v].repeatable; });
+    std::erase_if(order, [&](int v) { return !values_[v].recomputable; });
     std::ranges::stable_sort(order, {}, [&](int v) {
-      return steps_[values_[v].uses[0]].repeat_seconds / static_cast<double>(values_[v].bytes);
+      return steps_[values_[v].uses[0]].recompute_seconds / static_cast<double>(values_[v].bytes);
     });
     return order;
   }
 
-  // Of a repeat. One that joins a kernel which reads its input anyway only has to write.
+  // Of a recomputation. One that joins a kernel which reads its input anyway only has to write.
   double seconds(int node) const {
     const Value& y = values_[steps_[node].writes[0]];
-    if (repeat_may_fuse(program_, *nodes_[node], *nodes_[y.wait_ends],
-                        y.wait_ends == y.uses.back()))
+    if (recomputation_may_fuse(program_, *nodes_[node], *nodes_[y.wait_ends],
+                               y.wait_ends == y.uses.back()))
       return static_cast<double>(y.bytes) / program_.device().bytes_per_second;
     return program_.estimate(*nodes_[node]).seconds;
   }
 
-  // Such as a mask. It is small, and it is wanted sooner than the main output, whose repeat can
-  // otherwise be fused with a later step.
+  // Such as a mask. It is small, and it is wanted sooner than the main output, whose recomputation
+  // can otherwise be fused with a later step.
   bool is_side_output(int v) const {
     return std::ranges::any_of(steps_[values_[v].uses[0]].writes, [&](int other) {
       return values_[other].bytes >= 8 * values_[v].bytes;
@@ -164,12 +171,12 @@ class Planner {
     const auto is_call = [&](int node) { return nodes_[node]->as<Call>() != nullptr; };
     if (longest == 1 || value.kept || value.bytes == 0 || std::ranges::any_of(value.uses, is_call))
       return;
-    steps_[value.uses[0]].deadline = last_repeat(*nodes_[value.uses[0]]);
-    value.repeatable = steps_[value.uses[0]].deadline >= value.uses.back();
+    steps_[value.uses[0]].deadline = last_recomputation(*nodes_[value.uses[0]]);
+    value.recomputable = steps_[value.uses[0]].deadline >= value.uses.back();
   }
 
   // The last node before which this one could run again and give the same results.
-  int last_repeat(const Node& node) const {
+  int last_recomputation(const Node& node) const {
     int64_t last = INT64_MAX;
     for (const auto& [name, tensor, access] : node.operands) {
       if (access != Access::read && program_.writer(tensor) != &node) return -1;
@@ -184,7 +191,7 @@ class Planner {
 
   Program& program_;
   Nodes nodes_;                        // as they were before any rewriting
-  std::vector<Timeline::Node> steps_;  // by node
+  std::vector<Timeline::Work> steps_;  // by node
   std::vector<Value> values_;
   Timeline timeline_;
 };

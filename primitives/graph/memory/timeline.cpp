@@ -7,11 +7,11 @@
 
 namespace cortado {
 
-Timeline::Timeline(std::vector<Node> nodes, std::vector<Value> values)
+Timeline::Timeline(std::vector<Work> nodes, std::vector<Value> values)
     : nodes_(std::move(nodes)),
       values_(std::move(values)),
       dropped_(values_.size()),
-      repeats_(nodes_.size()),
+      recomputations_(nodes_.size()),
       uses_(values_.size()),
       spans_(2 * std::bit_ceil(nodes_.size())),
       changes_(values_.size()) {
@@ -24,7 +24,7 @@ Timeline::Timeline(std::vector<Node> nodes, std::vector<Value> values)
 
 void Timeline::set_dropped(int value, bool dropped) {
   dropped_[value] = dropped;
-  // A repeat for another of the writer's outputs makes this one too.
+  // A recomputation for another of the writer's outputs makes this one too.
   for (const int output : nodes_[values_[value].writer].writes) {
     const auto first = use_from(output, values_[value].last_kept + 1);
     for (auto use = first; use != uses_[output].end(); ++use) {
@@ -68,8 +68,8 @@ void Timeline::make_inputs(int node, int turn) {
       continue;
     const int writer = values_[input].writer;
     make_inputs(writer, turn);
-    const auto place = static_cast<int>(repeats_[turn].size());
-    repeats_[turn].push_back(writer);
+    const auto place = static_cast<int>(recomputations_[turn].size());
+    recomputations_[turn].push_back(writer);
     const auto add_use = [&](int v, bool makes) {
       change_of(v, turn).is_used = true;
       uses_[v].insert(use_from(v, turn, place), {turn, place, makes});
@@ -82,7 +82,7 @@ void Timeline::make_inputs(int node, int turn) {
 }
 
 void Timeline::replan(int turn) {
-  for (const int node : repeats_[turn]) {
+  for (const int node : recomputations_[turn]) {
     for (const std::vector<int>* operands : {&nodes_[node].reads, &nodes_[node].writes}) {
       for (const int v : *operands) {
         const auto first = use_from(v, turn), end = use_from(v, turn, kOwnPlace);
@@ -92,7 +92,7 @@ void Timeline::replan(int turn) {
       }
     }
   }
-  repeats_[turn].clear();
+  recomputations_[turn].clear();
   make_inputs(turn, turn);
 
   to_measure_.push_back(turn);
@@ -110,8 +110,8 @@ void Timeline::replan(int turn) {
 }
 
 void Timeline::measure(int turn) {
-  Span span{.impossible = repeats_[turn].size() > kLongestChain};
-  const auto run = [&](const Node& node, int place) {
+  Span span{.impossible = recomputations_[turn].size() > kLongestChain};
+  const auto run = [&](const Work& node, int place) {
     const bool own = place == kOwnPlace;
     const auto bytes = [&](int v) { return static_cast<int64_t>(values_[v].bytes); };
     const auto lives_on = [&](int v) {
@@ -121,13 +121,13 @@ void Timeline::measure(int turn) {
     for (const int v : node.writes) span.growth += bytes(v);
     span.peak = std::max(span.peak, span.growth + static_cast<int64_t>(node.workspace_bytes));
     for (const int v : node.reads) span.growth -= lives_on(v) ? 0 : bytes(v);
-    // What a repeat writes needlessly lives for that step alone.
+    // What a recomputation writes needlessly lives for that step alone.
     for (const int v : node.writes)
       span.growth -= (own || is_gone(v, turn)) && lives_on(v) ? 0 : bytes(v);
   };
-  for (int place = 0; const int node : repeats_[turn]) {
+  for (int place = 0; const int node : recomputations_[turn]) {
     run(nodes_[node], place++);
-    span.added_seconds += nodes_[node].repeat_seconds;
+    span.added_seconds += nodes_[node].recompute_seconds;
     span.impossible |= turn > nodes_[node].deadline;
   }
   run(nodes_[turn], kOwnPlace);

@@ -18,21 +18,22 @@ class Timeline {
     int writer = 0;
     int last_kept = 0;  // if it is dropped, the last node that its first copy serves
   };
-  struct Node {
+  struct Work {
     // A write that is not a value's first counts as a read: the value must be there. No value is
     // listed twice.
     std::vector<int> reads;
     std::vector<int> writes;
     size_t workspace_bytes = 0;
-    double repeat_seconds = 0;
-    int deadline = -1;  // the last node before which it can be repeated
+    double recompute_seconds = 0;
+    int deadline = -1;  // the last node before which it can be recomputed
   };
 
-  // A trial costs as much as the chains of repeats that it moves. All that a chain makes is live at
-  // its end, so the least memory takes chains of about the square root of the program's length.
+  // A trial costs as much as the chains of recomputations that it moves. All that a chain makes is
+  // live at its end, so the least memory takes chains of about the square root of the program's
+  // length.
   static constexpr size_t kLongestChain = 64;
 
-  Timeline(std::vector<Node> nodes, std::vector<Value> values);
+  Timeline(std::vector<Work> nodes, std::vector<Value> values);
 
   void set_dropped(int value, bool dropped);
   bool is_dropped(int value) const { return dropped_[value]; }
@@ -41,16 +42,16 @@ class Timeline {
     return dropped_[value] && turn > values_[value].last_kept;
   }
   // What must run again in a node's turn, before the node itself.
-  const std::vector<int>& repeats(int turn) const { return repeats_[turn]; }
+  const std::vector<int>& recomputations(int turn) const { return recomputations_[turn]; }
 
-  // SIZE_MAX if a repeat misses its deadline, or a turn has over kLongestChain of them.
+  // SIZE_MAX if a recomputation misses its deadline, or a turn has over kLongestChain of them.
   size_t peak() const {
     return spans_[1].impossible ? SIZE_MAX : static_cast<size_t>(spans_[1].peak);
   }
   double added_seconds() const { return spans_[1].added_seconds; }
 
  private:
-  static constexpr int kOwnPlace = INT32_MAX;  // a turn's own node comes after its repeats
+  static constexpr int kOwnPlace = INT32_MAX;  // a turn's own node comes after its recomputations
   struct Use {
     int turn;
     int place;
@@ -59,7 +60,7 @@ class Timeline {
   using Uses = std::vector<Use>;
   // What replanning a turn does to one value.
   struct Change {
-    bool was_used = false;  // by the turn's repeats
+    bool was_used = false;  // by the turn's recomputations
     bool is_used = false;
     bool was_carried_in = false;
   };
@@ -78,12 +79,12 @@ class Timeline {
   void replan(int turn);
   void measure(int turn);
 
-  std::vector<Node> nodes_;
+  std::vector<Work> nodes_;
   std::vector<Value> values_;
   std::vector<bool> dropped_;
-  std::vector<std::vector<int>> repeats_;  // by turn
-  std::vector<Uses> uses_;                 // by value, in order
-  std::vector<Span> spans_;                // a binary tree from index 1, whose leaves are the turns
+  std::vector<std::vector<int>> recomputations_;  // by turn
+  std::vector<Uses> uses_;                        // by value, in order
+  std::vector<Span> spans_;  // a binary tree from index 1, whose leaves are the turns
   // The work in hand.
   std::set<int> to_replan_;
   std::vector<int> to_measure_;

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
-#include "plan/operation.hpp"
 #include "cortado/matmul.hpp"
 #include "cortado/norm.hpp"
-#include "graph/passes/canonical_formula.hpp"
 #include "graph/fusion/fusion.hpp"
+#include "graph/passes/canonical_formula.hpp"
+#include "plan/operation.hpp"
 
 namespace cortado {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <functional>
 
-#include "plan/choice.hpp"
 #include "graph/memory/packing.hpp"
+#include "plan/choice.hpp"
 
 namespace cortado {
 namespace {
@@ -86,7 +86,10 @@ Schedule make_schedule(Program& program) {
           choose(node->problem, program.device(), program.plan_options(node->problem, node->labels))
               .choice;
     }
-    Labels notes = node->notes;
+    std::vector<std::string> notes;
+    notes.reserve(node->fusions.size() + node->refusals.size() + 1);
+    for (const std::string& what : node->fusions) notes.push_back("fused " + what);
+    for (const std::string& what : node->refusals) notes.push_back("did not fuse " + what);
     if (!choice.warning.empty()) notes.push_back(choice.warning);
     schedule.steps.push_back({.problem = node->problem,
                               .choice = choice,

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "plan/operation.hpp"
 #include "cortado/optimizer.hpp"
 #include "graph/fusion/fusion.hpp"
+#include "plan/operation.hpp"
 
 namespace cortado {
 namespace {

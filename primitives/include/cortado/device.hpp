@@ -74,9 +74,9 @@ class Stream {
   void synchronize();
 
   struct State;
-  State& state() const { return *state_; }  // internal: for engines
 
  private:
+  friend State& state_of(const Stream& stream);
   std::unique_ptr<State> state_;
 };
 

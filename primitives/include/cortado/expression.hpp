@@ -68,14 +68,14 @@ class Expression {
 
   // The distinct tensors that it reads, in order of first use.
   std::vector<Tensor> tensors() const;
-  // Internal. A copy with each tensor replaced by what `replacement` returns for it.
+  // A copy with each tensor replaced by what `replacement` returns for it.
   Expression substitute(const std::function<Expression(const Tensor&)>& replacement) const;
-  // Internal. True if both are the same formula over the same views.
+  // True if both are the same formula over the same views.
   bool same_as(const Expression& other) const;
 
  private:
-  struct Node;
-  std::shared_ptr<const Node> node_;
+  struct Term;
+  std::shared_ptr<const Term> term_;
 };
 
 Expression operator-(const Expression& a);

@@ -10,8 +10,8 @@
 
 namespace cortado::formula {
 
-// Reads infix text, such as "x * sigmoid(1.702 * x)". docs/reference/layers.md lists the operators and
-// functions. Throws with the column of a mistake.
+// Reads infix text, such as "x * sigmoid(1.702 * x)". docs/reference/layers.md lists the operators
+// and functions. Throws with the column of a mistake.
 Expression parse(std::string_view text, const std::map<std::string, Expression>& names);
 
 // dy times the formula's slope in the tensor x, element by element; nothing if that is 0

@@ -31,7 +31,7 @@ struct Call {
 // dropped. Buffers that are written once fuse best.
 class Graph {
  public:
-  struct Node {
+  struct Entry {
     Problem problem;
     std::string label;
     int part = 0;
@@ -57,13 +57,13 @@ class Graph {
   // A view if the strides allow one, else a packed copy.
   Tensor reshape(const Tensor& x, const Dims& sizes);
 
-  const std::vector<Node>& nodes() const { return nodes_; }
+  const std::vector<Entry>& nodes() const { return nodes_; }
   int parts() const { return part_ + 1; }
-  bool is_external(const Tensor& tensor) const;  // internal
-  bool is_kept(const Tensor& tensor) const;      // internal
+  bool is_external(const Tensor& tensor) const;
+  bool is_kept(const Tensor& tensor) const;
 
  private:
-  std::vector<Node> nodes_;
+  std::vector<Entry> nodes_;
   std::vector<uint64_t> external_;
   std::vector<uint64_t> kept_;
   std::string label_;

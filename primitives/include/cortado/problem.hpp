@@ -12,7 +12,7 @@
 
 namespace cortado {
 
-// Internal, as is each operation(): the record of an operation's fields, checks and engines.
+// An operation's fields, checks and engines. Callers only pass it along.
 struct Operation;
 
 enum class Access { read, write, update };

@@ -1,4 +1,4 @@
-// Checks of a user's input, whose messages carry the values.
+// Checks whose messages carry the values. For C++ files: nvcc is kept away from fmt.
 #pragma once
 
 #include <fmt/core.h>
@@ -7,7 +7,7 @@
 
 #include "cortado/error.hpp"
 
-namespace cortado::data {
+namespace cortado {
 
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
@@ -29,4 +29,4 @@ auto within(const std::string& place, const Action& action) {
   }
 }
 
-}  // namespace cortado::data
+}  // namespace cortado

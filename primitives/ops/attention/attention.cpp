@@ -3,9 +3,9 @@
 
 #include "ops/attention/engines.hpp"
 #include "ops/attention/reference.hpp"
-#include "runtime/build_config.hpp"
-#include "plan/operation.hpp"
 #include "plan/checks.hpp"
+#include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
 
 namespace cortado {
 namespace {

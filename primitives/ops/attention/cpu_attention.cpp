@@ -5,8 +5,8 @@
 
 #include "ops/attention/engines.hpp"
 #include "ops/common/cpu_math.hpp"
-#include "runtime/parallel.hpp"
 #include "ops/matmul/eigen_product.hpp"
+#include "runtime/parallel.hpp"
 
 namespace cortado::attention {
 namespace {

@@ -6,8 +6,8 @@
 // scores again.
 #include <algorithm>
 
-#include "ops/attention/engines.hpp"
 #include "cuda/kernel.cuh"
+#include "ops/attention/engines.hpp"
 
 namespace cortado::attention {
 namespace {

@@ -4,9 +4,9 @@
 // Shared memory: the kept tiles, then two stages of the two streamed tiles, which cp.async fills a
 //   step ahead. A tile is 64 x kDepth, with each row's 16-byte chunks permuted against conflicts.
 // Barriers: one __syncthreads() a step, after which this step's stage is full and the other free.
+#include "cuda/sm80/warp.cuh"
 #include "ops/attention/engines.hpp"
 #include "ops/attention/scores.cuh"
-#include "cuda/sm80/warp.cuh"
 
 namespace cortado::attention {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 constexpr int kTile = 64;
 constexpr int kThreads = kTile / 16 * kWarpSize;
 
-constexpr int shared_bytes(Pass pass, int depth) {
+constexpr int shared_bytes(Sweep pass, int depth) {
   return (kept_tiles(pass) + 4) * kTile * depth * 2;
 }
 
@@ -85,7 +85,7 @@ struct Tile {
   }
 };
 
-template <class T, int kDepth, Pass kPass>
+template <class T, int kDepth, Sweep kPass>
 CORTADO_DEVICE void run_job(const Operands& p, const RowTerms& terms,
                             const Job<kPass, kTile, kTile>& job) {
   using Shared = Tile<T, kDepth>;
@@ -121,7 +121,7 @@ CORTADO_DEVICE void run_job(const Operands& p, const RowTerms& terms,
     const ScoreTile<T, kTile, kByKey, true> tile{p, job.extent, job.sample, row, step};
     float scores[kTile / 2] = {};
     Shared{0}.add_dots(first, scores);
-    if constexpr (kPass == Pass::forward) {
+    if constexpr (kPass == Sweep::forward) {
       softmax.absorb(tile, scores);
       softmax.decay(by_second);
     } else {
@@ -136,11 +136,11 @@ CORTADO_DEVICE void run_job(const Operands& p, const RowTerms& terms,
       tile.find_gradients(scores, gradients, [&](int j) { return terms.means[at + query_of(j)]; });
       first.add_weighted(gradients, by_first);
     }
-    if constexpr (kPass != Pass::query_gradient) second.add_weighted(scores, by_second);
+    if constexpr (kPass != Sweep::query_gradient) second.add_weighted(scores, by_second);
   }
 
   const ResultRows result{job.sample, job.head, row, rows, kByKey ? p.keys : p.queries};
-  if constexpr (kPass == Pass::forward) {
+  if constexpr (kPass == Sweep::forward) {
     softmax.finish<T>(p, result, by_second);
   } else {
     result.store<T>(kByKey ? p.dk : p.dq, p.head_size, by_first, {p.scale, p.scale});
@@ -148,7 +148,7 @@ CORTADO_DEVICE void run_job(const Operands& p, const RowTerms& terms,
   }
 }
 
-template <class T, int kDepth, Pass kPass>
+template <class T, int kDepth, Sweep kPass>
 __global__ void __launch_bounds__(kThreads)
     mma_attention(const __grid_constant__ Operands p, RowTerms terms, int heads, int tiles) {
 #if __CUDA_ARCH__ >= 800
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kThreads)
 #endif
 }
 
-template <Pass kPass>
+template <Sweep kPass>
 void start(const Task& task, const Operands& p, const RowTerms& terms, const Stream& stream) {
   const int depth = tile_depth(task);
   const auto kernel =
@@ -177,10 +177,10 @@ void start(const Task& task, const Operands& p, const RowTerms& terms, const Str
 
 void run(const Task& task, const Arguments& args) {
   const Operands p(task, args);
-  if (!task.backward()) return start<Pass::forward>(task, p, {}, args.stream);
+  if (!task.backward()) return start<Sweep::forward>(task, p, {}, args.stream);
   const RowTerms terms = RowTerms::find(p, args);
-  start<Pass::query_gradient>(task, p, terms, args.stream);
-  start<Pass::key_gradients>(task, p, terms, args.stream);
+  start<Sweep::query_gradient>(task, p, terms, args.stream);
+  start<Sweep::key_gradients>(task, p, terms, args.stream);
 }
 
 }  // namespace
@@ -188,13 +188,13 @@ void run(const Task& task, const Arguments& args) {
 Offer sm80_engine(const Task& task, const Device& device) {
   if (const std::string why = obstacle_to_sm80(device); !why.empty()) return decline(why);
   if (std::string reason = tensor_core_obstacle(task); !reason.empty()) return decline(reason);
-  const auto seconds = [&](Pass pass) {
+  const auto seconds = [&](Sweep pass) {
     return pass_seconds(task, device, pass, kTile, kTile, device.architecture == 90 ? 0.42 : 0.7);
   };
   return offer(
-      task.backward() ? RowTerms::seconds(task, device) + seconds(Pass::query_gradient) +
-                            seconds(Pass::key_gradients)
-                      : seconds(Pass::forward),
+      task.backward() ? RowTerms::seconds(task, device) + seconds(Sweep::query_gradient) +
+                            seconds(Sweep::key_gradients)
+                      : seconds(Sweep::forward),
       [task](const Arguments& args) { run(task, args); }, RowTerms::bytes(task));
 }
 

@@ -85,7 +85,7 @@ std::string tensor_core_obstacle(const Task& task) {
   return "";
 }
 
-double pass_seconds(const Task& task, const Device& device, Pass pass, int rows, int columns,
+double pass_seconds(const Task& task, const Device& device, Sweep pass, int rows, int columns,
                     double efficiency) {
   const Tensor& kept = by_key(pass) ? task.k : task.q;
   const int64_t group = by_key(pass) ? task.q.sizes[1] / task.k.sizes[1] : 1;

@@ -14,17 +14,17 @@
 
 #include <string>
 
-#include "ops/attention/task.hpp"
 #include "cuda/kernel.cuh"
+#include "ops/attention/task.hpp"
 
 namespace cortado::attention {
 
-enum class Pass { forward, query_gradient, key_gradients, all_gradients };
+enum class Sweep { forward, query_gradient, key_gradients, all_gradients };
 
 constexpr float kLog2e = 1.44269504089F;
 
-constexpr bool by_key(Pass pass) { return pass >= Pass::key_gradients; }
-constexpr int kept_tiles(Pass pass) { return pass == Pass::forward ? 1 : 2; }
+constexpr bool by_key(Sweep pass) { return pass >= Sweep::key_gradients; }
+constexpr int kept_tiles(Sweep pass) { return pass == Sweep::forward ? 1 : 2; }
 
 // Why tensor cores cannot take the task, or "".
 std::string tensor_core_obstacle(const Task& task);
@@ -35,7 +35,7 @@ inline int tile_depth(const Task& task) {
 }
 
 // The time of one pass in tiles of this size, if the tensor cores reach this share of their rate.
-double pass_seconds(const Task& task, const Device& device, Pass pass, int rows, int columns,
+double pass_seconds(const Task& task, const Device& device, Sweep pass, int rows, int columns,
                     double efficiency);
 
 // What the backward passes need of each query, in the workspace. Each head's are padded to whole
@@ -63,7 +63,7 @@ struct Step {
 };
 
 // A tile of rows, and the steps that it takes. There is always one, even if it is all masked.
-template <Pass kPass, int kRows, int kColumns>
+template <Sweep kPass, int kRows, int kColumns>
 struct Job {
   static constexpr bool kByKey = by_key(kPass);
   int sample, head, row;

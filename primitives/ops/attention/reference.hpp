@@ -1,8 +1,8 @@
 // Attention from its definition, in double precision.
 #pragma once
 
-#include "plan/reference.hpp"
 #include "cortado/attention.hpp"
+#include "plan/reference.hpp"
 
 namespace cortado::attention {
 

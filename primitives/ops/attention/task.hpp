@@ -3,10 +3,10 @@
 
 #include <string>
 
-#include "plan/engine.hpp"
-#include "runtime/numeric.hpp"
 #include "cortado/attention.hpp"
 #include "formula/random.hpp"
+#include "plan/engine.hpp"
+#include "runtime/numeric.hpp"
 
 namespace cortado::attention {
 

@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
+#include "cortado/tensor.hpp"
 #include "plan/engine.hpp"
 #include "runtime/numeric.hpp"
-#include "cortado/tensor.hpp"
 
 namespace cortado {
 

@@ -2,10 +2,10 @@
 #include "ops/conv/engines.hpp"
 #include "ops/conv/reference.hpp"
 #include "ops/conv/sm90/engines.hpp"
-#include "runtime/build_config.hpp"
-#include "plan/operation.hpp"
-#include "runtime/overlap.hpp"
 #include "plan/checks.hpp"
+#include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
+#include "runtime/overlap.hpp"
 
 namespace cortado {
 namespace {
@@ -30,6 +30,7 @@ void fprop_fields(ConvForward& problem, Fields& fields) {
   fields.output("y", problem.y, problem.beta);
   fields.input("bias", problem.bias);
   fields.input("addend", problem.addend);
+  fields.in_place("y", "addend");
   common_fields(problem, fields);
   fields.setting("activation", problem.activation);
 }
@@ -40,6 +41,7 @@ void dgrad_fields(ConvBackwardData& problem, Fields& fields) {
   fields.output("dx", problem.dx, problem.beta);
   fields.input("bias", problem.bias);
   fields.input("addend", problem.addend);
+  fields.in_place("dx", "addend");
   common_fields(problem, fields);
 }
 
@@ -122,7 +124,7 @@ template <class P>
 std::vector<Engine<P>> engines() {
   std::vector<Engine<P>> all = {
 #if CORTADO_WITH_CUDA
-      task_engine<P>("sm80", DeviceKind::cuda, conv::sm80_engine),
+      serving_matmul(task_engine<P>("sm80", DeviceKind::cuda, conv::sm80_engine)),
       task_engine<P>("direct", DeviceKind::cuda, conv::direct_engine),
       task_engine<P>("general", DeviceKind::cuda, conv::general_engine),
       task_engine<P>("im2col", DeviceKind::cuda, conv::im2col_engine, true),

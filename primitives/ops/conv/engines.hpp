@@ -1,4 +1,5 @@
-// The convolution engines that are written for a ConvTask. docs/internals/convolution.md describes them.
+// The convolution engines that are written for a ConvTask. docs/internals/convolution.md describes
+// them.
 #pragma once
 
 #include "ops/conv/task.hpp"

@@ -1,8 +1,8 @@
 // Blends finished sums into a convolution's result, an element or a vector at a time.
 #pragma once
 
-#include "ops/conv/operands.hpp"
 #include "cuda/kernel.cuh"
+#include "ops/conv/operands.hpp"
 
 namespace cortado::conv {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "ops/conv/sm90/engines.hpp"
+#include "ops/norm/mask.hpp"
+#include "plan/checks.hpp"
+#include "plan/operation.hpp"
 #include "runtime/build_config.hpp"
 #include "runtime/numeric.hpp"
-#include "plan/operation.hpp"
-#include "plan/checks.hpp"
-#include "ops/norm/mask.hpp"
 
 namespace cortado {
 namespace {

@@ -2,9 +2,9 @@
 // makes these, and only when an engine accepts them, so they need no general engine.
 #pragma once
 
-#include "ops/conv/task.hpp"
 #include "cortado/conv.hpp"
 #include "cortado/norm.hpp"
+#include "ops/conv/task.hpp"
 
 namespace cortado {
 

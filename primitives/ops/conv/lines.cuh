@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "ops/conv/implicit_gemm.hpp"
 #include "cuda/kernel.cuh"
+#include "ops/conv/implicit_gemm.hpp"
 
 namespace cortado::conv {
 

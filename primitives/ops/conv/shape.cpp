@@ -1,7 +1,7 @@
 // Output sizes, and the normal form of a problem's geometry.
 #include "ops/conv/shape.hpp"
 
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 
 namespace cortado {
 namespace {

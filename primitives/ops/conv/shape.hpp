@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "runtime/numeric.hpp"
 #include "cortado/conv.hpp"
+#include "runtime/numeric.hpp"
 
 namespace cortado {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "runtime/parallel.hpp"
-#include "plan/streaming.hpp"
 #include "ops/group_norm/engines.hpp"
+#include "plan/streaming.hpp"
+#include "runtime/parallel.hpp"
 
 namespace cortado::group_norm {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "ops/common/lines.hpp"
 #include "cortado/group_norm.hpp"
+#include "ops/common/lines.hpp"
 
 namespace cortado::group_norm {
 

@@ -1,7 +1,7 @@
 // Group norm of any type and strides on the GPU, with no workspace. A team of threads takes one
 // group of one sample and passes over it several times.
-#include "plan/streaming.hpp"
 #include "ops/group_norm/sums.cuh"
+#include "plan/streaming.hpp"
 
 namespace cortado::group_norm {
 namespace {

@@ -2,11 +2,11 @@
 #include <numeric>
 #include <span>
 
-#include "runtime/build_config.hpp"
-#include "plan/operation.hpp"
-#include "runtime/overlap.hpp"
-#include "plan/checks.hpp"
 #include "ops/group_norm/engines.hpp"
+#include "plan/checks.hpp"
+#include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
+#include "runtime/overlap.hpp"
 
 namespace cortado {
 namespace {

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "ops/image/engines.hpp"
 #include "runtime/numeric.hpp"
 #include "runtime/parallel.hpp"
-#include "ops/image/engines.hpp"
 
 namespace cortado {
 namespace {

@@ -1,8 +1,8 @@
 // The engines of ImageTransform.
 #pragma once
 
-#include "plan/engine.hpp"
 #include "cortado/image.hpp"
+#include "plan/engine.hpp"
 
 namespace cortado {
 

@@ -1,10 +1,10 @@
 // ImageTransform: its checks, reference and engines.
 #include <algorithm>
 
-#include "runtime/build_config.hpp"
-#include "plan/operation.hpp"
-#include "plan/checks.hpp"
 #include "ops/image/engines.hpp"
+#include "plan/checks.hpp"
+#include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
 
 namespace cortado {
 namespace {

@@ -4,9 +4,9 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/parallel.hpp"
-#include "plan/streaming.hpp"
 #include "ops/index/engines.hpp"
+#include "plan/streaming.hpp"
+#include "runtime/parallel.hpp"
 
 namespace cortado::lookup {
 namespace {

@@ -1,8 +1,8 @@
 // The engines of the lookups. Each takes every valid problem.
 #pragma once
 
-#include "ops/common/lines.hpp"
 #include "cortado/index.hpp"
+#include "ops/common/lines.hpp"
 
 namespace cortado::lookup {
 

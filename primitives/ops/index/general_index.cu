@@ -1,7 +1,7 @@
 // Gather and TopK on the GPU.
 #include "cuda/lines.cuh"
-#include "plan/streaming.hpp"
 #include "ops/index/engines.hpp"
+#include "plan/streaming.hpp"
 
 namespace cortado::lookup {
 namespace {

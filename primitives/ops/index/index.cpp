@@ -4,10 +4,10 @@
 #include <numeric>
 
 #include "ops/common/axis_split.hpp"
-#include "runtime/build_config.hpp"
-#include "plan/operation.hpp"
-#include "plan/checks.hpp"
 #include "ops/index/engines.hpp"
+#include "plan/checks.hpp"
+#include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
 
 namespace cortado {
 namespace {

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "ops/common/activation_bounds.hpp"
-#include "runtime/parallel.hpp"
 #include "ops/matmul/eigen_product.hpp"
 #include "ops/matmul/engines.hpp"
+#include "runtime/parallel.hpp"
 
 namespace cortado::matmul {
 namespace {

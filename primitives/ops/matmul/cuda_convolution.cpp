@@ -2,9 +2,9 @@
 // the addend and activate while the sums are in registers, where cuBLASLt needs a second pass.
 #include <algorithm>
 
-#include "plan/operation.hpp"
 #include "cortado/conv.hpp"
 #include "ops/matmul/engines.hpp"
+#include "plan/operation.hpp"
 
 namespace cortado::matmul {
 
@@ -35,7 +35,7 @@ Offer convolution_matmul(const Matmul& p, const Device& device) {
   // Asking every engine would come back here, through im2col.
   Offer offered = decline("no tensor-core convolution takes these strides");
   for (const Engine<Problem>& engine : ConvForward::operation().engines) {
-    if (engine.name != "sm90" && engine.name != "sm80") continue;
+    if (!engine.serves_matmul) continue;
     const std::vector<Candidate> all = engine.offer(convolution, device).candidates;
     if (all.empty()) continue;
     offered.candidates.emplace_back(std::ranges::min(all, {}, &Candidate::seconds)).config =

@@ -11,14 +11,14 @@
 #include <optional>
 #include <tuple>
 
-#include "runtime/backend.hpp"
-#include "plan/choice.hpp"
-#include "cuda/host.hpp"
-#include "plan/operation.hpp"
-#include "runtime/recently_used.hpp"
-#include "plan/checks.hpp"
 #include "cortado/pointwise.hpp"
+#include "cortado/require.hpp"
+#include "cuda/host.hpp"
 #include "ops/matmul/engines.hpp"
+#include "plan/choice.hpp"
+#include "plan/operation.hpp"
+#include "runtime/backend.hpp"
+#include "runtime/recently_used.hpp"
 
 namespace cortado::matmul {
 namespace {

@@ -1,8 +1,8 @@
 // The engines of matrix products, and the view of the operands that they share.
 #pragma once
 
-#include "ops/common/lines.hpp"
 #include "cortado/matmul.hpp"
+#include "ops/common/lines.hpp"
 
 namespace cortado::matmul {
 

@@ -1,8 +1,8 @@
 // Makes one element of c from its product, for any type and strides.
 #pragma once
 
-#include "ops/common/activation_bounds.hpp"
 #include "cuda/kernel.cuh"
+#include "ops/common/activation_bounds.hpp"
 #include "ops/matmul/engines.hpp"
 
 namespace cortado::matmul {

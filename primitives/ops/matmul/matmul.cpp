@@ -1,9 +1,9 @@
 // Matrix products: fields, checks and reference.
-#include "runtime/build_config.hpp"
-#include "plan/operation.hpp"
-#include "runtime/overlap.hpp"
-#include "plan/checks.hpp"
 #include "ops/matmul/engines.hpp"
+#include "plan/checks.hpp"
+#include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
+#include "runtime/overlap.hpp"
 
 namespace cortado {
 namespace {
@@ -14,6 +14,7 @@ void fields(Matmul& p, Fields& f) {
   f.output("c", p.c, p.beta);
   f.input("bias", p.bias);
   f.input("addend", p.addend);
+  f.in_place("c", "addend");
   f.setting("math", p.math);
   f.setting("alpha", p.alpha);
   f.setting("beta", p.beta);

@@ -2,11 +2,11 @@
 #include <cmath>
 
 #include "ops/common/axis_split.hpp"
-#include "runtime/build_config.hpp"
-#include "plan/operation.hpp"
-#include "plan/checks.hpp"
 #include "ops/norm/engines.hpp"
 #include "ops/norm/mask.hpp"
+#include "plan/checks.hpp"
+#include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
 
 namespace cortado {
 namespace {
@@ -101,6 +101,7 @@ void backward_fields(BatchNormBackward& p, Fields& f) {
   f.input("dscale", p.dscale);
   f.input("dshift", p.dshift);
   f.output("dx", p.dx);
+  f.in_place("dx", "dy");
 }
 
 void moments_reference(const Moments& p, Values& values) {
@@ -167,13 +168,13 @@ void for_each_gradient(const P& p, Values& values, const Visit& visit) {
 void sums_reference(const BatchNormSums& p, Values& values) {
   std::vector<double>& dscale = values[p.dscale];
   std::vector<double>& dshift = values[p.dshift];
-  std::vector<double>& gated = values[p.g];
+  std::vector<double>& masked = values[p.g];
   dscale.assign(dscale.size(), 0);
   dshift.assign(dshift.size(), 0);
   for_each_gradient(p, values, [&](int64_t c, int64_t i, double g, double normalized, double) {
     dshift[c] += g;
     dscale[c] += g * normalized;
-    if (p.g) gated[i] = g;
+    if (p.g) masked[i] = g;
   });
 }
 

@@ -73,7 +73,7 @@ __global__ __launch_bounds__(kBlockThreads) void batch_norm_forward(
   });
 }
 
-// The forward pass that RepeatingNormBackward adds. It gives batch_norm_forward's bits.
+// The forward pass that RecomputingNormBackward adds. It gives batch_norm_forward's bits.
 template <class Access>
 struct Repeat {
   typename Access::Rows y;
@@ -112,7 +112,7 @@ __global__ __launch_bounds__(kBlockThreads) void batch_norm_backward(
   tiles.for_each_row<kDepth>([&](int u, int64_t row) {
     float values[8], g[8];
     xs[u].unpack(values);
-    unpack_gated(dys[u], bits[u], g);
+    unpack_masked(dys[u], bits[u], g);
     k.apply(values, g);
     dx.store(row, column, Octet<typename Access::Element>::pack(g));
   });
@@ -159,7 +159,7 @@ Offer nhwc_backward(const BatchNormBackward& p, const Device& device) {
                            [&]<class T>(T) { return offer_backward<Nhwc<T>>(p, device, 1); });
 }
 
-Offer nhwc_repeating(const RepeatingNormBackward& both, const Device& device) {
+Offer nhwc_recomputing(const RecomputingNormBackward& both, const Device& device) {
   std::string why = why_not_nhwc(both.backward);
   if (why.empty()) why = why_not_octets({both.y, both.shift});
   if (!why.empty()) return decline(why);

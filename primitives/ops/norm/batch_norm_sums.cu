@@ -194,7 +194,7 @@ __global__ __launch_bounds__(kThreads) void batch_norm_moments(Layout l, typenam
 template <class Access>
 __global__ __launch_bounds__(kThreads) void batch_norm_sums(
     Layout l, typename Access::Rows x, typename Access::Rows dy, typename Access::Mask mask,
-    typename Access::Rows gated, typename Access::Channels mean, SumsResult result,
+    typename Access::Rows masked, typename Access::Channels mean, SumsResult result,
     float4* partials, unsigned* counters) {
   constexpr int kDepth = Access::kDepth;
   const Place at(l);
@@ -218,13 +218,13 @@ __global__ __launch_bounds__(kThreads) void batch_norm_sums(
       if (row >= l.rows) break;
       float values[8], g[8];
       xs[u].unpack(values);
-      unpack_gated(dys[u], bits[u], g);
+      unpack_masked(dys[u], bits[u], g);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         sums[i] += g[i];
         products[i] = fmaf(g[i], values[i] - means[i], products[i]);
       }
-      if (gated) gated.store(row, at.column, Octet<typename Access::Element>::pack(g));
+      if (masked) masked.store(row, at.column, Octet<typename Access::Element>::pack(g));
     }
   }
   merge_channels(l, at, sums, products, 0, result, partials, counters);

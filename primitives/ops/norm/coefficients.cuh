@@ -211,7 +211,7 @@ CORTADO_DEVICE uint8_t normalize_octet(const typename Normalization<Nhwc<T>>::Co
 
 // dy, or 0 where the mask's bit is clear.
 template <class T>
-CORTADO_DEVICE void unpack_gated(const Octet<T>& dy, unsigned mask, float (&g)[8]) {
+CORTADO_DEVICE void unpack_masked(const Octet<T>& dy, unsigned mask, float (&g)[8]) {
   dy.unpack(g);
 #pragma unroll
   for (int i = 0; i < 8; ++i) g[i] = (mask & (1U << i)) != 0 ? g[i] : 0;

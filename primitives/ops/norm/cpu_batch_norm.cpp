@@ -8,9 +8,9 @@
 
 #include "ops/common/activation_bounds.hpp"
 #include "ops/common/lines.hpp"
-#include "runtime/parallel.hpp"
-#include "plan/streaming.hpp"
 #include "ops/norm/engines.hpp"
+#include "plan/streaming.hpp"
+#include "runtime/parallel.hpp"
 
 namespace cortado::norm {
 namespace {
@@ -155,9 +155,9 @@ void for_each_mask_byte(const Lines& mask, int64_t first, int64_t pixels, uint8_
 }
 
 // Reads tiles of g: dy, or 0 where the mask's bit is clear.
-class GatedGradient {
+class MaskedGradient {
  public:
-  GatedGradient(const Lines& dy, const Lines& mask, const Tiling& t)
+  MaskedGradient(const Lines& dy, const Lines& mask, const Tiling& t)
       : dy_(dy), mask_(mask), values_(t.elements()), bytes_(t.elements() / 8) {}
 
   const float* read(int64_t first, int64_t pixels) {
@@ -235,18 +235,18 @@ void run_forward(const BatchNormForward& p, const Arguments& args) {
 
 void run_sums(const BatchNormSums& p, const Arguments& args) {
   const Lines x(args, p.x, 1);
-  const Lines gated(args, p.g, 1);
+  const Lines masked(args, p.g, 1);
   const Vector mean(args, p.mean);
   const Tiling t(x);
   const Floats means = t.repeat([&](int64_t c) { return mean[c]; });
   const Totals totals = sum_channels(t, [&](int64_t first_tile, int64_t end_tile, Totals& part) {
     Floats scratch(t.elements());
-    GatedGradient gradient(Lines(args, p.dy, 1), Lines(args, p.mask, 1), t);
+    MaskedGradient gradient(Lines(args, p.dy, 1), Lines(args, p.mask, 1), t);
     t.walk(first_tile, end_tile, [&](int64_t first, int64_t pixels) {
       const float* g = gradient.read(first, pixels);
       add_gradients(pixels * t.channels, x.read(first, pixels, scratch.data()), g, means.data(),
                     part.first.data(), part.second.data());
-      if (gated) gated.write(first, pixels, g);
+      if (masked) masked.write(first, pixels, g);
     });
   });
   const Vector variance(args, p.variance);
@@ -274,7 +274,7 @@ void run_backward(const BatchNormBackward& p, const Arguments& args) {
   const Floats gains = t.repeat([&](int64_t c) { return scale.value_or(c, 1) / deviation(c); });
   parallel_for(t.tiles(), kTilesPerThread, [&](int64_t first_tile, int64_t end_tile) {
     Floats scratch(t.elements());
-    GatedGradient gradient(Lines(args, p.dy, 1), Lines(args, p.mask, 1), t);
+    MaskedGradient gradient(Lines(args, p.dy, 1), Lines(args, p.mask, 1), t);
     t.walk(first_tile, end_tile, [&](int64_t first, int64_t pixels) {
       float* result = dx.target(first, pixels, scratch.data());
       differentiate(pixels * t.channels, x.read(first, pixels, scratch.data()),

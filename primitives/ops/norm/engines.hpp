@@ -2,9 +2,9 @@
 // channels-last tensors whose channels can be moved eight at a time.
 #pragma once
 
-#include "plan/engine.hpp"
 #include "cortado/norm.hpp"
 #include "ops/norm/recomputing.hpp"
+#include "plan/engine.hpp"
 
 namespace cortado::norm {
 
@@ -19,7 +19,7 @@ Offer nhwc_moments(const Moments& p, const Device& device);
 Offer nhwc_forward(const BatchNormForward& p, const Device& device);
 Offer nhwc_sums(const BatchNormSums& p, const Device& device);
 Offer nhwc_backward(const BatchNormBackward& p, const Device& device);
-Offer nhwc_repeating(const RepeatingNormBackward& p, const Device& device);
+Offer nhwc_recomputing(const RecomputingNormBackward& p, const Device& device);
 Offer nhwc_lrn_forward(const LrnForward& p, const Device& device);
 Offer nhwc_lrn_backward(const LrnBackward& p, const Device& device);
 

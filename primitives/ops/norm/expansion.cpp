@@ -3,12 +3,12 @@
 
 #include <cmath>
 
-#include "runtime/build_config.hpp"
-#include "plan/operation.hpp"
-#include "plan/checks.hpp"
 #include "cortado/conv.hpp"
 #include "cortado/matmul.hpp"
 #include "cortado/pointwise.hpp"
+#include "plan/checks.hpp"
+#include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
 
 namespace cortado {
 namespace {

@@ -13,8 +13,8 @@
 // of W S unless its two terms nearly cancel(), and a row where they do is summed from a - u
 // instead.
 //
-// Convolutions make the passes over a and g (graph/fusion/expansions.cpp). The operations here do the
-// rest, on matrices of W's size. Matrices are [wide, narrow] and f32 unless they say otherwise.
+// Convolutions make the passes over a and g (graph/fusion/expansions.cpp). The operations here do
+// the rest, on matrices of W's size. Matrices are [wide, narrow] and f32 unless they say otherwise.
 // Where no engine takes them, the graph runs their parts().
 #pragma once
 

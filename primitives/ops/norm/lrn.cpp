@@ -3,11 +3,11 @@
 #include <cmath>
 
 #include "ops/common/axis_split.hpp"
-#include "runtime/build_config.hpp"
-#include "plan/operation.hpp"
-#include "runtime/overlap.hpp"
-#include "plan/checks.hpp"
 #include "ops/norm/engines.hpp"
+#include "plan/checks.hpp"
+#include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
+#include "runtime/overlap.hpp"
 
 namespace cortado {
 namespace {

@@ -2,8 +2,8 @@
 // other threads of its block bring into L1 anyway. The general kernels take an element a thread.
 #include "cuda/lines.cuh"
 #include "cuda/octets.cuh"
-#include "plan/streaming.hpp"
 #include "ops/norm/engines.hpp"
+#include "plan/streaming.hpp"
 
 namespace cortado::norm {
 namespace {

@@ -1,4 +1,4 @@
-// Batch norm's backward pass that also repeats its forward pass. Under a memory limit the graph
+// Batch norm's backward pass that also recomputes its forward pass. Under a memory limit the graph
 // drops y and makes it again; here that costs no second reading of x.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 namespace cortado {
 
-struct RepeatingNormBackward {
+struct RecomputingNormBackward {
   BatchNormBackward backward;
   // With backward's x, statistics and scale, these make a BatchNormForward.
   Tensor y;

@@ -1,8 +1,8 @@
 // The parameter update on the CPU.
 #include <vector>
 
-#include "runtime/parallel.hpp"
 #include "ops/optimizer/engines.hpp"
+#include "runtime/parallel.hpp"
 
 namespace cortado::optimizer {
 namespace {

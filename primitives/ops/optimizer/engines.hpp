@@ -3,9 +3,9 @@
 
 #include <cmath>
 
+#include "cortado/optimizer.hpp"
 #include "plan/engine.hpp"
 #include "runtime/numeric.hpp"
-#include "cortado/optimizer.hpp"
 
 namespace cortado::optimizer {
 

@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/build_config.hpp"
-#include "plan/operation.hpp"
-#include "plan/checks.hpp"
 #include "ops/optimizer/engines.hpp"
+#include "plan/checks.hpp"
+#include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
 
 namespace cortado {
 namespace {

@@ -1,8 +1,8 @@
 // CheckRange on the GPU. Blocks note the lowest failing index in the stream's counters, and the
 // last to finish reports it.
 #include "cuda/lines.cuh"
-#include "plan/streaming.hpp"
 #include "ops/pointwise/engines.hpp"
+#include "plan/streaming.hpp"
 
 namespace cortado::pointwise {
 namespace {

@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/common/lines.hpp"
-#include "runtime/parallel.hpp"
-#include "plan/streaming.hpp"
 #include "formula/cpu_evaluator.hpp"
+#include "ops/common/lines.hpp"
 #include "ops/pointwise/engines.hpp"
+#include "plan/streaming.hpp"
+#include "runtime/parallel.hpp"
 
 namespace cortado::pointwise {
 namespace {
@@ -33,11 +33,11 @@ class Reducer {
  public:
   explicit Reducer(const Reduce& problem)
       : p_(problem),
-        program_(problem),
-        blocking_(program_),
-        along_outputs_(program_.vector_loop < program_.kept),
+        nest_(problem),
+        blocking_(nest_),
+        along_outputs_(nest_.vector_loop < nest_.kept),
         width_(along_outputs_ ? blocking_.extents[blocking_.column_loop] : 1),
-        groups_(product({blocking_.counts.begin(), blocking_.counts.begin() + program_.kept})),
+        groups_(product({blocking_.counts.begin(), blocking_.counts.begin() + nest_.kept})),
         group_blocks_(blocking_.blocks() / groups_),
         parts_(std::max<int64_t>(1, std::min(kParts / groups_, group_blocks_ / kBlocksPerThread))) {
   }
@@ -46,7 +46,7 @@ class Reducer {
     std::vector<double> partials(parts_ > 1 ? groups_ * parts_ * width_ : 0);
     const int64_t grain = ceil_div(kBlocksPerThread, group_blocks_ / parts_ + 1);
     parallel_for(groups_ * parts_, grain, [&](int64_t first, int64_t end) {
-      Evaluator evaluator(program_, blocking_, args);
+      Evaluator evaluator(nest_, blocking_, args);
       std::vector<double> totals;
       for (int64_t task = first; task < end; ++task) {
         run_task(evaluator, task, totals);
@@ -58,7 +58,7 @@ class Reducer {
       }
     });
     if (parts_ == 1) return;
-    Evaluator evaluator(program_, blocking_, args);
+    Evaluator evaluator(nest_, blocking_, args);
     for (int64_t group = 0; group < groups_; ++group) {
       double* totals = &partials[group * parts_ * width_];
       fold(totals, parts_ * width_, width_);
@@ -98,7 +98,7 @@ class Reducer {
   void store(Evaluator& evaluator, int64_t group, const double* totals) const {
     evaluator.move_to(group * std::max<int64_t>(group_blocks_, 1));
     const int64_t n = along_outputs_ ? evaluator.columns() : 1;
-    const int64_t step = program_.cursors[0].strides[blocking_.column_loop];
+    const int64_t step = nest_.cursors[0].strides[blocking_.column_loop];
     float y[Blocking::kElements];
     if (p_.beta != 0) to_floats(p_.y.type, evaluator.address(0), step, y, n);
     for (int64_t i = 0; i < n; ++i)
@@ -107,7 +107,7 @@ class Reducer {
   }
 
   Reduce p_;
-  Program program_;
+  LoopNest nest_;
   Blocking blocking_;
   bool along_outputs_;  // whether a block's columns are different outputs
   int64_t width_;       // outputs in a group
@@ -134,11 +134,11 @@ void run_check_range(const CheckRange& p, const Arguments& args) {
 }  // namespace
 
 Offer cpu_pointwise(const Pointwise& p, const Device& device) {
-  const Program program(p);
+  const LoopNest nest(p);
   return offer(streaming_seconds(p, device),
-               [program, blocking = Blocking(program)](const Arguments& args) {
+               [nest, blocking = Blocking(nest)](const Arguments& args) {
                  parallel_for(blocking.blocks(), kBlocksPerThread, [&](int64_t first, int64_t end) {
-                   Evaluator evaluator(program, blocking, args);
+                   Evaluator evaluator(nest, blocking, args);
                    for (int64_t block = first; block < end; ++block) {
                      evaluator.move_to(block);
                      evaluator.assign();

@@ -3,9 +3,9 @@
 
 #include <cfloat>
 
+#include "cortado/pointwise.hpp"
 #include "plan/engine.hpp"
 #include "runtime/numeric.hpp"
-#include "cortado/pointwise.hpp"
 
 namespace cortado::pointwise {
 

@@ -3,8 +3,8 @@
 #include <mutex>
 
 #include "cuda/kernel.cuh"
-#include "ops/pointwise/engines.hpp"
 #include "formula/kernel_source.hpp"
+#include "ops/pointwise/engines.hpp"
 
 namespace cortado::pointwise {
 namespace {

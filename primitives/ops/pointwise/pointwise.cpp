@@ -4,20 +4,21 @@
 #include <cmath>
 #include <map>
 
-#include "ops/common/axis_split.hpp"
-#include "runtime/build_config.hpp"
-#include "plan/operation.hpp"
-#include "runtime/overlap.hpp"
-#include "plan/checks.hpp"
-#include "ops/pointwise/engines.hpp"
 #include "formula/loop_nest.hpp"
 #include "formula/random.hpp"
+#include "ops/common/axis_split.hpp"
+#include "ops/pointwise/engines.hpp"
+#include "plan/checks.hpp"
+#include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
+#include "runtime/overlap.hpp"
 
 namespace cortado {
 namespace {
 
 // A line names the first output y and its formula f; the others are y1 and f1, and so on.
 void pointwise_fields(Pointwise& p, Fields& f) {
+  f.in_place(Fields::kAny, Fields::kAny);
   if (f.visits_settings()) {
     constexpr int64_t kMost = 1024;
     int64_t count = std::max<int64_t>(std::ssize(p.outputs), 1);
@@ -35,6 +36,7 @@ void pointwise_fields(Pointwise& p, Fields& f) {
 void reduce_fields(Reduce& p, Fields& f) {
   f.output("y", p.y, p.beta);
   f.formula("f", p.formula);
+  f.in_place(Fields::kAny, Fields::kAny);
   f.setting("reduction", p.reduction, {"sum", "max"});
   f.setting("alpha", p.alpha);
   f.setting("beta", p.beta);
@@ -72,13 +74,13 @@ void validate_pointwise(const Pointwise& p) {
             to_string(p.outputs[0].y.sizes), to_string(output.y.sizes));
     for (const Assignment& other : p.outputs) require_same_view(output.y, other.formula);
   }
-  const pointwise::Program checked(p);
+  const pointwise::LoopNest checked(p);
 }
 
 void validate_reduce(const Reduce& p) {
   require(static_cast<bool>(p.y), "y is absent");
   require_same_view(p.y, p.formula);
-  const pointwise::Program checked(p);
+  const pointwise::LoopNest checked(p);
 }
 
 void validate_check_range(const CheckRange& p) {

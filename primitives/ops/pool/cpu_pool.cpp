@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <vector>
 
-#include "runtime/parallel.hpp"
-#include "plan/streaming.hpp"
 #include "ops/pool/engines.hpp"
 #include "ops/pool/windows.hpp"
+#include "plan/streaming.hpp"
+#include "runtime/parallel.hpp"
 
 namespace cortado::pool {
 namespace {

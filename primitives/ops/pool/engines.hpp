@@ -3,9 +3,9 @@
 // the other 1-D and 2-D ones.
 #pragma once
 
-#include "plan/engine.hpp"
 #include "cortado/pool.hpp"
 #include "ops/pool/normalized_pool.hpp"
+#include "plan/engine.hpp"
 
 namespace cortado::pool {
 

@@ -1,9 +1,9 @@
 // Pooling of any rank, type and strides on the GPU: a thread an output element. The backward pass
 // gathers from the windows that hold its element, so it needs no atomics.
 #include "cuda/lines.cuh"
-#include "plan/streaming.hpp"
 #include "ops/pool/engines.hpp"
 #include "ops/pool/windows.hpp"
+#include "plan/streaming.hpp"
 
 namespace cortado::pool {
 namespace {

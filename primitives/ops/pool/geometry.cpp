@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "plan/checks.hpp"
+#include "cortado/require.hpp"
 #include "ops/pool/windows.hpp"
 
 namespace cortado {

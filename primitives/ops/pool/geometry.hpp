@@ -1,8 +1,8 @@
 // What the definitions of the pooling operations share.
 #pragma once
 
-#include "plan/operation.hpp"
 #include "cortado/pool.hpp"
+#include "plan/operation.hpp"
 
 namespace cortado::pool {
 

@@ -2,10 +2,10 @@
 #include "ops/pool/normalized_pool.hpp"
 
 #include "ops/common/axis_split.hpp"
-#include "runtime/build_config.hpp"
-#include "plan/checks.hpp"
 #include "ops/pool/engines.hpp"
 #include "ops/pool/geometry.hpp"
+#include "plan/checks.hpp"
+#include "runtime/build_config.hpp"
 
 namespace cortado {
 namespace {

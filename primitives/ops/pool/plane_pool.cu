@@ -1,8 +1,8 @@
 // 1-D and 2-D pooling of any channel count and layout, in 32-bit arithmetic: a thread an element.
 // Threads follow the layout of the larger image. The backward kernel gathers, with no atomics.
-#include "plan/streaming.hpp"
 #include "ops/pool/engines.hpp"
 #include "ops/pool/nhwc_pool.cuh"
+#include "plan/streaming.hpp"
 
 namespace cortado::pool {
 namespace {

@@ -1,10 +1,10 @@
 // Pooling: fields, checks and references.
 #include <cmath>
 
-#include "runtime/build_config.hpp"
-#include "plan/checks.hpp"
 #include "ops/pool/engines.hpp"
 #include "ops/pool/geometry.hpp"
+#include "plan/checks.hpp"
+#include "runtime/build_config.hpp"
 
 namespace cortado {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "ops/common/lines.hpp"
 #include "cortado/pool.hpp"
+#include "ops/common/lines.hpp"
 
 namespace cortado::pool {
 

@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "runtime/numeric.hpp"
 #include "cortado/rnn.hpp"
+#include "runtime/numeric.hpp"
 
 namespace cortado::rnn {
 

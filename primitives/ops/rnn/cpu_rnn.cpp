@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "ops/common/cpu_math.hpp"
-#include "runtime/parallel.hpp"
 #include "ops/rnn/engines.hpp"
 #include "ops/rnn/stack.hpp"
+#include "runtime/parallel.hpp"
 
 namespace cortado::rnn {
 namespace {

@@ -1,9 +1,9 @@
 // The references and engines of recurrent layers.
 #pragma once
 
+#include "cortado/rnn.hpp"
 #include "plan/engine.hpp"
 #include "plan/reference.hpp"
-#include "cortado/rnn.hpp"
 
 namespace cortado::rnn {
 

@@ -1,9 +1,9 @@
 // Recurrent layers: fields and checks.
-#include "runtime/build_config.hpp"
-#include "plan/operation.hpp"
-#include "plan/checks.hpp"
 #include "ops/rnn/engines.hpp"
 #include "ops/rnn/shape.hpp"
+#include "plan/checks.hpp"
+#include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
 
 namespace cortado {
 namespace {
@@ -35,6 +35,8 @@ void forward_fields(RnnForward& p, Fields& f) {
   f.input("c0", p.c0);
   f.output("y", p.y);
   f.output("hn", p.hn);
+  f.in_place("hn", "h0");
+  f.in_place("cn", "c0");
   f.output("cn", p.cn);
 }
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "plan/choice.hpp"
 #include "cortado/matmul.hpp"
 #include "cortado/pointwise.hpp"
+#include "plan/choice.hpp"
 
 namespace cortado::rnn {
 namespace {

@@ -2,8 +2,8 @@
 // take by value.
 #pragma once
 
-#include "plan/engine.hpp"
 #include "ops/rnn/cell.hpp"
+#include "plan/engine.hpp"
 
 namespace cortado::rnn {
 

@@ -4,9 +4,9 @@
 
 #include "ops/common/cpu_math.hpp"
 #include "ops/common/lines.hpp"
-#include "runtime/parallel.hpp"
-#include "plan/streaming.hpp"
 #include "ops/softmax/engines.hpp"
+#include "plan/streaming.hpp"
+#include "runtime/parallel.hpp"
 
 namespace cortado::softmax {
 namespace {

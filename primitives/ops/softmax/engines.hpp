@@ -1,9 +1,9 @@
 // The engines of softmax and cross-entropy. All but `rows` take every valid problem.
 #pragma once
 
+#include "cortado/softmax.hpp"
 #include "plan/engine.hpp"
 #include "runtime/numeric.hpp"
-#include "cortado/softmax.hpp"
 
 namespace cortado::softmax {
 

@@ -1,8 +1,8 @@
 // Softmax and cross-entropy on the GPU. A team of threads takes a line and passes over it up to
 // three times; all but the first pass read from L1.
 #include "cuda/lines.cuh"
-#include "plan/streaming.hpp"
 #include "ops/softmax/engines.hpp"
+#include "plan/streaming.hpp"
 
 namespace cortado::softmax {
 namespace {

@@ -216,7 +216,7 @@ TEST_P(HopperConv, StatisticsSurviveALargeMean) {
   EXPECT_GT(check(test_case, small_card(2)), 1);
 }
 
-TEST(FusedConv, ReferenceGatesAndSums) {
+TEST(FusedConv, ReferenceMasksAndSums) {
   const Tensor dx = Tensor::channels_last(DataType::bf16, {1, 8, 1, 2});
   const FusedConvBackwardData fused{
       .conv = {Tensor::like(dx), Tensor::channels_last(DataType::bf16, {8, 8, 1, 1}), dx},

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/build_config.hpp"
-#include "runtime/overlap.hpp"
 #include "cortado/error.hpp"
 #include "cortado/pointwise.hpp"
 #include "primitives/graph/toy_net.hpp"
+#include "runtime/build_config.hpp"
+#include "runtime/overlap.hpp"
 
 namespace cortado::test {
 namespace {

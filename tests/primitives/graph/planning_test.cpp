@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <ctime>
 
-#include "runtime/numeric.hpp"
 #include "graph/memory/packing.hpp"
 #include "graph/memory/timeline.hpp"
 #include "primitives/graph/toy_net.hpp"
+#include "runtime/numeric.hpp"
 
 namespace cortado::test {
 namespace {
@@ -37,7 +37,7 @@ TEST(Packing, TakesTheLowestOffsetThatIsFree) {
 }
 
 // Runs the whole program, and counts the bytes of each copy from its making to its last read.
-std::pair<size_t, double> peak_and_seconds(const std::vector<Timeline::Node>& nodes,
+std::pair<size_t, double> peak_and_seconds(const std::vector<Timeline::Work>& nodes,
                                            const std::vector<Timeline::Value>& values,
                                            const Timeline& timeline) {
   std::vector<size_t> live;       // by step
@@ -66,9 +66,9 @@ std::pair<size_t, double> peak_and_seconds(const std::vector<Timeline::Node>& no
 TEST(Timeline, FollowsEachChangeAsAWholeRunWould) {
   Sampler s(2);
   for (int trial = 0; trial < 40; ++trial) {
-    std::vector<Timeline::Node> nodes(30);
+    std::vector<Timeline::Work> nodes(30);
     std::vector<Timeline::Value> values;
-    for (int number = 0; Timeline::Node & node : nodes) {
+    for (int number = 0; Timeline::Work & node : nodes) {
       std::set<int> reads;
       for (int i = 0; i < 3 && !values.empty(); ++i) {
         const int v = static_cast<int>(s.between(0, std::ssize(values) - 1));

@@ -2,11 +2,11 @@
 
 #include <cmath>
 
-#include "runtime/numeric.hpp"
 #include "cortado/conv.hpp"
 #include "cortado/norm.hpp"
 #include "cortado/pointwise.hpp"
 #include "cortado/pool.hpp"
+#include "runtime/numeric.hpp"
 
 namespace cortado::test {
 namespace {
@@ -270,7 +270,7 @@ ToyNet::Results ToyNet::reference(const Results& watched, bool as_stored) const 
   for (const auto& [tensor, values] : inputs_) write(tensor, values);
   size_t decided = 0;
   for (size_t i = 0; i < graph_.nodes().size(); ++i) {
-    const Graph::Node& node = graph_.nodes()[i];
+    const Graph::Entry& node = graph_.nodes()[i];
     Values values;
     for (const auto& [name, tensor, access] : node.problem.operands()) {
       if (access != Access::write) values[tensor] = read(tensor);

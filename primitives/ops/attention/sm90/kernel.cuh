@@ -19,13 +19,13 @@ namespace cortado::attention::hopper {
 
 using sm90::wait_for_products;
 
-template <class T, Pass kPass, int kDepth, bool kExtras>
+template <class T, Sweep kPass, int kDepth, bool kExtras>
 class Consumer {
   using Pipe = Pipeline<kPass, kDepth, kExtras>;
   using Work = typename Pipe::Work;
   static constexpr int kColumns = Pipe::kColumns;
   static constexpr bool kByKey = Work::kByKey;
-  static constexpr bool kAddsDq = kPass == Pass::all_gradients;
+  static constexpr bool kAddsDq = kPass == Sweep::all_gradients;
 
  public:
   CORTADO_DEVICE Consumer(const Parameters& given, int warp)
@@ -33,7 +33,7 @@ class Consumer {
 
   CORTADO_DEVICE void run() {
     pipe_.for_each_job([&](const Work& job) {
-      if constexpr (kPass == Pass::forward) {
+      if constexpr (kPass == Sweep::forward) {
         forward(job);
       } else {
         backward(job);
@@ -252,7 +252,7 @@ class Consumer {
   uint32_t turn_;
 };
 
-template <class T, Pass kPass, int kDepth, bool kExtras>
+template <class T, Sweep kPass, int kDepth, bool kExtras>
 __global__ void __launch_bounds__(kThreads, 1)
     sm90_attention(const __grid_constant__ Parameters given) {
   Pipeline<kPass, kDepth, kExtras> pipe{given};
@@ -278,7 +278,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-template <class T, Pass kPass>
+template <class T, Sweep kPass>
 KernelFunction find_kernel_of_pass(Shape shape) {
   if (shape.depth == 64) {
     return shape.extras ? sm90_attention<T, kPass, 64, true> : sm90_attention<T, kPass, 64, false>;
@@ -288,13 +288,13 @@ KernelFunction find_kernel_of_pass(Shape shape) {
 
 template <class T>
 KernelFunction find_kernel(Shape shape) {
-  if (shape.pass == Pass::forward) return find_kernel_of_pass<T, Pass::forward>(shape);
-  if (shape.pass == Pass::all_gradients) {
-    return shape.depth == 64 ? sm90_attention<T, Pass::all_gradients, 64, false>
-                             : sm90_attention<T, Pass::all_gradients, 128, false>;
+  if (shape.pass == Sweep::forward) return find_kernel_of_pass<T, Sweep::forward>(shape);
+  if (shape.pass == Sweep::all_gradients) {
+    return shape.depth == 64 ? sm90_attention<T, Sweep::all_gradients, 64, false>
+                             : sm90_attention<T, Sweep::all_gradients, 128, false>;
   }
-  if (shape.by_key()) return find_kernel_of_pass<T, Pass::key_gradients>(shape);
-  return find_kernel_of_pass<T, Pass::query_gradient>(shape);
+  if (shape.by_key()) return find_kernel_of_pass<T, Sweep::key_gradients>(shape);
+  return find_kernel_of_pass<T, Sweep::query_gradient>(shape);
 }
 
 }  // namespace cortado::attention::hopper

@@ -1,8 +1,8 @@
 // What the host tells Hopper's attention kernel, and the sizes that both work from.
 #pragma once
 
-#include "ops/attention/passes.cuh"
 #include "cuda/sm90/tma.cuh"
+#include "ops/attention/passes.cuh"
 
 namespace cortado::attention::hopper {
 
@@ -13,7 +13,7 @@ constexpr int kBarrierBytes = 1024;
 
 // One compiled kernel.
 struct Shape {
-  Pass pass;
+  Sweep pass;
   int depth;
   bool extras;  // see ScoreTile
 
@@ -27,7 +27,7 @@ struct Shape {
   constexpr int terms_bytes() const { return by_key() ? columns() * 4 : 0; }
   // all_gradients passes ds from warp to warp, in two stages.
   constexpr int exchange_bytes() const {
-    return pass == Pass::all_gradients ? 2 * kRows * columns() * 2 : 0;
+    return pass == Sweep::all_gradients ? 2 * kRows * columns() * 2 : 0;
   }
 };
 

@@ -2,8 +2,8 @@
 // products that read what they load.
 #pragma once
 
-#include "ops/attention/sm90/parameters.cuh"
 #include "cuda/sm90/wgmma_registers.cuh"
+#include "ops/attention/sm90/parameters.cuh"
 
 namespace cortado::attention::hopper {
 
@@ -13,7 +13,7 @@ using sm90::kRowElements;
 using sm90::Ring;
 
 // A tile is a panel of 128-byte rows for each 64 elements of its depth.
-template <Pass kPass, int kDepth, bool kExtras>
+template <Sweep kPass, int kDepth, bool kExtras>
 struct Pipeline {
   static constexpr Shape shape() { return {kPass, kDepth, kExtras}; }
   static constexpr int kColumns = shape().columns();

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(sm90::kWarpgroupThreads, 1)
 
 size_t dq_sums_bytes(const Task& task) { return RowTerms::bytes(task) / 2 * tile_depth(task); }
 
-Shape shape_of(const Task& task, Pass pass) { return {pass, tile_depth(task), task.has_extras()}; }
+Shape shape_of(const Task& task, Sweep pass) { return {pass, tile_depth(task), task.has_extras()}; }
 
 // TMA steps along every axis, and by less than 2^40 bytes.
 bool has_map(const Tensor& tensor) {
@@ -51,7 +51,7 @@ CUtensorMap map_of(const Tensor& tensor, const Arguments& args, int rows) {
                          {stride(2), stride(1), stride(0)}, {sm90::kRowElements, rows, 1, 1});
 }
 
-void start(const Task& task, Pass pass, Parameters given, const Arguments& args) {
+void start(const Task& task, Sweep pass, Parameters given, const Arguments& args) {
   const Shape shape = shape_of(task, pass);
   const Device& device = args.stream.device();
   const Tensor* const of_queries[] = {&task.q, &task.dy};
@@ -88,14 +88,14 @@ void start(const Task& task, Pass pass, Parameters given, const Arguments& args)
 }
 
 void run_forward(const Task& task, const Arguments& args) {
-  start(task, Pass::forward, {.p = Operands(task, args)}, args);
+  start(task, Sweep::forward, {.p = Operands(task, args)}, args);
 }
 
 void run_two_passes(const Task& task, const Arguments& args) {
   Parameters given{.p = Operands(task, args)};
   given.terms = RowTerms::find(given.p, args);
-  start(task, Pass::query_gradient, given, args);
-  start(task, Pass::key_gradients, given, args);
+  start(task, Sweep::query_gradient, given, args);
+  start(task, Sweep::key_gradients, given, args);
 }
 
 void run_one_pass(const Task& task, const Arguments& args) {
@@ -103,7 +103,7 @@ void run_one_pass(const Task& task, const Arguments& args) {
   given.dq_sums = static_cast<float*>(args.workspace) + RowTerms::bytes(task) / sizeof(float);
   args.stream.fill(given.dq_sums, 0, dq_sums_bytes(task));
   given.terms = RowTerms::find(given.p, args);
-  start(task, Pass::all_gradients, given, args);
+  start(task, Sweep::all_gradients, given, args);
   launch(task.q.type == DataType::bf16 ? finish_dq<bf16> : finish_dq<f16>,
          {.grid = static_cast<unsigned>(dq_sums_bytes(task) / sizeof(float) / kBlockValues),
           .block = sm90::kWarpgroupThreads,
@@ -121,18 +121,18 @@ Offer sm90_engine(const Task& task, const Device& device) {
   if (!has_map(task.q) || !has_map(task.k) || !has_map(task.v) || !has_map(task.dy)) {
     return decline("TMA cannot follow a stride of 0, or one of 2^40 bytes");
   }
-  const auto seconds = [&](Pass pass) {
+  const auto seconds = [&](Sweep pass) {
     return pass_seconds(task, device, pass, kRows, shape_of(task, pass).columns(), 1);
   };
   const auto bound = [&](void (*run)(const Task&, const Arguments&)) -> Kernel {
     return [task, run](const Arguments& args) { run(task, args); };
   };
-  if (!task.backward()) return offer(seconds(Pass::forward), bound(run_forward));
+  if (!task.backward()) return offer(seconds(Sweep::forward), bound(run_forward));
 
   const double terms_seconds = RowTerms::seconds(task, device);
   Offer result = {
       {{.config = "two_pass",
-        .seconds = terms_seconds + seconds(Pass::query_gradient) + seconds(Pass::key_gradients),
+        .seconds = terms_seconds + seconds(Sweep::query_gradient) + seconds(Sweep::key_gradients),
         .workspace_bytes = RowTerms::bytes(task),
         .build = ready(bound(run_two_passes))}}};
   if (task.has_extras()) return result;
@@ -141,7 +141,7 @@ Offer sm90_engine(const Task& task, const Device& device) {
       2 * kLaunchSeconds + 2.5 * dq_sums_bytes(task) / device.bytes_per_second;
   result.candidates.push_back(
       {.config = "one_pass",
-       .seconds = terms_seconds + seconds(Pass::all_gradients) + sums_seconds,
+       .seconds = terms_seconds + seconds(Sweep::all_gradients) + sums_seconds,
        .workspace_bytes = RowTerms::bytes(task) + dq_sums_bytes(task),
        .deterministic = false,
        .build = ready(bound(run_one_pass))});

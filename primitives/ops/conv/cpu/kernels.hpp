@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "runtime/parallel.hpp"
 #include "cortado/problem.hpp"
+#include "runtime/parallel.hpp"
 
 namespace cortado::conv::cpu {
 

@@ -1,11 +1,11 @@
 // Depthwise convolution with any filter, stride, rank and layout, on CUDA cores. Neighbouring
 // pixels' taps overlap, and the L1 cache serves the repeats.
+#include "cuda/sm80/warp.cuh"
 #include "ops/conv/cost.hpp"
 #include "ops/conv/direct/depthwise.cuh"
 #include "ops/conv/direct/direct.hpp"
 #include "ops/conv/lines.cuh"
 #include "ops/conv/split.hpp"
-#include "cuda/sm80/warp.cuh"
 
 namespace cortado::conv::direct {
 namespace {

@@ -11,12 +11,12 @@
 //   gradient has a third between them, once the rows are listed.
 #include <bit>
 
+#include "cuda/sm80/warp.cuh"
 #include "ops/conv/cost.hpp"
 #include "ops/conv/direct/direct.hpp"
 #include "ops/conv/direct/patch.cuh"
 #include "ops/conv/epilogue.cuh"
 #include "ops/conv/split.hpp"
-#include "cuda/sm80/warp.cuh"
 
 namespace cortado::conv::direct {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "ops/conv/implicit_gemm.hpp"
 #include "cuda/kernel.cuh"
+#include "ops/conv/implicit_gemm.hpp"
 
 namespace cortado::conv::direct {
 

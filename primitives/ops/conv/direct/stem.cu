@@ -9,12 +9,12 @@
 // Shared memory: the filter (forward) or the tile of dy, a table of rows, and the patch.
 // Barriers: a __syncthreads() before a tile's patch is gathered, and one before it is multiplied.
 //   The weight gradient has a third after that, and a last one once its sums are staged.
+#include "cuda/sm80/warp.cuh"
 #include "ops/conv/cost.hpp"
 #include "ops/conv/direct/direct.hpp"
 #include "ops/conv/direct/patch.cuh"
 #include "ops/conv/epilogue.cuh"
 #include "ops/conv/split.hpp"
-#include "cuda/sm80/warp.cuh"
 
 namespace cortado::conv::direct {
 namespace {

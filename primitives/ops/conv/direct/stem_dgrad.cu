@@ -17,12 +17,12 @@
 // Warps: 4 to 12, as many as shared memory allows. Each takes whole tiles.
 // Shared memory: the filter's fragments [r][64 bytes of k][8 columns][lane], then each warp's z.
 // Barriers: one __syncthreads(), once the filter is staged. After it the warps work alone.
+#include "cuda/sm80/warp.cuh"
 #include "ops/conv/cost.hpp"
 #include "ops/conv/direct/direct.hpp"
 #include "ops/conv/direct/plane.cuh"
 #include "ops/conv/epilogue.cuh"
 #include "ops/conv/split.hpp"
-#include "cuda/sm80/warp.cuh"
 
 namespace cortado::conv::direct {
 namespace {

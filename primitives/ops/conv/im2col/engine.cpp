@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cortado/matmul.hpp"
 #include "ops/conv/engines.hpp"
 #include "ops/conv/im2col/lowering.hpp"
-#include "runtime/build_config.hpp"
 #include "plan/choice.hpp"
-#include "cortado/matmul.hpp"
+#include "runtime/build_config.hpp"
 
 namespace cortado::conv {
 namespace {

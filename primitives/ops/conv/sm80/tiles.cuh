@@ -4,8 +4,8 @@
 // forward pass's operands, but run across the depth in the weight gradient's.
 #pragma once
 
-#include "ops/conv/sm80/parameters.cuh"
 #include "cuda/sm80/warp.cuh"
+#include "ops/conv/sm80/parameters.cuh"
 
 namespace cortado::conv::sm80 {
 

@@ -17,7 +17,7 @@ CORTADO_DEVICE uint32_t mask_of(const uint4& octet, F passes) {
 
 // Zeroes those of 8 values whose bit is clear.
 CORTADO_DEVICE void apply_mask(uint4& octet, uint32_t mask) {
-  const auto gate_four = [](uint32_t nibble, uint32_t& first, uint32_t& second) {
+  const auto mask_four = [](uint32_t nibble, uint32_t& first, uint32_t& second) {
     // The product puts each bit at the top of a byte, and prmt spreads that bit over two bytes.
     const uint32_t signs = nibble * 0x10204080U;
     uint32_t keep;
@@ -26,8 +26,8 @@ CORTADO_DEVICE void apply_mask(uint4& octet, uint32_t mask) {
     asm("prmt.b32 %0, %1, 0, 0xbbaa;" : "=r"(keep) : "r"(signs));
     second &= keep;
   };
-  gate_four(mask & 15, octet.x, octet.y);
-  gate_four(mask >> 4, octet.z, octet.w);
+  mask_four(mask & 15, octet.x, octet.y);
+  mask_four(mask >> 4, octet.z, octet.w);
 }
 
 template <class T>

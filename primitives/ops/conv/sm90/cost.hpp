@@ -1,11 +1,12 @@
-// What the Hopper engines' cost models share. Their constants are least-squares fits to the times
-// of all candidates on cortado-opbench's sets, on an H100 and an H200.
+// What the Hopper engines' cost models share. The fitted() numbers are least-squares fits to the
+// times of all candidates on cortado-opbench's sets, on an H100 and an H200.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 
 #include "ops/conv/sm90/task.hpp"
+#include "plan/fitted.hpp"
 #include "runtime/numeric.hpp"
 
 namespace cortado::sm90 {
@@ -50,8 +51,10 @@ inline double memory_seconds(const Task& task, const Device& device, bool fixed_
   const Tensor& result = task.result();
   const bool whole_lines = result.sizes[1] / task.shape.groups * size_of(result.type) % 64 == 0;
   const double written = static_cast<double>(result.count() * size_of(result.type));
-  return (1.05 * task.bytes() +
-          ((fixed_schedule ? 0.14 : 0) + (whole_lines ? 0 : 0.48)) * written) /
+  return (fitted("memory.bytes", 1.05) * task.bytes() +
+          ((fixed_schedule ? fitted("memory.fixed_schedule", 0.14) : 0) +
+           (whole_lines ? 0 : fitted("memory.split_lines", 0.48))) *
+              written) /
          device.bytes_per_second;
 }
 

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "ops/conv/sm90/task.hpp"
-#include "runtime/build_config.hpp"
 #include "plan/operation.hpp"
+#include "runtime/build_config.hpp"
 
 namespace cortado::sm90 {
 
@@ -17,7 +17,7 @@ std::vector<Engine<P>> engines() {
     return Engine<P>{name, DeviceKind::cuda,
                      [=](const P& p, const Device& device) { return make_offer(Task(p), device); }};
   };
-  return {engine("sm90", kWgrad ? implicit_gemm_wgrad : implicit_gemm),
+  return {serving_matmul(engine("sm90", kWgrad ? implicit_gemm_wgrad : implicit_gemm)),
           engine("sm90_halo", kWgrad ? halo_wgrad : halo),
           engine("sm90_patch", kWgrad ? patch_wgrad : patch)};
 #else

@@ -17,10 +17,10 @@
 // instructions. Hence no branch depends on a row: its accesses are predicated instead.
 #pragma once
 
-#include "ops/conv/sm90/branchless.cuh"
-#include "ops/conv/sm90/output.cuh"
 #include "cuda/sm90/barrier.cuh"
 #include "cuda/sm90/wgmma.cuh"
+#include "ops/conv/sm90/branchless.cuh"
+#include "ops/conv/sm90/output.cuh"
 
 namespace cortado::sm90 {
 
@@ -42,8 +42,8 @@ class Epilogue {
   static constexpr int kOctets = kWidth / 8;         // lanes that share a row
   static constexpr int kPasses = kOctets / 2;        // a warp covers 32 / kOctets rows in each
   static constexpr bool kFetches = kExtras == Extras::operands;
-  static constexpr bool kGates = kBackward && kFetches;
-  static constexpr bool kSums = kExtras == Extras::moments || kGates;
+  static constexpr bool kMasks = kBackward && kFetches;
+  static constexpr bool kSums = kExtras == Extras::moments || kMasks;
 
  public:
   using Place = TilePlace<kBlocks>;
@@ -67,7 +67,7 @@ class Epilogue {
     if (scales_addend()) fetch_channels(addend_scales_, p_.addend_scales, channel, channel_end);
   }
   CORTADO_DEVICE void fetch_mask(const Place& place) {
-    if constexpr (kGates) {
+    if constexpr (kMasks) {
       if (p_.mask.data == nullptr) return;
       const uint32_t channel = place.channel + lane_index() % kOctets * 8;
 #pragma unroll
@@ -171,7 +171,7 @@ class Epilogue {
     return kFetches && !kBackward && p_.addend_scales != nullptr;
   }
   CORTADO_DEVICE bool writes_mask() const { return !kBackward && p_.mask.data != nullptr; }
-  CORTADO_DEVICE bool reads_x() const { return kGates && p_.norm_x.data != nullptr; }
+  CORTADO_DEVICE bool reads_x() const { return kMasks && p_.norm_x.data != nullptr; }
   CORTADO_DEVICE uint32_t staging(int slot) const {
     return slabs_ + (adds() ? slot * kSlabBytes : 0);
   }
@@ -296,10 +296,10 @@ class Epilogue {
     for (int pass = 0; pass < kPasses; ++pass) {
       const Spot& at = spots[pass];
       uint4& words = octets[pass].words[0];
-      if constexpr (kGates) apply_mask(words, at.inside ? mask_[slab][pass] : 0);
+      if constexpr (kMasks) apply_mask(words, at.inside ? mask_[slab][pass] : 0);
       store_if(at.inside, p_.result.at(at.pixel, at.channel * 2), words);
     }
-    if (kGates && p_.partial_sums != nullptr) add_gradient_sums(octets, spots, slab % kAcross);
+    if (kMasks && p_.partial_sums != nullptr) add_gradient_sums(octets, spots, slab % kAcross);
     if constexpr (kExtras == Extras::moments) add_moments(octets, spots, slab % kAcross);
     if (!writes_mask()) return;
     const auto store_mask = [&](auto passes) {

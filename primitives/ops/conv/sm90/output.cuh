@@ -1,8 +1,8 @@
 // The host's side of the epilogue (epilogue.cuh), which fprop and dgrad kernels end in.
 #pragma once
 
-#include "ops/conv/sm90/task.hpp"
 #include "cuda/sm90/shared.cuh"
+#include "ops/conv/sm90/task.hpp"
 
 namespace cortado::sm90 {
 

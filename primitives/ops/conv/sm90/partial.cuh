@@ -2,8 +2,9 @@
 // the workspace. A second kernel adds those in a fixed order, so the result repeats bit for bit.
 #pragma once
 
-#include "ops/conv/sm90/task.hpp"
 #include "cuda/sm90/wgmma.cuh"
+#include "ops/conv/sm90/task.hpp"
+#include "plan/fitted.hpp"
 
 namespace cortado::sm90 {
 
@@ -83,7 +84,10 @@ CORTADO_DEVICE float4 merge_slots(const float4* from, uint32_t pitch, uint32_t s
 
 // What it costs to write partial sums, mostly to L2, and to merge them.
 inline double merge_seconds(size_t partial_bytes, const Device& device) {
-  return partial_bytes == 0 ? 0 : 0.9e-6 + 1.7 * partial_bytes / device.bytes_per_second;
+  return partial_bytes == 0
+             ? 0
+             : fitted("merge.start_seconds", 0.9e-6) +
+                   fitted("merge.bytes", 1.7) * partial_bytes / device.bytes_per_second;
 }
 
 }  // namespace cortado::sm90

@@ -1,4 +1,5 @@
 #include "ops/conv/sm90/output.cuh"
+#include "plan/fitted.hpp"
 
 namespace cortado::sm90 {
 namespace {
@@ -63,9 +64,9 @@ PixelRows pixel_rows(const Tensor& image, const Arguments& arguments) {
 
 Extras extras_of(const Task& task) {
   if (task.pass == ConvPass::fprop && task.mean) return Extras::moments;
-  const bool gated_or_summed = task.pass == ConvPass::dgrad && (task.mask || task.dshift);
+  const bool masked_or_summed = task.pass == ConvPass::dgrad && (task.mask || task.dshift);
   if (task.x.type == DataType::f32) return Extras::none;
-  return adds(task) || gated_or_summed ? Extras::operands : Extras::none;
+  return adds(task) || masked_or_summed ? Extras::operands : Extras::none;
 }
 
 uint32_t epilogue_warp_bytes(const Task& task, Slabs slabs) {
@@ -79,12 +80,16 @@ size_t partial_sums_bytes(const Task& task, int64_t rows) {
 }
 
 double epilogue_cycles(const Task& task, Slabs slabs) {
-  const double per_slab = 590 + (adds(task) ? 900 : 0) + (task.norm_x ? 900 : 0);
-  return (1460 + slabs.count() * per_slab * slabs.width() / 64) *
-         (task.x.type == DataType::f32 ? 2.5 : 1);
+  const double per_slab = fitted("output.slab_cycles", 590) +
+                          (adds(task) ? fitted("output.addend_cycles", 900) : 0) +
+                          (task.norm_x ? fitted("output.norm_cycles", 900) : 0);
+  return (fitted("output.start_cycles", 1460) + slabs.count() * per_slab * slabs.width() / 64) *
+         (task.x.type == DataType::f32 ? fitted("output.f32", 2.5) : 1);
 }
 
-double sums_seconds(const Task& task) { return task.takes_sums() ? 3.8e-6 : 0; }
+double sums_seconds(const Task& task) {
+  return task.takes_sums() ? fitted("output.sums_seconds", 3.8e-6) : 0;
+}
 
 OutputParams output_params(const Task& task, Slabs slabs, const Arguments& arguments) {
   return {.result = pixel_rows(task.result(), arguments),

@@ -1,8 +1,8 @@
 // The filter windows that one dimension of an implicit GEMM runs over.
 #pragma once
 
-#include "ops/conv/sm90/task.hpp"
 #include "cuda/sm90/tma.cuh"
+#include "ops/conv/sm90/task.hpp"
 
 namespace cortado::sm90 {
 

@@ -7,22 +7,22 @@
 namespace cortado::sm90 {
 
 // The taps along one axis. In a strided data gradient, the positions of dx that leave the same
-// remainder by the stride form a class: they meet the same taps, as a stride-1 convolution over dy.
-// A strided SecondProduct makes such classes too, and reaches only the first. Otherwise there
-// is one class.
+// remainder by the stride form a phase: they meet the same taps, as a stride-1 convolution over dy.
+// A strided SecondProduct makes such phases too, and reaches only the first. Otherwise there
+// is one phase.
 struct AxisTaps {
-  static constexpr int kMaxClasses = 8;
+  static constexpr int kMaxPhases = 8;
   struct Class {
     int taps;
     int first_offset;  // from the window's origin
     int first_index;   // among all the filter's taps
   };
 
-  Divisor classes;
+  Divisor phases;
   int offset_step;
   int index_step;
   int result_size;
-  Class of[kMaxClasses];
+  Class of[kMaxPhases];
 };
 
 // An image, and the filter that it is multiplied by.
@@ -38,7 +38,7 @@ struct GemmParams {
   OutputParams output;
   Windows windows;
   AxisTaps axes[kConvAxes];
-  Divisor classes;  // over all axes
+  Divisor phases;  // over all axes
   uint32_t tiles;
   uint32_t last_window;  // the first of the last tile, if tiles run from last to first; else 0
   Divisor column_tiles;  // over all groups

@@ -34,7 +34,7 @@ struct GemmShared {
   }
 };
 
-// One class of one tile.
+// One phase of one tile.
 struct GemmJob {
   uint32_t first_window;
   int group;
@@ -42,16 +42,16 @@ struct GemmJob {
   int remainder[kConvAxes];
   bool first_class;
 
-  CORTADO_DEVICE GemmJob(const GemmParams& p, GemmTile size, uint32_t tile, uint32_t which_class) {
+  CORTADO_DEVICE GemmJob(const GemmParams& p, GemmTile size, uint32_t tile, uint32_t which_phase) {
     uint32_t column_tile = p.column_tiles.split(tile);
     // Past the last tile, either order gives a window that is not there.
     first_window = p.last_window == 0 ? tile * size.rows() : p.last_window - tile * size.rows();
-    first_class = which_class == 0;
+    first_class = which_phase == 0;
     column = p.column_tiles_in_group.split(column_tile) * size.columns;
     group = column_tile;
 #pragma unroll
     for (int axis = kConvAxes - 1; axis >= 0; --axis)
-      remainder[axis] = p.axes[axis].classes.split(which_class);
+      remainder[axis] = p.axes[axis].phases.split(which_phase);
   }
   CORTADO_DEVICE const AxisTaps::Class& taps(const GemmParams& p, int axis) const {
     return p.axes[axis].of[remainder[axis]];
@@ -132,8 +132,8 @@ CORTADO_DEVICE void produce(const GemmParams& p, GemmShared shared) {
     // The counter is drawn once for each tile, so it wraps back to 0 at the end.
     next = gridDim.x + (p.tile_counter != nullptr ? atomicInc(p.tile_counter, p.tiles - 1) : tile);
 #pragma unroll 1
-    for (uint32_t which_class = 0; which_class < (kBackward ? p.classes.value : 1); ++which_class) {
-      const GemmJob job(p, {kBlocks, kColumns}, tile, which_class);
+    for (uint32_t which_phase = 0; which_phase < (kBackward ? p.phases.value : 1); ++which_phase) {
+      const GemmJob job(p, {kBlocks, kColumns}, tile, which_phase);
 #pragma unroll 1
       for (int i = 0; i < (job.first_class && p.chunks[1] > 0 ? 2 : 1); ++i)
         load_job<T, kBlocks, kColumns, kBackward>(p, i == 1, shared, job, ring);
@@ -156,13 +156,13 @@ CORTADO_DEVICE TilePlace<kBlocks> place_of(const GemmParams& p, const GemmJob& j
     const uint32_t window = job.first_window + block * 64 + warp % 4 * 16 + lane_index() % 16;
     bool inside = window < p.windows.total;
     uint32_t pixel = window;
-    if (kBackward && p.classes.value > 1) {
+    if (kBackward && p.phases.value > 1) {
       const Pixel at = p.windows.position(window);
       const int positions[] = {at.d, at.h, at.w};
       pixel = at.n;
 #pragma unroll
       for (int axis = 0; axis < kConvAxes; ++axis) {
-        const int coordinate = positions[axis] * p.axes[axis].classes.value + job.remainder[axis];
+        const int coordinate = positions[axis] * p.axes[axis].phases.value + job.remainder[axis];
         inside = inside && coordinate < p.axes[axis].result_size;
         pixel = pixel * p.axes[axis].result_size + coordinate;
       }
@@ -209,7 +209,7 @@ CORTADO_DEVICE void multiply_job(const GemmParams& p, GemmShared shared, int ste
   if (steps > 0) previous.arrive_once_per_warp();
 #pragma unroll
   for (Accumulators<kColumns>& block : sums) block.settle();
-  if (kBackward && steps == 0) {  // a class that no tap reaches
+  if (kBackward && steps == 0) {  // a phase that no tap reaches
 #pragma unroll
     for (Accumulators<kColumns>& block : sums) {
       block = {};
@@ -224,11 +224,11 @@ CORTADO_DEVICE void consume(const GemmParams& p, GemmShared shared, int warp) {
   using Output = std::conditional_t<sizeof(T) == 4, FloatEpilogue<kBlocks, kColumns>,
                                     Epilogue<T, kBlocks, kColumns, kBackward, kExtras>>;
   const uint32_t warpgroup = warp / 4;
-  const uint32_t classes = kBackward ? p.classes.value : 1;
+  const uint32_t phases = kBackward ? p.phases.value : 1;
   // Where the block's turn-th job goes under the fixed schedule; nowhere, past its last.
   const auto place_at = [&](uint32_t turn) {
-    const uint32_t which_class = kBackward ? p.classes.split(turn) : 0;
-    const GemmJob job(p, kTile, blockIdx.x + turn * gridDim.x, which_class);
+    const uint32_t which_phase = kBackward ? p.phases.split(turn) : 0;
+    const GemmJob job(p, kTile, blockIdx.x + turn * gridDim.x, which_phase);
     return place_of<kBlocks, kBackward>(p, job, warp);
   };
   Output output(p.output, shared.stage(kTile, p.stages), warp);
@@ -239,8 +239,8 @@ CORTADO_DEVICE void consume(const GemmParams& p, GemmShared shared, int warp) {
   Ring queue = shared.queue();
   for (uint32_t tile = blockIdx.x, turn = 0; tile < p.tiles;) {
 #pragma unroll 1
-    for (uint32_t which_class = 0; which_class < classes; ++which_class, ++turn) {
-      const GemmJob job(p, kTile, tile, which_class);
+    for (uint32_t which_phase = 0; which_phase < phases; ++which_phase, ++turn) {
+      const GemmJob job(p, kTile, tile, which_phase);
       if (turn % 2 != warpgroup) {
         ring.skip(job.steps(p));
         continue;

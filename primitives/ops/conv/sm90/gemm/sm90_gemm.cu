@@ -6,16 +6,17 @@
 
 #include "ops/conv/sm90/cost.hpp"
 #include "ops/conv/sm90/gemm/gemm.cuh"
+#include "plan/fitted.hpp"
 
 namespace cortado::sm90 {
 namespace {
 
-// Cuts a matrix product's pixels into the classes of its second source.
+// Cuts a matrix product's pixels into the phases of its second source.
 void follow_second_stride(const Task& task, GemmParams& p, int64_t* reach) {
   const Dims& strides = task.second.stride;
   for (int i = 0, axis = kConvAxes - strides.size(); axis < kConvAxes; ++i, ++axis) {
     AxisTaps& along = p.axes[axis];
-    along.classes = Divisor(strides[i]);
+    along.phases = Divisor(strides[i]);
     for (int r = 0; r < strides[i]; ++r) along.of[r] = {.taps = 1, .first_offset = r};
     p.windows.count[axis] = Divisor(ceil_div<int64_t>(along.result_size, strides[i]));
     p.windows.step[axis] = strides[i];
@@ -33,19 +34,19 @@ bool describe_taps(const Task& task, GemmParams& p) {
   for (int axis = 0; axis < kConvAxes; ++axis) {
     const int64_t taps = shape.filter[axis];
     const int64_t dilation = taps == 1 ? 1 : shape.dilation[axis];
-    const int64_t classes = backward ? shape.stride[axis] : 1;
-    if (classes > AxisTaps::kMaxClasses || std::max(taps * dilation, shape.pad[axis]) > 2048)
+    const int64_t phases = backward ? shape.stride[axis] : 1;
+    if (phases > AxisTaps::kMaxPhases || std::max(taps * dilation, shape.pad[axis]) > 2048)
       return false;
     index_pitch /= taps;
-    // Where tap r reads, for position 0 of a class; nothing if the class does not meet the tap.
+    // Where tap r reads, for position 0 of a phase; nothing if the phase does not meet the tap.
     const auto source = [&](int64_t remainder, int64_t r) -> std::optional<int64_t> {
       if (!backward) return r * dilation - shape.pad[axis];
       const int64_t scaled = remainder + shape.pad[axis] - r * dilation;
-      return scaled % classes == 0 ? std::optional(scaled / classes) : std::nullopt;
+      return scaled % phases == 0 ? std::optional(scaled / phases) : std::nullopt;
     };
     int64_t lowest = INT32_MAX;
     int64_t highest = INT32_MIN;
-    for (int64_t i = 0; i < classes * taps; ++i) {
+    for (int64_t i = 0; i < phases * taps; ++i) {
       if (const auto at = source(i / taps, i % taps)) {
         lowest = std::min(lowest, *at);
         highest = std::max(highest, *at);
@@ -54,12 +55,12 @@ bool describe_taps(const Task& task, GemmParams& p) {
     reach[axis] = highest - lowest;
 
     AxisTaps& along = p.axes[axis];
-    const int64_t tap_step = classes / std::gcd(classes, dilation);
-    along.classes = Divisor(classes);
-    along.offset_step = backward ? -tap_step * dilation / classes : dilation;
+    const int64_t tap_step = phases / std::gcd(phases, dilation);
+    along.phases = Divisor(phases);
+    along.offset_step = backward ? -tap_step * dilation / phases : dilation;
     along.index_step = (shape.flip ? -tap_step : tap_step) * index_pitch;
     along.result_size = backward ? shape.input[axis] : shape.output[axis];
-    for (int64_t i = 0; i < classes * taps; ++i) {
+    for (int64_t i = 0; i < phases * taps; ++i) {
       const int64_t r = i % taps;
       const auto at = source(i / taps, r);
       AxisTaps::Class& of = along.of[i / taps];
@@ -69,18 +70,18 @@ bool describe_taps(const Task& task, GemmParams& p) {
     }
     p.windows.first[axis] = lowest;
     if (backward) {
-      p.windows.count[axis] = Divisor(ceil_div(shape.input[axis], classes));
+      p.windows.count[axis] = Divisor(ceil_div(shape.input[axis], phases));
       p.windows.step[axis] = 1;
     }
   }
   for (const int64_t stride : task.second.stride) {
-    if (stride > AxisTaps::kMaxClasses) return false;
+    if (stride > AxisTaps::kMaxPhases) return false;
   }
   if (is_matrix_product(task)) follow_second_stride(task, p, reach);
   p.windows.total = shape.n;
   for (int axis = 0; axis < kConvAxes; ++axis) {
     p.windows.total *= p.windows.count[axis].value;
-    p.classes = Divisor(p.classes.value * p.axes[axis].classes.value);
+    p.phases = Divisor(p.phases.value * p.axes[axis].phases.value);
   }
   return tma_can_address(p.windows, backward ? shape.output : shape.input, reach);
 }
@@ -95,26 +96,32 @@ double estimate_seconds(const Task& task, const Device& device, const GemmParams
   const size_t element_bytes = size_of(task.x.type);
   const bool ragged_filter =
       task.pass == ConvPass::dgrad && element_bytes == 2 && p.result_channels % kRowElements != 0;
-  const double loading =
-      1.74 * (tile.rows() * (1 + 0.5 * padding_share(task) + (p.windows.volume ? 0.35 : 0)) +
-              tile.columns * (ragged_filter ? 1.9 : 1));
+  const double loading = fitted("gemm.row_load_cycles", 1.74) *
+                         (tile.rows() * (1 + fitted("gemm.padding", 0.5) * padding_share(task) +
+                                         (p.windows.volume ? fitted("gemm.volume", 0.35) : 0)) +
+                          tile.columns * (ragged_filter ? fitted("gemm.ragged_filter", 1.9) : 1));
   const double last_loading =
-      loading * (p.sources[0].channels * element_bytes % kRowBytes != 0 ? 1.9 : 1);
+      loading *
+      (p.sources[0].channels * element_bytes % kRowBytes != 0 ? fitted("gemm.ragged_row", 1.9) : 1);
   const double slice = tile.rows() * tile.columns / 128.0;
-  // Over all classes. Only a second source's stride makes a tap serve more than one.
-  const double taps = is_matrix_product(task) ? p.classes.value : task.shape.taps();
+  // Over all phases. Only a second source's stride makes a tap serve more than one.
+  const double taps = is_matrix_product(task) ? p.phases.value : task.shape.taps();
   const double whole_steps = taps * (p.chunks[0] - 1) + p.chunks[1];
-  const double multiplying = whole_steps * std::max(4 * slice, 110 + loading) +
-                             taps * std::max(p.last_slices * slice, 110 + last_loading);
+  const double latency = fitted("gemm.step_cycles", 110);
+  const double multiplying = whole_steps * std::max(4 * slice, latency + loading) +
+                             taps * std::max(p.last_slices * slice, latency + last_loading);
   const double storing = epilogue_cycles(task, {tile.blocks, tile.columns});
   const double longest = ceil_div(p.tiles, blocks) *
-                             std::max(multiplying, (multiplying + p.classes.value * storing) / 2) +
+                             std::max(multiplying, (multiplying + p.phases.value * storing) / 2) +
                          storing;
   const double working =
       slice * p.tiles * (4 * whole_steps + taps * p.last_slices) / device.processors;
-  return 0.6e-6 + sums_seconds(task) + (counted ? 1.2e-6 : 0) +
+  return fitted("gemm.start_seconds", 0.6e-6) + sums_seconds(task) +
+         (counted ? fitted("gemm.counter_seconds", 1.2e-6) : 0) +
          (transposes_filter(task) ? kLaunchSeconds : 0) +
-         overlapped((0.75 * longest + 0.37 * working) * cycle_seconds(device),
+         overlapped((fitted("gemm.longest_path", 0.75) * longest +
+                     fitted("gemm.average_work", 0.37) * working) *
+                        cycle_seconds(device),
                     memory_seconds(task, device, !counted));
 }
 

@@ -1,8 +1,8 @@
 // What the host tells the halo kernel of fprop and dgrad (halo_kernel.cuh).
 #pragma once
 
-#include "ops/conv/sm90/output.cuh"
 #include "cuda/sm90/tma.cuh"
+#include "ops/conv/sm90/output.cuh"
 
 namespace cortado::sm90 {
 

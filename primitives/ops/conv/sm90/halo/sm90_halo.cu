@@ -5,6 +5,7 @@
 #include "ops/conv/sm90/halo/halo.cuh"
 #include "ops/conv/sm90/sliding.hpp"
 #include "ops/conv/sm90/windows.cuh"
+#include "plan/fitted.hpp"
 
 namespace cortado::sm90 {
 namespace {
@@ -56,13 +57,16 @@ size_t shared_bytes(const Task& task, const HaloParams& p) {
 
 double estimate_seconds(const Task& task, const Device& device, const HaloParams& p, int blocks) {
   const double products = 128.0 * p.filter_depth * p.taps * (4 * (p.chunks - 1) + p.last_slices);
-  const double multiplying = std::max(products, 104.0 * p.patches() * p.patch_rows);
-  const double storing = 1.44 * epilogue_cycles(task, HaloParams::kSlabs);
+  const double multiplying =
+      std::max(products, fitted("halo.row_load_cycles", 104.0) * p.patches() * p.patch_rows);
+  const double storing = fitted("halo.storing", 1.44) * epilogue_cycles(task, HaloParams::kSlabs);
   const double longest =
       ceil_div(p.tiles, blocks) * std::max(multiplying, (multiplying + storing) / 2) + storing;
   const double working = products * p.tiles / device.processors;
-  return 1.3e-6 + sums_seconds(task) +
-         overlapped((0.75 * longest + 0.2 * working) * cycle_seconds(device),
+  return fitted("halo.start_seconds", 1.3e-6) + sums_seconds(task) +
+         overlapped((fitted("halo.longest_path", 0.75) * longest +
+                     fitted("halo.average_work", 0.2) * working) *
+                        cycle_seconds(device),
                     memory_seconds(task, device));
 }
 

@@ -1,8 +1,8 @@
 // One warp copies the patches of one job to shared memory. See patch.cuh for their layout.
 #pragma once
 
-#include "ops/conv/sm90/patch/patch.cuh"
 #include "cuda/sm90/barrier.cuh"
+#include "ops/conv/sm90/patch/patch.cuh"
 
 namespace cortado::sm90 {
 

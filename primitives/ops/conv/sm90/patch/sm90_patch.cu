@@ -3,6 +3,7 @@
 
 #include "ops/conv/sm90/cost.hpp"
 #include "ops/conv/sm90/patch/patch.cuh"
+#include "plan/fitted.hpp"
 
 namespace cortado::sm90 {
 namespace {
@@ -16,18 +17,25 @@ size_t fixed_shared_bytes(const Task& task, const PatchParams& p, int columns) {
 double estimate_seconds(const Task& task, const Device& device, const PatchParams& p, int columns,
                         dim3 grid) {
   // Products this narrow are bound by reading their operands from shared memory, 128 bytes a cycle.
-  const double multiplying = kJobBlocks * p.slices * (18 + columns / 4.0);
+  const double multiplying =
+      kJobBlocks * p.slices * (fitted("patch.product_cycles", 18) + columns / 4.0);
   const double storing = epilogue_cycles(task, {kJobBlocks, columns});
-  const double loading = patch_load_cycles(p.source) + 1200;
+  const double loading = patch_load_cycles(p.source) + fitted("patch.load_latency_cycles", 1200);
   const double shared_traffic = multiplying + (p.stage_bytes + 3 * 256 * columns) / 128.0;
   const double job =
       std::max({shared_traffic, (multiplying + storing) / 2, (loading + multiplying) / p.stages});
   // A narrow filter is gathered an element at a time.
-  const double filter = 1000 + p.slices * columns * (p.source.narrow ? 7.0 : 2.0);
+  const double filter = fitted("patch.filter_start_cycles", 1000) +
+                        p.slices * columns *
+                            (p.source.narrow ? fitted("patch.narrow_filter_cycles", 7.0)
+                                             : fitted("patch.filter_cycles", 2.0));
   const double start = std::max(loading, filter) + storing;
   const double busy =
       ceil_div(grid.y, device.processors) * (start + job * ceil_div(p.grid.jobs, grid.x));
-  const double slack = p.source.narrow ? 1 : 1.25;  // wide patches are copied in scattered pieces
+  const double slack =
+      p.source.narrow
+          ? 1
+          : fitted("patch.scattered_copies", 1.25);  // wide patches are copied in scattered pieces
   return sums_seconds(task) +
          slack * overlapped(busy * cycle_seconds(device), memory_seconds(task, device));
 }

@@ -4,6 +4,7 @@
 
 #include "ops/conv/sm90/patch/patch.cuh"
 #include "ops/conv/sm90/sliding.hpp"
+#include "plan/fitted.hpp"
 
 namespace cortado::sm90 {
 
@@ -94,9 +95,12 @@ std::vector<int> patch_widths(int result_channels) {
 double patch_load_cycles(const PatchLayout& layout) {
   const int rounds = ceil_div(
       kJobBlocks * layout.columns.value * layout.phases.value * layout.octets.value, kWarpSize);
-  if (!layout.narrow) return rounds * (150 + 25.0 * layout.rows);
+  if (!layout.narrow)
+    return rounds *
+           (fitted("patch.round_cycles", 150) + fitted("patch.row_cycles", 25.0) * layout.rows);
   const int batches = ceil_div(layout.rows, layout.paired ? 11 : 5);
-  return rounds * (150 + 1000.0 * batches);
+  return rounds * (fitted("patch.round_cycles", 150) +
+                   fitted("patch.narrow_batch_cycles", 1000.0) * batches);
 }
 
 }  // namespace cortado::sm90

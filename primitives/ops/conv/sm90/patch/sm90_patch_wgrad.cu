@@ -3,6 +3,7 @@
 
 #include "ops/conv/sm90/cost.hpp"
 #include "ops/conv/sm90/patch/patch.cuh"
+#include "plan/fitted.hpp"
 
 namespace cortado::sm90 {
 namespace {
@@ -65,16 +66,20 @@ size_t partial_bytes(const PatchWgradParams& p, int columns, dim3 grid) {
 
 double estimate_seconds(const Task& task, const Device& device, const PatchWgradParams& p,
                         int columns, dim3 grid) {
-  const double multiplying = kJobBlocks * 4 * p.block_bundles * (18 + columns / 4.0);
-  const double loading = patch_load_cycles(p.source) + 15 * columns + 1200;
+  const double multiplying =
+      kJobBlocks * 4 * p.block_bundles * (fitted("patch.product_cycles", 18) + columns / 4.0);
+  const double loading = patch_load_cycles(p.source) +
+                         fitted("patch_wgrad.column_cycles", 15) * columns +
+                         fitted("patch.load_latency_cycles", 1200);
   const double job =
       std::max(multiplying + p.stage_bytes / 128.0, (loading + multiplying) / p.stages);
-  const double ends = loading + p.block_bundles * 64 * columns / 12.0;
+  const double ends =
+      loading + p.block_bundles * 64 * columns / fitted("patch_wgrad.sums_a_cycle", 12.0);
   const double busy =
       ceil_div(grid.y, device.processors) * (ends + job * ceil_div(p.grid.jobs, grid.x));
   return merge_seconds(partial_bytes(p, columns, grid), device) +
-         overlapped(1.2 * busy * cycle_seconds(device),
-                    1.45 * task.bytes() / device.bytes_per_second);
+         overlapped(fitted("patch_wgrad.busy", 1.2) * busy * cycle_seconds(device),
+                    fitted("patch_wgrad.bytes", 1.45) * task.bytes() / device.bytes_per_second);
 }
 
 Kernel make_kernel(const Task& task, const PatchWgradParams& planned, int columns, dim3 grid) {

@@ -4,6 +4,7 @@
 
 #include "ops/conv/sm90/cost.hpp"
 #include "ops/conv/sm90/wgrad/wgrad_norm.cuh"
+#include "plan/fitted.hpp"
 
 namespace cortado::sm90 {
 namespace {
@@ -59,37 +60,50 @@ size_t workspace_bytes(const Task& task, const WgradParams& p, WgradTile tile) {
 double estimate_seconds(const Task& task, const Device& device, const WgradParams& p,
                         WgradTile tile) {
   const auto raggedness = [](int channels) {
-    return 1.76 * (1 - 1.0 * channels / round_up(channels, kRowElements));
+    return fitted("wgrad.ragged", 1.76) * (1 - 1.0 * channels / round_up(channels, kRowElements));
   };
   const double loading =
-      3.5 * tile.x_bytes() / kRowBytes *
-          (1 + 0.34 * padding_share(task) + raggedness(p.channels) +
-           (p.windows.volume && !tile.halo ? 0.32 : 0)) +
-      1.81 * tile.rows() / kRowElements * tile.pixels * (1 + raggedness(p.filters));
+      fitted("wgrad.x_row_cycles", 3.5) * tile.x_bytes() / kRowBytes *
+          (1 + fitted("wgrad.padding", 0.34) * padding_share(task) + raggedness(p.channels) +
+           (p.windows.volume && !tile.halo ? fitted("wgrad.volume", 0.32) : 0)) +
+      fitted("wgrad.dy_row_cycles", 1.81) * tile.rows() / kRowElements * tile.pixels *
+          (1 + raggedness(p.filters));
   const double summing = task.dshift ? 32.0 / p.column_tiles.value : 0;  // as columns
   const double products = tile.rows() * (tile.columns() + summing) * tile.pixels / 2048.0;
-  const double normalizing = task.norm ? 48.0 * tile.pixels * tile.columns() / tile.consumers() : 0;
+  const double normalizing = task.norm ? fitted("wgrad.norm_cycles", 48.0) * tile.pixels *
+                                             tile.columns() / tile.consumers()
+                                       : 0;
   const bool streamed = p.sharing == Sharing::streamed;
   const bool whole = p.sharing == Sharing::whole;
   const double pieces = ceil_div(p.tiles, p.blocks) + (streamed ? 1 : 0);
   const double steps = whole ? pieces * p.steps : ceil_div(p.tiles * p.steps, p.blocks);
-  const double longest = steps * overlapped(products + normalizing, loading) * (streamed ? 1.3 : 1);
+  const double longest = steps * overlapped(products + normalizing, loading) *
+                         (streamed ? fitted("wgrad.streamed", 1.3) : 1);
   const double working = products * p.tiles * p.steps / device.processors;
-  const double storing =
-      pieces * tile.rows() * tile.columns() / (whole ? 3.1 : 10.3) + (pieces - 1) * 2570;
+  const double storing = pieces * tile.rows() * tile.columns() /
+                             (whole ? fitted("wgrad.results_a_cycle", 3.1)
+                                    : fitted("wgrad.partial_sums_a_cycle", 10.3)) +
+                         (pieces - 1) * fitted("wgrad.piece_cycles", 2570);
 
   // What several tiles read comes from L2, but not every time.
   const double dy_bytes = 2.0 * task.y.count();
-  double bytes = 1.03 * task.bytes() + (p.column_tiles.value > 1 ? 0.09 * dy_bytes : 0) +
-                 (p.row_tiles.value > 1 ? 0.21 * (task.bytes() - dy_bytes) : 0);
+  double bytes =
+      fitted("wgrad.bytes", 1.03) * task.bytes() +
+      (p.column_tiles.value > 1 ? fitted("wgrad.dy_reread", 0.09) * dy_bytes : 0) +
+      (p.row_tiles.value > 1 ? fitted("wgrad.x_reread", 0.21) * (task.bytes() - dy_bytes) : 0);
   // Streamed blocks are at different pixels, so once the images outgrow L2 each reads its own.
-  if (streamed && task.bytes() > 0.6 * device.cache_bytes) {
-    const double missed = 1 - 0.6 * device.cache_bytes / task.bytes();
-    bytes = std::max(bytes, 0.47 * missed * p.tiles * p.steps * tile.stage_bytes());
+  if (streamed && task.bytes() > fitted("wgrad.usable_cache", 0.6) * device.cache_bytes) {
+    const double missed = 1 - fitted("wgrad.usable_cache", 0.6) * device.cache_bytes / task.bytes();
+    bytes = std::max(bytes, fitted("wgrad.streamed_misses", 0.47) * missed * p.tiles * p.steps *
+                                tile.stage_bytes());
   }
-  const double busy = 0.495 * longest + (tile.halo ? 0.353 : 0.325) * working;
-  return (tile.halo ? 5e-6 : 2.1e-6) + storing * cycle_seconds(device) +
-         merge_seconds(partial_bytes(p, tile), device) +
+  const double busy =
+      fitted("wgrad.longest_path", 0.495) * longest +
+      (tile.halo ? fitted("wgrad.halo_average_work", 0.353) : fitted("wgrad.average_work", 0.325)) *
+          working;
+  return (tile.halo ? fitted("wgrad.halo_start_seconds", 5e-6)
+                    : fitted("wgrad.start_seconds", 2.1e-6)) +
+         storing * cycle_seconds(device) + merge_seconds(partial_bytes(p, tile), device) +
          overlapped(busy * cycle_seconds(device), bytes / device.bytes_per_second);
 }
 

@@ -5,9 +5,9 @@
 // channels, whose coefficients it holds in registers.
 #pragma once
 
+#include "cuda/sm90/barrier.cuh"
 #include "ops/conv/sm90/branchless.cuh"
 #include "ops/conv/sm90/wgrad/wgrad.cuh"
-#include "cuda/sm90/barrier.cuh"
 #include "ops/norm/coefficients.cuh"
 
 namespace cortado::sm90 {
