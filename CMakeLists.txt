@@ -11,6 +11,7 @@ set(CORTADO_CUDA_ARCHITECTURES "75-real;80;90a-real" CACHE STRING
   "GPUs to build for. The default holds Turing, Ampere and Hopper code, and PTX for later cards")
 
 include(cmake/Toolchain.cmake)
+include(cmake/Batches.cmake)
 
 add_subdirectory(primitives)
 if(CORTADO_FRAMEWORK)

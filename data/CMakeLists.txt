@@ -48,7 +48,12 @@ cortado_hot(feed/feed.cpp images/augment.cpp images/bitmap.cpp images/images.cpp
 # JSON is slow to optimise, and only the header is in it.
 cortado_cold(SOURCE formats/safetensors.cpp)
 cortado_schemas(cortado_datum ${CMAKE_CURRENT_SOURCE_DIR}/formats/databases/datum.proto)
-add_library(cortado_data STATIC ${sources})
+# The codecs' libraries have macros and names that clash, so each of those files stays alone.
+set(codec_sources ${sources})
+list(FILTER codec_sources INCLUDE REGEX "/codecs/[^/]*$")
+list(REMOVE_ITEM sources ${codec_sources})
+cortado_batch(sources)
+add_library(cortado_data STATIC ${sources} ${codec_sources})
 target_include_directories(cortado_data PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(cortado_data SYSTEM PRIVATE ${CORTADO_STB})
 target_link_libraries(cortado_data
@@ -62,8 +67,7 @@ if(CORTADO_LEVELDB)
 endif()
 if(CORTADO_SNDFILE)
   find_library(CORTADO_MPG123 mpg123 REQUIRED)
-  set_property(SOURCE formats/sound_file.cpp
-    APPEND PROPERTY COMPILE_DEFINITIONS CORTADO_WITH_SNDFILE)
+  target_compile_definitions(cortado_data PRIVATE CORTADO_WITH_SNDFILE)
   target_link_libraries(cortado_data PRIVATE ${CORTADO_MPG123} ${CORTADO_SNDFILE})
 endif()
 if(HDF5_FOUND)

@@ -19,13 +19,13 @@ else()
   list(FILTER sources EXCLUDE REGEX "/nccl\\.cpp$")
   message(STATUS "No nccl.h, so training will use one GPU at most")
 endif()
+# These run once, to record calls or to print, so optimising them would buy only a longer build.
+file(GLOB cold_sources layers/*.cpp spec/*.cpp study/*.cpp)
+cortado_cold(SOURCE ${cold_sources})
+cortado_batch(sources)
 add_library(cortado_framework OBJECT ${sources})
 target_link_libraries(cortado_framework PUBLIC cortado_data cortado_proto
   PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_include_directories(cortado_framework SYSTEM PRIVATE ${nccl_headers})
-
-# These run once, to record calls or to print, so optimising them would buy only a longer build.
-file(GLOB cold_sources layers/*.cpp spec/*.cpp study/*.cpp)
-cortado_cold(SOURCE ${cold_sources})
 
 add_subdirectory(distributed/mpi)

@@ -45,22 +45,22 @@ void SoundFile::read(int64_t first, std::span<float> samples) {
 namespace cortado::data {
 namespace {
 
-using Handle = std::unique_ptr<SNDFILE, decltype(&sf_close)>;
+using OpenSound = std::unique_ptr<SNDFILE, decltype(&sf_close)>;
 
 // Null on failure, with the reason.
-Handle open_handle(const std::string& path, SF_INFO& info, std::string& reason) {
+OpenSound open_handle(const std::string& path, SF_INFO& info, std::string& reason) {
   // The library keeps that reason in one global.
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   info = {};
-  Handle file(sf_open(path.c_str(), SFM_READ, &info), sf_close);
+  OpenSound file(sf_open(path.c_str(), SFM_READ, &info), sf_close);
   if (!file) reason = sf_strerror(nullptr);
   return file;
 }
 
-Handle require_handle(const std::string& path, SF_INFO& info) {
+OpenSound require_handle(const std::string& path, SF_INFO& info) {
   std::string reason;
-  Handle file = open_handle(path, info, reason);
+  OpenSound file = open_handle(path, info, reason);
   if (!file) refuse_mistaken_file(path);
   require(file != nullptr, "cannot read {} as sound: {} Convert it to WAV or FLAC", path, reason);
   return file;
@@ -68,7 +68,7 @@ Handle require_handle(const std::string& path, SF_INFO& info) {
 
 class LibrarySound : public SoundFile {
  public:
-  LibrarySound(const std::string& path, Handle file, const SF_INFO& info)
+  LibrarySound(const std::string& path, OpenSound file, const SF_INFO& info)
       : file_(std::move(file)), info_(info) {
     path_ = path;
     sample_rate_ = info.samplerate;
@@ -129,7 +129,7 @@ class LibrarySound : public SoundFile {
     return count;
   }
 
-  Handle file_;
+  OpenSound file_;
   SF_INFO info_;
 };
 
@@ -196,7 +196,7 @@ bool holds_sound(const std::string& path) {
 
 std::unique_ptr<SoundFile> SoundFile::open(const std::string& path) {
   SF_INFO info;
-  Handle file = require_handle(path, info);
+  OpenSound file = require_handle(path, info);
   // The subtypes of MPEG's three layers, which headers before 1.1 do not name.
   const int coding = info.format & SF_FORMAT_SUBMASK;
   if (coding >= 0x80 && coding <= 0x82) return std::make_unique<MpegSound>(path);

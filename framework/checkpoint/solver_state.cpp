@@ -43,7 +43,7 @@ void take_run_fields(const proto::SolverState& file, SolverState& state) {
     state.carried[carried.name()] = to_array(carried.values());
 }
 
-SolverState read_binary(const std::string& path) {
+SolverState read_binary_state(const std::string& path) {
   const std::string bytes = data::read_file(path, INT_MAX);
   proto::SolverState file;
   if (!file.ParseFromString(bytes) || !file.has_iter()) {
@@ -67,7 +67,7 @@ SolverState read_binary(const std::string& path) {
   return state;
 }
 
-SolverState read_hdf5(const std::string& path) {
+SolverState read_hdf5_state(const std::string& path) {
   const data::Hdf5File file(path, data::Hdf5File::Mode::read);
   if (file.contains("/data")) refuse_weights_as_state(path);
   const int64_t version = file.contains("/version") ? file.read_integer("/version") : 0;
@@ -90,7 +90,7 @@ SolverState read_hdf5(const std::string& path) {
   return state;
 }
 
-void write_binary(const SolverState& state, const std::string& path) {
+void write_binary_state(const SolverState& state, const std::string& path) {
   // These come first, though their numbers would put them after the checksum.
   proto::SolverState file = run_fields(state);
   file.set_version(kVersion);
@@ -110,7 +110,7 @@ void write_binary(const SolverState& state, const std::string& path) {
   data::write_file(path, bytes);
 }
 
-void write_hdf5(const SolverState& state, const std::string& path) {
+void write_hdf5_state(const SolverState& state, const std::string& path) {
   data::Hdf5File file(path, data::Hdf5File::Mode::create);
   file.write_integer("/version", kVersion);
   file.write_integer("/weights_checksum",
@@ -151,7 +151,7 @@ std::string weights_of(const SolverState& state, const std::string& path) {
 
 SolverState read_solver_state(const std::string& path) {
   SolverState state = data::naming_mistakes(
-      path, [&] { return data::is_hdf5_file(path) ? read_hdf5(path) : read_binary(path); });
+      path, [&] { return data::is_hdf5_file(path) ? read_hdf5_state(path) : read_binary_state(path); });
   require(state.iteration >= 0 && state.rate_drops >= 0, "{} is damaged: its counts are negative",
           path);
   return state;
@@ -159,9 +159,9 @@ SolverState read_solver_state(const std::string& path) {
 
 void write_solver_state(const SolverState& state, const std::string& path, WeightFormat format) {
   if (format == WeightFormat::hdf5) {
-    write_hdf5(state, path);
+    write_hdf5_state(state, path);
   } else {
-    write_binary(state, path);
+    write_binary_state(state, path);
   }
 }
 

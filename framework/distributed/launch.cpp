@@ -134,7 +134,7 @@ class SeveralRanks : public Ranks {
   }
 
   void finish() {
-    nccl_.reset();
+    ring_.reset();
     watchdog_.guard("finish", host_.finish);
   }
   void abort() { watchdog_.guard("end", host_.abort); }

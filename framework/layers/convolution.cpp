@@ -5,7 +5,7 @@
 namespace cortado::framework {
 namespace {
 
-using Settings = proto::ConvolutionParameter;
+using ConvSettings = proto::ConvolutionParameter;
 
 // A setting with a value for each spatial axis, from its repeated field or its _h and _w pair.
 Dims per_axis(const char* name, const google::protobuf::RepeatedField<uint32_t>& listed,
@@ -29,7 +29,7 @@ Dims per_axis(const char* name, const google::protobuf::RepeatedField<uint32_t>&
 // The settings, resolved against the first bottom.
 struct Shape {
   explicit Shape(Forward& f) {
-    const Settings& s = f.config().convolution_param();
+    const ConvSettings& s = f.config().convolution_param();
     const Tensor& x = f.bottom(0);
     const int axis = axis_of(x, s.axis());
     const int axes = x.rank() - axis - 1;
@@ -77,7 +77,7 @@ enum class Variant { plain, transposed, depthwise };
 // A transposed convolution is a convolution run backwards: its forward pass is the data gradient,
 // and x and y trade places in the other two.
 void convolution(Forward& f, Variant variant) {
-  const Settings& settings = f.config().convolution_param();
+  const ConvSettings& settings = f.config().convolution_param();
   const bool transposed = variant == Variant::transposed;
   Shape shape(f);
   const int64_t channels = shape.input[1];

@@ -8,7 +8,7 @@ namespace cortado::framework {
 namespace {
 
 using namespace formula;
-using Settings = proto::LossParameter;
+using LossSettings = proto::LossParameter;
 
 // Keeps the logarithm of a probability finite.
 constexpr double kLeastProbability = 1e-20;
@@ -16,7 +16,7 @@ constexpr double kLeastProbability = 1e-20;
 bool is_constant(const Expression& formula) { return formula.function() == Function::constant; }
 
 std::optional<int64_t> ignored_label(const Forward& f) {
-  const Settings& settings = f.config().loss_param();
+  const LossSettings& settings = f.config().loss_param();
   return settings.has_ignore_label() ? std::optional<int64_t>(settings.ignore_label())
                                      : std::nullopt;
 }
@@ -29,16 +29,16 @@ Expression counts(const Forward& f, const Tensor& labels) {
 
 // What a sum of losses over these labels is divided by.
 Expression normalizer(Forward& f, const Tensor& labels, int64_t batch,
-                      Settings::NormalizationMode mode = Settings::VALID) {
-  const Settings& settings = f.config().loss_param();
+                      LossSettings::NormalizationMode mode = LossSettings::VALID) {
+  const LossSettings& settings = f.config().loss_param();
   if (settings.has_normalization()) {
     mode = settings.normalization();
   } else if (settings.has_normalize()) {
-    mode = settings.normalize() ? Settings::VALID : Settings::BATCH_SIZE;
+    mode = settings.normalize() ? LossSettings::VALID : LossSettings::BATCH_SIZE;
   }
-  if (mode == Settings::NONE) return 1;
-  if (mode == Settings::BATCH_SIZE) return static_cast<double>(batch);
-  if (mode == Settings::VALID && ignored_label(f)) return max(f.sum({}, counts(f, labels)), 1);
+  if (mode == LossSettings::NONE) return 1;
+  if (mode == LossSettings::BATCH_SIZE) return static_cast<double>(batch);
+  if (mode == LossSettings::VALID && ignored_label(f)) return max(f.sum({}, counts(f, labels)), 1);
   return static_cast<double>(labels.count());
 }
 
@@ -128,7 +128,7 @@ void softmax_with_loss(Forward& f) {
 void sigmoid_cross_entropy(Forward& f) {
   const Tensor x = f.bottom(0), target = second_like_first(f);
   const Expression counted = counts(f, target);
-  const Expression divisor = normalizer(f, target, x.sizes[0], Settings::BATCH_SIZE);
+  const Expression divisor = normalizer(f, target, x.sizes[0], LossSettings::BATCH_SIZE);
   set_loss(f, counted * (max(x, 0) - x * target + log1p(exp(-abs(x)))), divisor);
   f.on_backward([=](Backward& b) {
     b.set_bottom(0, counted * (sigmoid(x) - target) * b.top_formula(0) / divisor);

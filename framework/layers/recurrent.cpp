@@ -7,7 +7,7 @@
 namespace cortado::framework {
 namespace {
 
-using Settings = proto::RecurrentParameter;
+using CellSettings = proto::RecurrentParameter;
 
 // The sizes of a matrix with the tensor's last axis, and all its others as rows.
 Dims as_matrix(const Tensor& x) { return {x.count() / x.sizes.back(), x.sizes.back()}; }
@@ -34,7 +34,7 @@ struct Projection {
 
   Projection() = default;
   Projection(Forward& f, Tensor input, int64_t outputs, bool biased) : x(std::move(input)) {
-    const Settings& settings = f.config().recurrent_param();
+    const CellSettings& settings = f.config().recurrent_param();
     weights = f.parameter({outputs, x.sizes[1]}, settings.weight_filler());
     if (biased) bias = f.parameter({outputs}, settings.bias_filler());
     w = f.operand(weights);
@@ -62,7 +62,7 @@ struct Projection {
 class Recurrent {
  public:
   Recurrent(Forward& f, Cell cell, bool projects) {
-    const Settings& settings = f.config().recurrent_param();
+    const CellSettings& settings = f.config().recurrent_param();
     const Tensor x = f.bottom(0);
     require(x.rank() >= 2, "its bottom is {}; it needs an axis of steps and one of sequences",
             to_string(x.sizes));
@@ -137,7 +137,7 @@ class Recurrent {
 
   // Layers and directions follow one another along a blob's first axis.
   void declare_parameters(Forward& f) {
-    const Settings& settings = f.config().recurrent_param();
+    const CellSettings& settings = f.config().recurrent_param();
     const auto weights = [&](Tensor& operand) {
       const Parameter parameter = f.parameter(as_matrix(operand), settings.weight_filler());
       operand = shaped_like(operand, f.operand(parameter));
@@ -204,15 +204,15 @@ class Recurrent {
 };
 
 void gated(Forward& f, Cell cell) {
-  const Settings& settings = f.config().recurrent_param();
+  const CellSettings& settings = f.config().recurrent_param();
   require(!settings.has_nonlinearity() && !settings.has_project_output(),
           "only RNN takes nonlinearity and project_output; remove them");
   f.on_backward(Recurrent(f, cell, false));
 }
 
 void plain(Forward& f) {
-  const Settings& settings = f.config().recurrent_param();
-  const Cell cell = settings.nonlinearity() == Settings::RELU ? Cell::relu : Cell::tanh;
+  const CellSettings& settings = f.config().recurrent_param();
+  const Cell cell = settings.nonlinearity() == CellSettings::RELU ? Cell::relu : Cell::tanh;
   f.on_backward(Recurrent(f, cell, settings.project_output()));
 }
 

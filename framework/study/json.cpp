@@ -39,8 +39,9 @@ using Json = nlohmann::json;
 constexpr int kVersion = 1;
 
 // Names come from the user's files, and need not be UTF-8. A negative indent gives one line.
-std::string text_of(const Json& json, int indent) {
-  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+template <class AnyJson>
+std::string text_of(const AnyJson& json, int indent) {
+  return json.dump(indent, ' ', false, AnyJson::error_handler_t::replace);
 }
 
 std::string document(const char* format, Json json) {
@@ -176,7 +177,7 @@ std::string timeline_json(const std::vector<StepSpan>& spans) {
                       {"dur", (span.end - span.start) * 1e6},
                       {"args", {{"bytes", span.bytes}}}});
   }
-  return text_of({{"version", kVersion}, {"traceEvents", events}}, -1) + "\n";
+  return text_of(Json{{"version", kVersion}, {"traceEvents", events}}, -1) + "\n";
 }
 
 std::string ablation_json(const std::string& name, const Config& config,
@@ -219,13 +220,14 @@ std::vector<SuiteEntry> read_suite(const std::string& path, const StudySettings&
 }
 
 std::string metrics_line(int64_t iteration, double time, const Solver::Metrics& metrics) {
-  Json values = Json::object();
+  using Ordered = nlohmann::ordered_json;
+  Ordered values = Ordered::object();
   // The shortest digits that give the float back, and not those of its value as a double.
   for (const auto& [name, value] : metrics) {
     const auto number = static_cast<float>(value);
-    values[name] = std::isfinite(number) ? Json::parse(fmt::format("{}", number)) : Json();
+    values[name] = std::isfinite(number) ? Ordered::parse(fmt::format("{}", number)) : Ordered();
   }
-  const Json line = {{"version", kVersion},
+  const Ordered line = {{"version", kVersion},
                      {"iteration", iteration},
                      {"time", std::round(time * 1e3) / 1e3},
                      {"values", values}};

@@ -28,7 +28,7 @@ void finish_last_line(const std::string& path) {
   std::string line;
   while (std::getline(file, line) && !file.eof()) line.clear();
   if (line.empty()) return;
-  if (line.starts_with(R"({"version": )") && !line.ends_with("}}")) {
+  if (line.starts_with(R"({"version":)") && !line.ends_with("}}")) {
     std::filesystem::resize_file(path, std::filesystem::file_size(path) - line.size());
   } else {
     std::ofstream(path, std::ios::app) << '\n';

@@ -245,14 +245,14 @@ class Curves(CommandTest):
         whole = self.curves("metrics.jsonl")["train/loss"]
         with open("metrics.jsonl", "a") as file:
             file.write('{"version": 1, "itera')
+        self.assertEqual(self.curves("metrics.jsonl")["train/loss"], whole)
+        self.assertEqual(self.log.count("not a line of metrics"), 1)
         self.cortado(
             "train -solver solver -metrics metrics.jsonl -snapshot toy_iter_10.solverstate"
         )
         self.assertEqual(self.curves("metrics.jsonl")["train/loss"], whole)
-        self.assertEqual(self.log.count("not a line of metrics"), 1)
-        self.assertEqual(
-            Path("metrics.jsonl").read_text().count('\n{"version": 1, "iteration": 10,'), 4
-        )
+        lines = map(json.loads, Path("metrics.jsonl").read_text().splitlines())
+        self.assertEqual([line["iteration"] for line in lines].count(10), 4)
 
     def test_reads_caffes_lines(self):
         lines = [

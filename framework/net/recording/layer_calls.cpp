@@ -109,6 +109,7 @@ Tensor Forward::state(int number, const Dims& sizes) {
 
 void Forward::update(const Tensor& statistic, const Expression& value) {
   recorder_.updates.push_back({statistic, value});
+  recorder_.updated.insert({statistic.buffer, statistic.offset});
 }
 
 Tensor Forward::constant(Array values) {

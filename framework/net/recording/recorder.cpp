@@ -185,6 +185,7 @@ void Recorder::record_forward(int index) {
 
 void Recorder::record_updates() {
   constexpr size_t kPerLaunch = 16;  // keeps the generated kernels quick to compile
+  updated.clear();
   std::map<Dims, Pointwise> by_sizes;
   for (const Assignment& update : std::exchange(updates, {})) {
     Pointwise& group = by_sizes[update.y.sizes];
@@ -316,8 +317,7 @@ Parameter Recorder::declare_parameter(int layer, const Dims& sizes,
           "parameter {} is {}, but this input needs {}; keep the sizes that its weights depend on",
           number, to_string(parameter.value.sizes), to_string(sizes));
   // A layer that shares a statistic must see what an earlier layer made of it.
-  const auto writes_it = [&](const Assignment& update) { return update.y == parameter.value; };
-  if (std::any_of(updates.begin(), updates.end(), writes_it)) record_updates();
+  if (updated.contains({parameter.value.buffer, parameter.value.offset})) record_updates();
   return parameter;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "framework/layer.hpp"
 #include "framework/net/core.hpp"
@@ -51,6 +52,7 @@ class Recorder {
   std::deque<LayerRecord> layers;
   std::set<const ParameterRecord*> gradients_written;
   std::vector<Assignment> updates;  // of statistics, not yet recorded
+  std::set<std::pair<uint64_t, int64_t>> updated;  // their buffers and offsets
 
  private:
   void connect(int index, const LayerType& type);

@@ -10,7 +10,7 @@
 namespace cortado {
 namespace {
 
-using Arguments = std::vector<Expression>;
+using Expressions = std::vector<Expression>;
 
 bool is_constant(const Expression& e) { return e.function() == Function::constant; }
 bool is_number(const Expression& e, float value) { return is_constant(e) && e.constant() == value; }
@@ -29,7 +29,7 @@ auto order_of(const Expression& e) {
 }
 
 // Only what every device rounds alike.
-std::optional<float> folded(Function function, const Arguments& arguments) {
+std::optional<float> folded(Function function, const Expressions& arguments) {
   if (!std::ranges::all_of(arguments, is_constant)) return std::nullopt;
   const float a = arguments.front().constant(), b = arguments.back().constant();
   if (std::isnan(a) || std::isnan(b)) return std::nullopt;
@@ -51,7 +51,7 @@ std::optional<float> folded(Function function, const Arguments& arguments) {
 }
 
 // Its arguments are canonical already.
-Expression simplified(Function function, Arguments arguments, int64_t number) {
+Expression simplified(Function function, Expressions arguments, int64_t number) {
   if (const std::optional<float> value = folded(function, arguments)) return *value;
   if (commutes(function) && order_of(arguments[1]) < order_of(arguments[0]))
     std::swap(arguments[0], arguments[1]);
@@ -83,7 +83,7 @@ Expression canonical(const Expression& formula) {
   const auto walk = [&](const auto& self, const Expression& e) -> Expression {
     if (e.arguments().empty()) return e;
     if (const auto known = done.find(identity(e)); known != done.end()) return known->second;
-    Arguments arguments;
+    Expressions arguments;
     for (const Expression& argument : e.arguments()) arguments.push_back(self(self, argument));
     return done[identity(e)] = simplified(e.function(), std::move(arguments), e.number());
   };

@@ -12,11 +12,11 @@
 namespace cortado::attention {
 namespace {
 
-constexpr int kTile = kWarpSize;
+constexpr int kWarpTile = kWarpSize;
 constexpr int kWarpRows = 8;
-constexpr int kThreads = kTile / kWarpRows * kWarpSize;
+constexpr int kGeneralThreads = kWarpTile / kWarpRows * kWarpSize;
 constexpr int kChunks = 4;
-constexpr int kResultColumns = kChunks * kTile;
+constexpr int kResultColumns = kChunks * kWarpTile;
 
 using Column = float[kWarpRows];
 
@@ -38,7 +38,7 @@ struct Rows {
 #pragma unroll
     for (int i = 0; i < kChunks * kWarpRows; ++i) {
       const int chunk = i / kWarpRows, r = i % kWarpRows;
-      store_one(warp_row() + r, column + chunk * kTile + lane(), factors[r] * sums[chunk][r]);
+      store_one(warp_row() + r, column + chunk * kWarpTile + lane(), factors[r] * sums[chunk][r]);
     }
   }
 
@@ -51,13 +51,13 @@ struct Rows {
 
 // The two operands of a 32 x 32 x 32 product. The padding spreads a transposed write over banks.
 struct Tiles {
-  alignas(16) float left[kTile][kTile];
-  float right[kTile][kTile + 1];
+  alignas(16) float left[kWarpTile][kWarpTile];
+  float right[kWarpTile][kWarpTile + 1];
 
   CORTADO_DEVICE void multiply(Column& sums) const {
     __syncthreads();
 #pragma unroll 2
-    for (int i = 0; i < kTile; i += 4) {
+    for (int i = 0; i < kWarpTile; i += 4) {
 #pragma unroll
       for (int r = 0; r < kWarpRows; ++r) {
         const float4 a = *reinterpret_cast<const float4*>(&left[warp_row() + r][i]);
@@ -70,7 +70,7 @@ struct Tiles {
 
   // sums += a b^T
   CORTADO_DEVICE void add_dots(const Rows& a, const Rows& b, Column& sums) {
-    for (int column = lane(); column - lane() < a.width; column += kTile) {
+    for (int column = lane(); column - lane() < a.width; column += kWarpTile) {
 #pragma unroll 2
       for (int r = 0; r < kWarpRows; ++r) {
         left[warp_row() + r][lane()] = a(warp_row() + r, column);
@@ -87,10 +87,10 @@ struct Tiles {
     for (int r = 0; r < kWarpRows; ++r) left[warp_row() + r][lane()] = weights[r];
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (column + chunk * kTile >= b.width) break;
+      if (column + chunk * kWarpTile >= b.width) break;
 #pragma unroll 2
       for (int r = 0; r < kWarpRows; ++r) {
-        right[warp_row() + r][lane()] = b(warp_row() + r, column + chunk * kTile + lane());
+        right[warp_row() + r][lane()] = b(warp_row() + r, column + chunk * kWarpTile + lane());
       }
       multiply(sums[chunk]);
     }
@@ -103,17 +103,17 @@ struct Grid {
 
   Grid(const Dims& sizes, int64_t width)
       : heads(sizes[1]),
-        row_tiles(ceil_div(sizes[2], kTile)),
+        row_tiles(ceil_div(sizes[2], kWarpTile)),
         column_tiles(ceil_div(width, kResultColumns)),
         jobs(sizes[0] * heads * row_tiles * column_tiles) {}
 };
 
-struct Job {
+struct GeneralJob {
   int column, row, head, sample;
 
-  CORTADO_DEVICE Job(const Grid& grid, int64_t index)
+  CORTADO_DEVICE GeneralJob(const Grid& grid, int64_t index)
       : column(index % grid.column_tiles * kResultColumns),
-        row(index / grid.column_tiles % grid.row_tiles * kTile),
+        row(index / grid.column_tiles % grid.row_tiles * kWarpTile),
         head(index / grid.column_tiles / grid.row_tiles % grid.heads),
         sample(index / grid.column_tiles / grid.row_tiles / grid.heads) {}
 };
@@ -133,7 +133,7 @@ struct Head {
   }
   // How far the 32 queries from `first` on see.
   CORTADO_DEVICE int key_end(int first) const {
-    return first < extent.queries ? extent.key_end(min(first + kTile, extent.queries) - 1) : 0;
+    return first < extent.queries ? extent.key_end(min(first + kWarpTile, extent.queries) - 1) : 0;
   }
   __device__ __noinline__ float score(float product, int query, int key) const {
     if (key >= extent.key_end(query)) return -INFINITY;
@@ -149,12 +149,12 @@ struct Head {
     return log_sum == -INFINITY ? 0 : expf(score(product, query, key) - log_sum);
   }
   // dot(y, dy) of 32 queries.
-  CORTADO_DEVICE void find_means(int first, float (&means)[kTile]) const {
+  CORTADO_DEVICE void find_means(int first, float (&means)[kWarpTile]) const {
     const Rows y = queries(p.y, first, p.value_size), dy = queries(p.dy, first, p.value_size);
 #pragma unroll 1
     for (int row = warp_row(); row < warp_row() + kWarpRows; ++row) {
       float sum = 0;
-      for (int i = lane(); i < y.width; i += kTile) sum += y(row, i) * dy(row, i);
+      for (int i = lane(); i < y.width; i += kWarpTile) sum += y(row, i) * dy(row, i);
       sum = warp_sum(sum);
       if (lane() == 0) means[row] = sum;
     }
@@ -169,15 +169,15 @@ CORTADO_DEVICE float warp_max(float value) {
   return value;
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kGeneralThreads)
     general_forward(const __grid_constant__ Operands p, Grid grid) {
   __shared__ Tiles tiles;
   for (int64_t index = blockIdx.x; index < grid.jobs; index += gridDim.x) {
-    const Job job(grid, index);
+    const GeneralJob job(grid, index);
     const Head head{p, job.sample, job.head};
     Column y[kChunks] = {}, sums = {}, peaks;
     for (float& peak : peaks) peak = -INFINITY;
-    for (int key = 0; key < head.key_end(job.row); key += kTile) {
+    for (int key = 0; key < head.key_end(job.row); key += kWarpTile) {
       Column weights = {};
       tiles.add_dots(head.queries(p.q, job.row, p.head_size), head.keys(p.k, key, p.head_size),
                      weights);
@@ -210,16 +210,16 @@ __global__ void __launch_bounds__(kThreads)
 
 constexpr __device__ Column kOnes = {1, 1, 1, 1, 1, 1, 1, 1};
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kGeneralThreads)
     general_query_gradient(const __grid_constant__ Operands p, Grid grid) {
   __shared__ Tiles tiles;
-  __shared__ float means[kTile];
+  __shared__ float means[kWarpTile];
   for (int64_t index = blockIdx.x; index < grid.jobs; index += gridDim.x) {
-    const Job job(grid, index);
+    const GeneralJob job(grid, index);
     const Head head{p, job.sample, job.head};
     head.find_means(job.row, means);
     Column dq[kChunks] = {};
-    for (int key = 0; key < head.key_end(job.row); key += kTile) {
+    for (int key = 0; key < head.key_end(job.row); key += kWarpTile) {
       const Rows k = head.keys(p.k, key, p.head_size);
       Column products = {}, gradients = {};
       tiles.add_dots(head.queries(p.q, job.row, p.head_size), k, products);
@@ -237,17 +237,17 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kGeneralThreads)
     general_key_gradients(const __grid_constant__ Operands p, Grid grid) {
   __shared__ Tiles tiles;
-  __shared__ float means[kTile];
+  __shared__ float means[kWarpTile];
   for (int64_t index = blockIdx.x; index < grid.jobs; index += gridDim.x) {
-    const Job job(grid, index);
+    const GeneralJob job(grid, index);
     Column dk[kChunks] = {}, dv[kChunks] = {};
     for (int member = 0; member < p.group; ++member) {
       const Head head{p, job.sample, job.head * p.group + member};
       const int end = head.extent.queries;
-      for (int first = head.extent.first_query(job.row); first < end; first += kTile) {
+      for (int first = head.extent.first_query(job.row); first < end; first += kWarpTile) {
         const Rows q = head.queries(p.q, first, p.head_size);
         const Rows dy = head.queries(p.dy, first, p.value_size);
         head.find_means(first, means);
@@ -272,11 +272,11 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-void run(const Task& task, const Arguments& args) {
+void run_general(const Task& task, const Arguments& args) {
   const Operands p(task, args);
   const auto start = [&](void (*kernel)(Operands, Grid), const Grid& grid) {
     const auto blocks = static_cast<unsigned>(std::min<int64_t>(grid.jobs, INT32_MAX));
-    if (blocks > 0) launch(kernel, {blocks, kThreads}, args.stream, p, grid);
+    if (blocks > 0) launch(kernel, {blocks, kGeneralThreads}, args.stream, p, grid);
   };
   if (!task.backward()) return start(general_forward, {task.q.sizes, p.value_size});
   start(general_query_gradient, {task.q.sizes, p.head_size});
@@ -289,7 +289,7 @@ Offer general_engine(const Task& task, const Device& device) {
   constexpr double kShareOfPeak = 0.1;
   return offer(4 * kLaunchSeconds + 4 * task.bytes() / device.bytes_per_second +
                    task.flops() / (kShareOfPeak * device.fp32_flops),
-               [task](const Arguments& args) { run(task, args); });
+               [task](const Arguments& args) { run_general(task, args); });
 }
 
 }  // namespace cortado::attention

@@ -8,17 +8,17 @@ namespace {
 
 constexpr int kLanesToARow = 8;
 constexpr int kRowsToAThread = 4;
-constexpr int kThreads = RowTerms::kPadding * kLanesToARow / kRowsToAThread;
+constexpr int kRowThreads = RowTerms::kPadding * kLanesToARow / kRowsToAThread;
 
 // A block takes 128 queries of one head.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kRowThreads, 1)
     find_row_terms(const __grid_constant__ Operands p, RowTerms terms) {
   const int tiles = terms.pitch / RowTerms::kPadding;
   const int head = blockIdx.x / tiles % p.heads, sample = blockIdx.x / tiles / p.heads;
   const int first = blockIdx.x % tiles * RowTerms::kPadding + threadIdx.x / kLanesToARow;
   const int lane = threadIdx.x % kLanesToARow;
-  const auto query_of = [&](int i) { return first + i * (kThreads / kLanesToARow); };
+  const auto query_of = [&](int i) { return first + i * (kRowThreads / kLanesToARow); };
   wait_for_previous_kernel();
   const int queries = p.extent(sample).queries;
 
@@ -122,7 +122,7 @@ RowTerms RowTerms::find(const Operands& p, const Arguments& args) {
   auto* memory = static_cast<float*>(args.workspace);
   const RowTerms terms{memory, memory + count, pitch};
   launch(p.y.type == DataType::bf16 ? find_row_terms<bf16> : find_row_terms<f16>,
-         {.grid = static_cast<unsigned>(count / kPadding), .block = kThreads, .early = true},
+         {.grid = static_cast<unsigned>(count / kPadding), .block = kRowThreads, .early = true},
          args.stream, p, terms);
   return terms;
 }

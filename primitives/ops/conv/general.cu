@@ -38,7 +38,7 @@ struct Parameters {
 
 // A pixel, or a tap and channel. Index is unsigned, so negative parts wrap and their sums do not.
 template <class Index>
-struct alignas(16) Line {
+struct alignas(16) TileLine {
   // Stands in for a line past the end. Adding two of them still gives a place outside the source.
   static constexpr Index kOutside = Index{1} << (8 * sizeof(Index) - 2);
 
@@ -48,7 +48,7 @@ struct alignas(16) Line {
 
 template <class Index>
 struct Entry {
-  Line<Index> line;
+  TileLine<Index> line;
   Index other;  // a pixel's offset in the target, or a tap's in the filter
   Index addend;
 };
@@ -98,7 +98,7 @@ CORTADO_DEVICE Entry<Index> tap_entry(const ImplicitGemm& gemm, const Phase& pha
 template <class Index>
 CORTADO_DEVICE Entry<Index> make_entry(const ImplicitGemm& gemm, const Phase& phase, bool is_pixel,
                                        Index index, Index end) {
-  if (index >= end) return {.line = {.place = {Line<Index>::kOutside}}};
+  if (index >= end) return {.line = {.place = {TileLine<Index>::kOutside}}};
   return is_pixel ? pixel_entry(gemm, phase, index) : tap_entry(gemm, phase, index);
 }
 
@@ -220,11 +220,11 @@ class Tile {
   template <class Word>
   CORTADO_DEVICE void load(int slot, Index depth_left) {
     const ImplicitGemm& gemm = p_.gemm;
-    const Line<Index> depth = shared_.loop.depths[slot + depth_of(p_.source_along_depth)].line;
+    const TileLine<Index> depth = shared_.loop.depths[slot + depth_of(p_.source_along_depth)].line;
     const Index start = depth.source + group_ * gemm.channels * gemm.source.channel;
 #pragma unroll
     for (int i = 0; i < kThreadRows; ++i) {
-      const Line<Index> row = shared_.rows[line_of(p_.source_along_depth) + i * kSide].line;
+      const TileLine<Index> row = shared_.rows[line_of(p_.source_along_depth) + i * kSide].line;
       bool inside = true;
 #pragma unroll
       for (int axis = 0; axis < kConvAxes; ++axis) {

@@ -7,7 +7,7 @@ namespace cortado::conv {
 namespace {
 
 constexpr int64_t kMostWorkspaceBytes = 32 << 20;
-constexpr int kThreads = 256;
+constexpr int kMergeThreads = 256;
 constexpr int kBatch = 16;  // loads that a thread has in flight together
 
 struct Merge {
@@ -19,9 +19,9 @@ struct Merge {
 };
 
 // Threads along x take elements of the filter, and threads along y take every so many splits.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kMergeThreads)
     merge_filter_splits(const Merge merge, const float* partial, const ConvOperands operands) {
-  __shared__ float lane_sums[kThreads];
+  __shared__ float lane_sums[kMergeThreads];
   wait_for_previous_kernel();
   uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
   float sum = 0;
@@ -78,8 +78,8 @@ Candidate SplitTask::candidate(std::string config, double seconds, const Device&
       .strides = conv_strides(task_.w, shape)};
   unsigned lanes = 1;
   while (lanes < 32 && lanes * kBatch < splits_) lanes *= 2;
-  const Launch how = {.grid = ceil_div(merge.count, kThreads / lanes),
-                      .block = {kThreads / lanes, lanes},
+  const Launch how = {.grid = ceil_div(merge.count, kMergeThreads / lanes),
+                      .block = {kMergeThreads / lanes, lanes},
                       .early = true};
   return {.config = config + "/" + std::to_string(splits_),
           .seconds = seconds + kLaunchSeconds + workspace_bytes() / device.bytes_per_second,

@@ -157,11 +157,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   }
 }
 
-struct Layout {
+struct RowLayout {
   int team_size = 1, teams;
   int64_t blocks;
 
-  Layout(const Shape& s, DataType type, bool forward, const Device& device) {
+  RowLayout(const Shape& s, DataType type, bool forward, const Device& device) {
     const int64_t threads =
         ceil_div(s.channels * static_cast<int64_t>(size_of(type)), kThreadBytes);
     while (team_size < kWarpSize && team_size < threads) team_size *= 2;
@@ -179,13 +179,13 @@ struct Layout {
 };
 
 template <class T>
-void run(const GroupNormForward& p, const Layout& layout, const Arguments& args) {
+void run(const GroupNormForward& p, const RowLayout& layout, const Arguments& args) {
   launch(rows_norm_forward<T>, layout.launch(), args.stream, layout.team_size, {p, args},
          {args, p.x}, {args, p.y});
 }
 
 template <class T>
-void run(const GroupNormBackward& p, const Layout& layout, const Arguments& args) {
+void run(const GroupNormBackward& p, const RowLayout& layout, const Arguments& args) {
   auto* parts = static_cast<float2*>(args.workspace);
   launch(rows_norm_backward<T>, layout.launch(), args.stream, layout.team_size, {p, args},
          {args, p.x}, {args, p.dy}, {args, p.dx}, parts);
@@ -199,7 +199,7 @@ Offer offer_rows(const P& p, const Device& device, std::initializer_list<Tensor>
   const Shape s(p);
   if (s.groups != 1 || s.pixels != 1) return decline("a sample is not one row of one group");
   if (std::string reason = why_not_octets(operands); !reason.empty()) return decline(reason);
-  const Layout layout(s, p.x.type, kForward, device);
+  const RowLayout layout(s, p.x.type, kForward, device);
   if (layout.team_size > kMaxThreads) return decline("a row does not fit in a block's registers");
   if (layout.blocks > INT32_MAX) return decline("there are too many rows");
   const auto kernel = [=](const Arguments& args) {

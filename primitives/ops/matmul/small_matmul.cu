@@ -13,8 +13,8 @@
 namespace cortado::matmul {
 namespace {
 
-constexpr int kTile = 16;
-constexpr int kWarps = kTile * kTile / kWarpSize;
+constexpr int kSmallTile = 16;
+constexpr int kWarps = kSmallTile * kSmallTile / kWarpSize;
 constexpr int kStepWords = 8;
 constexpr int kStepsInFlight = 4;
 
@@ -43,11 +43,11 @@ struct Factor {
 };
 
 template <class T, bool kWholeWords>
-__global__ __launch_bounds__(kTile* kTile) void matmul_small(
+__global__ __launch_bounds__(kSmallTile* kSmallTile) void matmul_small(
     Factor<T> a, Factor<T> b, int steps, const __grid_constant__ Epilogue epilogue) {
-  __shared__ float partial[kWarps][kTile][kTile];
-  const int row = blockIdx.y * kTile;
-  const int column = blockIdx.x * kTile;
+  __shared__ float partial[kWarps][kSmallTile][kSmallTile];
+  const int row = blockIdx.y * kSmallTile;
+  const int column = blockIdx.x * kSmallTile;
   const int warp_index = threadIdx.x / kWarpSize;
   const int line = threadIdx.x % kWarpSize / 4;
   const int word = threadIdx.x % 4;
@@ -82,8 +82,8 @@ __global__ __launch_bounds__(kTile* kTile) void matmul_small(
   }
   __syncthreads();
 
-  const int i = threadIdx.x / kTile;
-  const int j = threadIdx.x % kTile;
+  const int i = threadIdx.x / kSmallTile;
+  const int j = threadIdx.x % kSmallTile;
   float sum = 0;
 #pragma unroll
   for (int w = 0; w < kWarps; ++w) sum += partial[w][i][j];
@@ -97,7 +97,7 @@ bool has_whole_words(const Tensor& factor, int64_t depth, int64_t line_step, int
 }
 
 template <class T>
-Kernel kernel_for(const Matmul& p, int steps, bool whole_words) {
+Kernel small_kernel_for(const Matmul& p, int steps, bool whole_words) {
   auto kernel = matmul_small<T, true>;
   if constexpr (sizeof(T) == 2) kernel = whole_words ? kernel : matmul_small<T, false>;
   return [=](const Arguments& args) {
@@ -107,8 +107,8 @@ Kernel kernel_for(const Matmul& p, int steps, bool whole_words) {
       return Factor<T>{args.data<T>(x), static_cast<int>(lines), static_cast<int>(s.k),
                        static_cast<uint32_t>(line_step), static_cast<uint32_t>(depth_step)};
     };
-    const Launch how = {.grid = dim3(ceil_div(s.n, kTile), ceil_div(s.m, kTile)),
-                        .block = kTile * kTile,
+    const Launch how = {.grid = dim3(ceil_div(s.n, kSmallTile), ceil_div(s.m, kSmallTile)),
+                        .block = kSmallTile * kSmallTile,
                         .early = true};
     launch(kernel, how, args.stream, factor(p.a, s.m, a.row_step, a.column_step),
            factor(p.b, s.n, b.column_step, b.row_step), steps, {p, args});
@@ -132,13 +132,13 @@ Offer small_matmul(const Matmul& p, const Device& device) {
 
   // A block waits for each round of loads, and keeps the L1 cache busy for each step.
   constexpr double kRoundSeconds = 0.5e-6, kStepSeconds = 40e-9, kBlockSeconds = 150e-9;
-  const int64_t blocks = ceil_div(s.m, kTile) * ceil_div(s.n, kTile);
+  const int64_t blocks = ceil_div(s.m, kSmallTile) * ceil_div(s.n, kSmallTile);
   const double busy = ceil_div(blocks, device.processors) *
                       (kBlockSeconds + steps * kStepSeconds * (whole_words ? 1 : 2));
   const double waiting = ceil_div(steps, kStepsInFlight * kWarps) * kRoundSeconds;
   const double seconds = streaming_seconds(p, device, 0.5) + std::max(busy, waiting);
   return offer(seconds, dispatch_floating(p.a.type, [&]<class T>(T) {
-                 return kernel_for<T>(p, steps, whole_words);
+                 return small_kernel_for<T>(p, steps, whole_words);
                }));
 }
 

@@ -13,7 +13,7 @@ namespace cortado::norm {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kMaxLanes = 16;
+constexpr int kMaxSumLanes = 16;
 
 struct Layout : Strips {
   int64_t channels;
@@ -113,7 +113,7 @@ CORTADO_DEVICE void merge_channels(const Layout& l, const Place& at, const float
                                    const float (&second)[8], float count, const Result& result,
                                    float4* partials, unsigned* counters) {
   // The padding spreads the writers and the readers alike over the banks.
-  __shared__ float2 sums[8][kThreads + 2 * kMaxLanes + 8];
+  __shared__ float2 sums[8][kThreads + 2 * kMaxSumLanes + 8];
   __shared__ float counts[kThreads];
   const int lane_pitch = l.block_rows + 2;
   if (at.block_row < l.block_rows) {
@@ -250,7 +250,7 @@ template <class Access, class P>
 Offer offer_layouts(const P& p, const Device& device, double efficiency) {
   Offer offered;
   const double stream_seconds = streaming_seconds(p, device, efficiency) - kLaunchSeconds;
-  for (const auto [max_lanes, split] : {std::pair{kMaxLanes, true}, {8, true}, {2, false}}) {
+  for (const auto [max_lanes, split] : {std::pair{kMaxSumLanes, true}, {8, true}, {2, false}}) {
     Layout l(p.x, max_lanes);
     if (split) {  // at least four rows a thread, since every split lengthens the last merge
       l.splits = static_cast<int>(std::clamp<int64_t>(ceil_div(l.rows, 4 * l.block_rows), 1,

@@ -73,7 +73,7 @@ CORTADO_VECTORIZED void backward_pixel(const float* x, const float* dy, LrnSetti
   for (int64_t c = 0; c < n; ++c) dx[c] = dy[c] * factors[c] - weight * x[c] * sums[c];
 }
 
-void run_forward(const LrnForward& p, const Arguments& args) {
+void run_lrn(const LrnForward& p, const Arguments& args) {
   const Lines x(args, p.x, 1);
   const Lines y(args, p.y, 1);
   parallel_for(x.count, ceil_div(kElementsPerThread, x.length), [&](int64_t first, int64_t end) {
@@ -86,7 +86,7 @@ void run_forward(const LrnForward& p, const Arguments& args) {
   });
 }
 
-void run_backward(const LrnBackward& p, const Arguments& args) {
+void run_lrn_backward(const LrnBackward& p, const Arguments& args) {
   const Lines x(args, p.x, 1);
   const Lines dy(args, p.dy, 1);
   const Lines dx(args, p.dx, 1);
@@ -104,11 +104,11 @@ void run_backward(const LrnBackward& p, const Arguments& args) {
 }  // namespace
 
 Offer cpu_lrn_forward(const LrnForward& p, const Device& device) {
-  return offer_streaming(p, device, run_forward, 0.5);
+  return offer_streaming(p, device, run_lrn, 0.5);
 }
 
 Offer cpu_lrn_backward(const LrnBackward& p, const Device& device) {
-  return offer_streaming(p, device, run_backward, 0.5);
+  return offer_streaming(p, device, run_lrn_backward, 0.5);
 }
 
 }  // namespace cortado::norm

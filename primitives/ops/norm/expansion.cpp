@@ -25,7 +25,7 @@ void state_fields(ExpansionState& state, Fields& f, Access results) {
   f.tensor("scaled_w", state.scaled_w, results);
 }
 
-void forward_fields(ExpansionForward& p, Fields& f) {
+void expansion_fields(ExpansionForward& p, Fields& f) {
   state_fields(p.state, f, Access::write);
   f.input("a", p.a);
   f.input("products", p.products);
@@ -34,7 +34,7 @@ void forward_fields(ExpansionForward& p, Fields& f) {
   f.output("bias", p.bias);
 }
 
-void backward_fields(ExpansionBackward& p, Fields& f) {
+void expansion_backward_fields(ExpansionBackward& p, Fields& f) {
   state_fields(p.state, f, Access::read);
   f.input("products", p.products);
   f.input("sum", p.sum);
@@ -57,7 +57,7 @@ void validate_state(const ExpansionState& state) {
   require_tensor("scaled_w", state.scaled_w, w.type, w.sizes);
 }
 
-void validate_forward(const ExpansionForward& p) {
+void validate_expansion(const ExpansionForward& p) {
   validate_state(p.state);
   const Dims& wide = p.state.variance.sizes;
   require(p.a.type == p.state.w.type && p.a.rank() > 2 && p.a.count() > 0 &&
@@ -69,7 +69,7 @@ void validate_forward(const ExpansionForward& p) {
   require_tensor("bias", p.bias, f32, wide);
 }
 
-void validate_backward(const ExpansionBackward& p) {
+void validate_expansion_backward(const ExpansionBackward& p) {
   validate_state(p.state);
   const Tensor& w = p.state.w;
   require_tensor("products", p.products, f32, w.sizes);
@@ -108,7 +108,7 @@ std::vector<double> centred_row(const ExpansionForward& p, Values& values, size_
   return ws;
 }
 
-void forward_reference(const ExpansionForward& p, Values& values) {
+void expansion_reference(const ExpansionForward& p, Values& values) {
   const ExpansionState& state = p.state;
   const std::vector<double>&w = values[state.w], &u = values[state.u];
   const std::vector<double>& products = values[p.products];
@@ -148,7 +148,7 @@ void forward_reference(const ExpansionForward& p, Values& values) {
   }
 }
 
-void backward_reference(const ExpansionBackward& p, Values& values) {
+void expansion_backward_reference(const ExpansionBackward& p, Values& values) {
   const ExpansionState& state = p.state;
   const std::vector<double>&w = values[state.w], &u = values[state.u], &sum = values[p.sum];
   const size_t n = u.size();
@@ -243,10 +243,10 @@ std::vector<Problem> ExpansionBackward::parts() const {
 const Operation& ExpansionForward::operation() {
   static const Operation op = define<ExpansionForward>({
       .name = "expansion_fwd",
-      .fields = forward_fields,
-      .validate = validate_forward,
+      .fields = expansion_fields,
+      .validate = validate_expansion,
       .bytes = forward_bytes,
-      .reference = forward_reference,
+      .reference = expansion_reference,
 #if CORTADO_WITH_CUDA
       .engines = {{"rows", DeviceKind::cuda, norm::expansion_forward}},
 #endif
@@ -257,9 +257,9 @@ const Operation& ExpansionForward::operation() {
 const Operation& ExpansionBackward::operation() {
   static const Operation op = define<ExpansionBackward>({
       .name = "expansion_bwd",
-      .fields = backward_fields,
-      .validate = validate_backward,
-      .reference = backward_reference,
+      .fields = expansion_backward_fields,
+      .validate = validate_expansion_backward,
+      .reference = expansion_backward_reference,
 #if CORTADO_WITH_CUDA
       .engines = {{"rows", DeviceKind::cuda, norm::expansion_backward}},
 #endif

@@ -19,13 +19,13 @@ void settings_fields(LrnSettings& s, Fields& f) {
   f.setting("k", s.k);
 }
 
-void forward_fields(LrnForward& p, Fields& f) {
+void lrn_fields(LrnForward& p, Fields& f) {
   f.input("x", p.x);
   f.output("y", p.y);
   settings_fields(p.settings, f);
 }
 
-void backward_fields(LrnBackward& p, Fields& f) {
+void lrn_backward_fields(LrnBackward& p, Fields& f) {
   f.input("x", p.x);
   f.input("dy", p.dy);
   f.output("dx", p.dx);
@@ -44,13 +44,13 @@ void require_apart(const char* name, const Tensor& output, const Tensor& input) 
           name);
 }
 
-void validate_forward(const LrnForward& p) {
+void validate_lrn(const LrnForward& p) {
   validate_input(p.x, p.settings);
   require_tensor("y", p.y, p.x.type, p.x.sizes);
   require_apart("y", p.y, p.x);
 }
 
-void validate_backward(const LrnBackward& p) {
+void validate_lrn_backward(const LrnBackward& p) {
   validate_input(p.x, p.settings);
   require_tensor("dy", p.dy, p.x.type, p.x.sizes);
   require_tensor("dx", p.dx, p.x.type, p.x.sizes);
@@ -79,7 +79,7 @@ void for_each_window(const Tensor& tensor, const LrnSettings& settings, Values& 
   }
 }
 
-void forward_reference(const LrnForward& p, Values& values) {
+void lrn_reference(const LrnForward& p, Values& values) {
   const std::vector<double>& x = values[p.x];
   std::vector<double>& y = values[p.y];
   for_each_window(p.x, p.settings, values, [&](int64_t i, const Dims&, double base) {
@@ -87,7 +87,7 @@ void forward_reference(const LrnForward& p, Values& values) {
   });
 }
 
-void backward_reference(const LrnBackward& p, Values& values) {
+void lrn_backward_reference(const LrnBackward& p, Values& values) {
   const std::vector<double>& x = values[p.x];
   const std::vector<double>& dy = values[p.dy];
   std::vector<double>& dx = values[p.dx];
@@ -107,9 +107,9 @@ void backward_reference(const LrnBackward& p, Values& values) {
 const Operation& LrnForward::operation() {
   static const Operation op =
       define<LrnForward>({.name = "lrn_fwd",
-                          .fields = forward_fields,
-                          .validate = validate_forward,
-                          .reference = forward_reference,
+                          .fields = lrn_fields,
+                          .validate = validate_lrn,
+                          .reference = lrn_reference,
                           .engines = {
                               {"cpu", DeviceKind::cpu, norm::cpu_lrn_forward},
 #if CORTADO_WITH_CUDA
@@ -123,9 +123,9 @@ const Operation& LrnForward::operation() {
 const Operation& LrnBackward::operation() {
   static const Operation op =
       define<LrnBackward>({.name = "lrn_bwd",
-                           .fields = backward_fields,
-                           .validate = validate_backward,
-                           .reference = backward_reference,
+                           .fields = lrn_backward_fields,
+                           .validate = validate_lrn_backward,
+                           .reference = lrn_backward_reference,
                            .engines = {
                                {"cpu", DeviceKind::cpu, norm::cpu_lrn_backward},
 #if CORTADO_WITH_CUDA

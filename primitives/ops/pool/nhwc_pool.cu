@@ -111,7 +111,7 @@ __global__ __launch_bounds__(kThreads) void pool_backward(Plane g, Sites inputs,
 }
 
 template <class T>
-void run_forward(const PoolForward& p, const Plane& g, const Arguments& args) {
+void run_nhwc_forward(const PoolForward& p, const Plane& g, const Arguments& args) {
   const Sites outputs = g.outputs(p.x);
   if (g.mode == PoolMode::max) {
     const auto kernel = g.small_window() == 3   ? max_pool_forward<T, 3>
@@ -131,7 +131,7 @@ void run_forward(const PoolForward& p, const Plane& g, const Arguments& args) {
 }
 
 template <class T>
-void run_backward(const PoolBackward& p, const Plane& g, const Arguments& args) {
+void run_nhwc_backward(const PoolBackward& p, const Plane& g, const Arguments& args) {
   if (g.has_cells()) {
     const Sites cells = g.cells(p.dx);
     return launch(
@@ -149,7 +149,7 @@ Offer nhwc_forward(const PoolForward& p, const Device& device) {
   if (const std::string why = why_not_nhwc(p.x, p.y, p.indices, p.geometry); !why.empty()) {
     return decline(why);
   }
-  const auto run = dispatch_floating(p.x.type, []<class T>(T) { return &run_forward<T>; });
+  const auto run = dispatch_floating(p.x.type, []<class T>(T) { return &run_nhwc_forward<T>; });
   return offer(streaming_seconds(p, device, 0.9), [p, run, g = Plane(p.x, p.y, p.geometry)](
                                                       const Arguments& args) { run(p, g, args); });
 }
@@ -159,7 +159,7 @@ Offer nhwc_backward(const PoolBackward& p, const Device& device) {
     return decline(why);
   }
   const Plane g(p.dx, p.dy, p.geometry);
-  const auto run = dispatch_floating(p.dx.type, []<class T>(T) { return &run_backward<T>; });
+  const auto run = dispatch_floating(p.dx.type, []<class T>(T) { return &run_nhwc_backward<T>; });
   return offer(streaming_seconds(p, device, g.has_cells() ? 0.9 : 0.6),
                [p, run, g](const Arguments& args) { run(p, g, args); });
 }

@@ -18,7 +18,7 @@ void winners_fields(PoolWinners& p, Fields& f) {
   pool::geometry_fields(p.geometry, f);
 }
 
-void backward_fields(NormalizedPoolBackward& p, Fields& f) {
+void normalized_fields(NormalizedPoolBackward& p, Fields& f) {
   f.input("x", p.x);
   f.input("mean", p.mean);
   f.input("variance", p.variance);
@@ -57,7 +57,7 @@ void validate_winners(const PoolWinners& p) {
   require_optional("scale", p.scale, DataType::f32, {p.x.sizes[1]});
 }
 
-void validate_backward(const NormalizedPoolBackward& p) {
+void validate_normalized(const NormalizedPoolBackward& p) {
   validate_pooling(p, "dy", p.dy);
   const auto [pooling, norm] = parts_of(p);
   Problem(pooling).validate();
@@ -97,7 +97,7 @@ void winners_reference(const PoolWinners& p, Values& values) {
   }
 }
 
-void backward_reference(const NormalizedPoolBackward& p, Values& values) {
+void normalized_reference(const NormalizedPoolBackward& p, Values& values) {
   const auto [pooling, norm] = parts_of(p);
   run_reference(pooling, values);
   run_reference(norm, values);
@@ -121,9 +121,9 @@ const Operation& PoolWinners::operation() {
 const Operation& NormalizedPoolBackward::operation() {
   static const Operation op = define<NormalizedPoolBackward>({
       .name = "normalized_pool_bwd",
-      .fields = backward_fields,
-      .validate = validate_backward,
-      .reference = backward_reference,
+      .fields = normalized_fields,
+      .validate = validate_normalized,
+      .reference = normalized_reference,
 #if CORTADO_WITH_CUDA
       .engines = {{"nhwc", DeviceKind::cuda, pool::nhwc_normalized_backward}},
 #endif

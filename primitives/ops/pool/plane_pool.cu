@@ -125,7 +125,7 @@ __global__ __launch_bounds__(kThreads) void plane_pool_backward(Plane g, Element
 }
 
 template <class T>
-void run_forward(const PoolForward& p, const Arguments& args) {
+void run_plane_forward(const PoolForward& p, const Arguments& args) {
   const Plane g(p.x, p.y, p.geometry);
   const Elements outputs(p.x, p.x.sizes[0], g.h.output, g.w.output);
   const auto kernel = g.small_window() == 3   ? plane_pool_forward<T, 3>
@@ -136,7 +136,7 @@ void run_forward(const PoolForward& p, const Arguments& args) {
 }
 
 template <class T>
-void run_backward(const PoolBackward& p, const Arguments& args) {
+void run_plane_backward(const PoolBackward& p, const Arguments& args) {
   const Plane g(p.dx, p.dy, p.geometry);
   const Elements inputs(p.dx, ceil_div(p.dx.sizes[0], kImagesEach), g.h.input, g.w.input);
   launch(plane_pool_backward<T>, inputs.how(), args.stream, g, inputs,
@@ -164,7 +164,7 @@ double layout_share(const Tensor& x, const Tensor& y) {
 Offer plane_forward(const PoolForward& p, const Device& device) {
   if (std::string why = obstacle(p.x, p.y, p.indices, p.geometry); !why.empty())
     return decline(why);
-  const auto run = dispatch_floating(p.x.type, []<class T>(T) { return &run_forward<T>; });
+  const auto run = dispatch_floating(p.x.type, []<class T>(T) { return &run_plane_forward<T>; });
   return offer_streaming(p, device, run, 0.27 * layout_share(p.x, p.y));
 }
 
@@ -172,7 +172,7 @@ Offer plane_backward(const PoolBackward& p, const Device& device) {
   if (std::string why = obstacle(p.dx, p.dy, p.indices, p.geometry); !why.empty()) {
     return decline(why);
   }
-  const auto run = dispatch_floating(p.dx.type, []<class T>(T) { return &run_backward<T>; });
+  const auto run = dispatch_floating(p.dx.type, []<class T>(T) { return &run_plane_backward<T>; });
   return offer_streaming(p, device, run, 0.2 * layout_share(p.dx, p.dy));
 }
 

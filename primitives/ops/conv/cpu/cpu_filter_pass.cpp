@@ -6,12 +6,12 @@
 namespace cortado::conv::cpu {
 namespace {
 
-constexpr int64_t kBlockColumns = 128;
-constexpr int64_t kDepthwiseBlockColumns = 64;
+constexpr int64_t kStripColumns = 128;
+constexpr int64_t kDepthwiseStripColumns = 64;
 constexpr int64_t kBlockTapsAndChannels = 640;
 // Each pixel of a piece holds a cache line of the patch and a row of the panel in the L1 cache.
 constexpr int64_t kPiecePixels = 128;
-constexpr int64_t kItemsPerThread = 4;
+constexpr int64_t kStripsPerThread = 4;
 
 struct Block {
   int64_t group;
@@ -22,8 +22,9 @@ struct Block {
 int64_t length(Range range) { return range.end - range.first; }
 
 // One phase's work, as all threads see it.
-struct Work {
-  Work(const ImplicitGemm& gemm, const ConvOperands& operands, const Panels& panels, int64_t index)
+struct FilterWork {
+  FilterWork(const ImplicitGemm& gemm, const ConvOperands& operands, const Panels& panels,
+             int64_t index)
       : gemm(gemm),
         operands(operands),
         panels(panels),
@@ -31,12 +32,12 @@ struct Work {
         block_channels(std::min(
             gemm.channels, std::max<int64_t>(kBlockTapsAndChannels / phase.taps() / 16, 1) * 16)),
         block_columns(std::min(round_up(panels.columns, panels.width),
-                               panels.depthwise ? kDepthwiseBlockColumns : kBlockColumns)),
+                               panels.depthwise ? kDepthwiseStripColumns : kStripColumns)),
         channel_blocks(ceil_div(gemm.channels, block_channels)),
         column_blocks(ceil_div(panels.columns, block_columns)),
         blocks(panels.groups * channel_blocks * column_blocks),
         patch_channels(panels.depthwise ? std::min(block_columns, panels.columns) : block_channels),
-        wanted_splits(ceil_div(kItemsPerThread * cpu_threads(), blocks)),
+        wanted_splits(ceil_div(kStripsPerThread * cpu_threads(), blocks)),
         tiling(gemm, phase, patch_channels, wanted_splits),
         splits(std::clamp<int64_t>(tiling.count(), 1, wanted_splits)),
         block_floats(round_up(phase.taps() * block_channels, kBlockRows) * block_columns),
@@ -99,9 +100,9 @@ struct Work {
   Floats partial_sums;  // [block][split][block_floats]
 };
 
-class Worker {
+class FilterWorker {
  public:
-  explicit Worker(const Work& work)
+  explicit FilterWorker(const FilterWork& work)
       : work_(work),
         patch_(work.gemm, work.phase, work.tiling, work.patch_channels),
         panel_pitch_(work.tiling.rows() * work.panels.width),
@@ -161,7 +162,7 @@ class Worker {
     });
   }
 
-  const Work& work_;
+  const FilterWork& work_;
   Patch patch_;
   int64_t panel_pitch_;
   Floats dy_;  // [panel][row][column]
@@ -174,8 +175,8 @@ void run_filter_pass(const ImplicitGemm& gemm, const ConvOperands& operands,
                      const Kernels& kernels) {
   const Panels panels(gemm, kernels);
   for (int64_t phase = 0; phase < gemm.phase_count(); ++phase) {
-    const Work work(gemm, operands, panels, phase);
-    share_items(work.blocks * work.splits, [&] { return Worker(work); });
+    const FilterWork work(gemm, operands, panels, phase);
+    share_items(work.blocks * work.splits, [&] { return FilterWorker(work); });
     if (work.splits == 1) continue;
     parallel_for(work.blocks, 1, [&](int64_t first, int64_t end) {
       for (int64_t block = first; block < end; ++block) work.merge_splits(block);

@@ -12,10 +12,10 @@ namespace {
 
 constexpr int kPixels = 4;  // that a thread computes together, with one read of each weight
 constexpr int kVectorWidth = 4;
-constexpr int kResident = 4;
+constexpr int kDepthwiseResident = 4;
 constexpr int64_t kMostSharedBytes = 48 << 10;
 
-struct Parameters {
+struct DepthwiseParams {
   LineMap map;  // of one group, with a Line for each tap
   ChannelBlocks layout;
   Divisor workers;
@@ -27,7 +27,7 @@ struct Parameters {
 };
 
 template <class T, int kWidth>
-CORTADO_DEVICE Vector<T, kWidth> load_source(const Parameters& p, const ConvOperands& operands,
+CORTADO_DEVICE Vector<T, kWidth> load_source(const DepthwiseParams& p, const ConvOperands& operands,
                                              const Line& pixel, const Line& tap) {
   if (!p.map.inside(pixel.place + tap.place)) return {};
   return Vector<T, kWidth>::load(operands.source, pixel.source + tap.source);
@@ -35,8 +35,8 @@ CORTADO_DEVICE Vector<T, kWidth> load_source(const Parameters& p, const ConvOper
 
 // Shared memory holds the taps' Lines, and then the block's weights.
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kDepthwiseThreads, kResident)
-    depthwise_image(const __grid_constant__ Parameters p,
+__global__ void __launch_bounds__(kDepthwiseThreads, kDepthwiseResident)
+    depthwise_image(const __grid_constant__ DepthwiseParams p,
                     const __grid_constant__ ConvOperands operands) {
   ChannelThread<kWidth> thread(p.layout);
   const PhaseLines& phase = p.map.phases[p.map.phase_count.split(thread.rest)];
@@ -87,8 +87,8 @@ __global__ void __launch_bounds__(kDepthwiseThreads, kResident)
 
 // A block takes kDepthwiseTaps of the taps, and one split of the pixels.
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kDepthwiseThreads, kResident)
-    depthwise_filter(const __grid_constant__ Parameters p,
+__global__ void __launch_bounds__(kDepthwiseThreads, kDepthwiseResident)
+    depthwise_filter(const __grid_constant__ DepthwiseParams p,
                      const __grid_constant__ ConvOperands operands) {
   ChannelThread<kWidth> thread(p.layout);
   const PhaseLines& phase = p.map.phases[0];
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kDepthwiseThreads, kResident)
                            [&](uint32_t tap) { return p.map.tap(phase, first_tap + tap).other; });
 }
 
-auto select_kernel(const ConvTask& task, int width) {
+auto depthwise_kernel_for(const ConvTask& task, int width) {
   return dispatch_floating(task.x.type, [&]<class T>(T) {
     if (task.pass == ConvPass::wgrad) {
       return width == 1 ? depthwise_filter<T, 1> : depthwise_filter<T, kVectorWidth>;
@@ -154,7 +154,7 @@ Offer offer_depthwise(const ConvTask& task, const Device& device) {
   const int64_t batches =
       ceil_div(gemm.shape.n * gemm.phase(0).pixels(), layout.lanes() * (is_wgrad ? 1 : kPixels));
   // Phases differ in cost, and more blocks than fit at once even that out.
-  const int64_t slots = kResident * device.processors * (gemm.phase_count() > 1 ? 4 : 1);
+  const int64_t slots = kDepthwiseResident * device.processors * (gemm.phase_count() > 1 ? 4 : 1);
   const int64_t wanted = count_workers(batches, kinds, slots);
   std::vector<int64_t> counts = {is_wgrad ? std::min(wanted, most_splits(task)) : wanted};
   if (is_wgrad && counts[0] > 1) counts.push_back(1);
@@ -163,7 +163,7 @@ Offer offer_depthwise(const ConvTask& task, const Device& device) {
   for (const int64_t workers : counts) {
     const SplitTask split(task, is_wgrad ? workers : 1);
     const std::vector<LineMap> maps = LineMap::cover(split.gemm(), 1);
-    const Parameters p = {
+    const DepthwiseParams p = {
         .layout = layout,
         .workers = Divisor(workers),
         .split_stride = static_cast<uint32_t>(split.stride()),
@@ -179,7 +179,7 @@ Offer offer_depthwise(const ConvTask& task, const Device& device) {
         instructions * kDepthwiseThreads * device.processors / (0.35 * device.fp32_flops);
     const double seconds = launch_seconds(
         {.blocks = 1.0 * kinds * workers,
-         .resident = kResident,
+         .resident = kDepthwiseResident,
          .busy_seconds = rounds * round_seconds,
          .latency_seconds = 2e-6 + rounds * (0.5e-6 + loads * 0.02e-6 + round_seconds),
          .bytes = split.bytes() * 1.2},
@@ -187,9 +187,9 @@ Offer offer_depthwise(const ConvTask& task, const Device& device) {
     const unsigned phase_blocks = kinds / gemm.phase_count() * workers;
     result.candidates.push_back(
         split.candidate("depthwise", seconds + (maps.size() - 1) * kLaunchSeconds, device,
-                        [=, kernel = select_kernel(task, width)](const ConvOperands& operands,
-                                                                 const Stream& stream) {
-                          Parameters part = p;
+                        [=, kernel = depthwise_kernel_for(task, width)](
+                            const ConvOperands& operands, const Stream& stream) {
+                          DepthwiseParams part = p;
                           for (const LineMap& map : maps) {
                             part.map = map;
                             launch(kernel,

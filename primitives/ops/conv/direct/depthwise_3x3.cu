@@ -14,7 +14,7 @@ namespace {
 constexpr int kSide = 3;
 constexpr int kVectorBytes = 8;
 constexpr int kMostVectors = 64;
-constexpr int kResident = 3;
+constexpr int kSlidingResident = 3;
 
 // One axis of a tile. A data gradient of stride 1 is a forward pass with the filter reversed, so
 // only that of stride 2 is `kBackward`.
@@ -40,7 +40,7 @@ using Unstrided = TileShape<TileAxis<4, 1>, TileAxis<2, 1>>;
 using Strided = TileShape<TileAxis<2, 2>, TileAxis<2, 2>>;
 using StridedBackward = TileShape<TileAxis<4, 2, true>, TileAxis<4, 2, true>>;
 
-struct Axis {
+struct SlidingAxis {
   Divisor tiles;
   int first_source;  // of the first tile
   int first_target;
@@ -50,10 +50,10 @@ struct Axis {
   uint32_t filter_stride;
 };
 
-struct Parameters {
+struct SlidingParams {
   ChannelBlocks layout;
-  Axis h;
-  Axis w;
+  SlidingAxis h;
+  SlidingAxis w;
   PlaneStrides source;
   PlaneStrides target;
   PlaneStrides addend;
@@ -75,7 +75,8 @@ struct Tile {
   static constexpr int kWidth = kVectorBytes / sizeof(T);
   using Pixel = Vector<T, kWidth>;
 
-  CORTADO_DEVICE Tile(const Parameters& p, const void* source, uint32_t index, uint32_t channel) {
+  CORTADO_DEVICE Tile(const SlidingParams& p, const void* source, uint32_t index,
+                      uint32_t channel) {
     const int across = p.w.tiles.split(index);
     const int down = p.h.tiles.split(index);
     image = index;
@@ -126,8 +127,8 @@ struct Tile {
 };
 
 template <class T, class Shape>
-__global__ void __launch_bounds__(kDepthwiseThreads, kResident)
-    depthwise_3x3_image(const __grid_constant__ Parameters p,
+__global__ void __launch_bounds__(kDepthwiseThreads, kSlidingResident)
+    depthwise_3x3_image(const __grid_constant__ SlidingParams p,
                         const __grid_constant__ ConvOperands operands) {
   using H = typename Shape::H;
   using W = typename Shape::W;
@@ -173,8 +174,8 @@ __global__ void __launch_bounds__(kDepthwiseThreads, kResident)
 }
 
 template <class T, class Shape>
-__global__ void __launch_bounds__(kDepthwiseThreads, kResident)
-    depthwise_3x3_filter(const __grid_constant__ Parameters p,
+__global__ void __launch_bounds__(kDepthwiseThreads, kSlidingResident)
+    depthwise_3x3_filter(const __grid_constant__ SlidingParams p,
                          const __grid_constant__ ConvOperands operands) {
   constexpr int kWidth = Tile<T, Shape>::kWidth;
   const ChannelThread<kWidth> thread(p.layout);
@@ -199,13 +200,13 @@ __global__ void __launch_bounds__(kDepthwiseThreads, kResident)
 }
 
 template <class Pixels>
-Axis describe_axis(const ImplicitGemm& gemm, int axis) {
+SlidingAxis sliding_axis(const ImplicitGemm& gemm, int axis) {
   const ConvShape& shape = gemm.shape;
   const int pad = shape.pad[axis];
-  Axis a = {.first_source = -pad,
-            .first_target = 0,
-            .source_size = static_cast<int>(gemm.source_size[axis]),
-            .target_size = static_cast<int>(shape.output[axis])};
+  SlidingAxis a = {.first_source = -pad,
+                   .first_target = 0,
+                   .source_size = static_cast<int>(gemm.source_size[axis]),
+                   .target_size = static_cast<int>(shape.output[axis])};
   bool reversed = shape.flip;
   if (gemm.pass == ConvPass::dgrad) {
     a.target_size = shape.input[axis];
@@ -232,16 +233,17 @@ Offer offer_tiles(const ConvTask& task, const Device& device) {
   const ImplicitGemm gemm(task);
   const ChannelBlocks layout(gemm.shape.c, width, kMostVectors);
   const int64_t tiles =
-      gemm.shape.n * describe_axis<H>(gemm, 1).tiles.value * describe_axis<W>(gemm, 2).tiles.value;
+      gemm.shape.n * sliding_axis<H>(gemm, 1).tiles.value * sliding_axis<W>(gemm, 2).tiles.value;
   const int64_t batches = ceil_div(tiles, layout.lanes());
-  int64_t workers = count_workers(batches, layout.blocks.value, kResident * device.processors);
+  int64_t workers =
+      count_workers(batches, layout.blocks.value, kSlidingResident * device.processors);
   if (is_wgrad) workers = std::min(workers, most_splits(task));
 
   const SplitTask split(task, is_wgrad ? workers : 1);
-  const Parameters p = {
+  const SlidingParams p = {
       .layout = layout,
-      .h = describe_axis<H>(split.gemm(), 1),
-      .w = describe_axis<W>(split.gemm(), 2),
+      .h = sliding_axis<H>(split.gemm(), 1),
+      .w = sliding_axis<W>(split.gemm(), 2),
       .source = PlaneStrides(gemm.source),
       .target = PlaneStrides(gemm.target),
       .addend = PlaneStrides(gemm.addend),
@@ -261,7 +263,7 @@ Offer offer_tiles(const ConvTask& task, const Device& device) {
       (200 + 120.0 * width) * kDepthwiseThreads * device.processors / (0.35 * device.fp32_flops);
   const double seconds =
       launch_seconds({.blocks = 1.0 * layout.blocks.value * workers,
-                      .resident = kResident,
+                      .resident = kSlidingResident,
                       .busy_seconds = rounds * round_seconds,
                       .latency_seconds = 2e-6 + rounds * (0.7e-6 + round_seconds),
                       .bytes = split.bytes()},

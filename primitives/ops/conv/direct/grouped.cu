@@ -21,7 +21,7 @@
 namespace cortado::conv::direct {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kGroupedThreads = 128;
 constexpr int kSlab = 64;
 constexpr int kWarpChannels = 16;
 constexpr int kMostTaps = 9;
@@ -44,7 +44,7 @@ struct Taps {
   uint32_t filter_offset[kMostTaps];
 };
 
-struct Parameters {
+struct GroupedParams {
   PatchTiling tiling;
   Taps phases[kMostPhases];
   Divisor slabs;
@@ -71,7 +71,8 @@ struct Block {
   static constexpr int kChunk = 16 / sizeof(T);
   static constexpr int kPitch = pixel_pitch(sizeof(T), kWgrad);
 
-  CORTADO_DEVICE explicit Block(const Parameters& parameters) : p(parameters), worker(blockIdx.x) {
+  CORTADO_DEVICE explicit Block(const GroupedParams& parameters)
+      : p(parameters), worker(blockIdx.x) {
     slab = p.slabs.split(worker) * kSlab;
     taps = &p.phases[p.phase_count.split(worker)];
     first_column = slab + threadIdx.x / kWarpSize * kWarpChannels;
@@ -91,7 +92,8 @@ struct Block {
     const uint32_t channel = slab + chunk * kChunk;
     if (channel >= p.channels) return;
 #pragma unroll 2
-    for (uint32_t pixel = threadIdx.x / kChunks; pixel < count; pixel += kThreads / kChunks) {
+    for (uint32_t pixel = threadIdx.x / kChunks; pixel < count;
+         pixel += kGroupedThreads / kChunks) {
       uint32_t offset;
       const bool present = locate(pixel, offset);
       warp::copy_async<16>(to + pixel * kPitch + chunk * 16,
@@ -105,7 +107,7 @@ struct Block {
     copy_pixels(patch, source, p.tiling.slots, [&](uint32_t slot, uint32_t& offset) {
       return p.tiling.locate(taps->phase, corner, slot, offset);
     });
-    for (uint32_t row = threadIdx.x; row < p.tiling.rows; row += kThreads) {
+    for (uint32_t row = threadIdx.x; row < p.tiling.rows; row += kGroupedThreads) {
       rows[row] = p.tiling.row(taps->phase, corner, row);
     }
   }
@@ -127,7 +129,7 @@ struct Block {
     return patch_row(first_row + lane % 16) + lane / 16 * 16;
   }
 
-  const Parameters& p;
+  const GroupedParams& p;
   uint32_t worker;
   uint32_t slab;
   uint32_t first_column;
@@ -169,8 +171,8 @@ CORTADO_DEVICE void load_weights(uint32_t (&weights)[kMostTaps][kSlices][2][2],
 }
 
 template <class T, int kSpan>
-__global__ void __launch_bounds__(kThreads, planned_resident(sizeof(T), kSpan))
-    grouped_image(const __grid_constant__ Parameters p,
+__global__ void __launch_bounds__(kGroupedThreads, planned_resident(sizeof(T), kSpan))
+    grouped_image(const __grid_constant__ GroupedParams p,
                   const __grid_constant__ ConvOperands operands) {
   const Block<T, kSpan, false> block(p);
   constexpr int kSlices = kSpan * sizeof(T) / 32;  // 32 bytes are the depth of one mma
@@ -262,8 +264,8 @@ CORTADO_DEVICE void add_rows(float (&sums)[kMostTaps][kSpan / 8][4],
 }
 
 template <class T, int kSpan>
-__global__ void __launch_bounds__(kThreads, planned_resident(sizeof(T), kSpan))
-    grouped_filter(const __grid_constant__ Parameters p,
+__global__ void __launch_bounds__(kGroupedThreads, planned_resident(sizeof(T), kSpan))
+    grouped_filter(const __grid_constant__ GroupedParams p,
                    const __grid_constant__ ConvOperands operands) {
   const Block<T, kSpan, true> block(p);
   constexpr int kPitch = Block<T, kSpan, true>::kPitch;
@@ -290,7 +292,7 @@ __global__ void __launch_bounds__(kThreads, planned_resident(sizeof(T), kSpan))
 
   // A tap at a time goes through shared memory, so that the loop which stores need not be unrolled.
 
-  __shared__ float staged[kThreads / kWarpSize][kWarpChannels][kSpan + 8];
+  __shared__ float staged[kGroupedThreads / kWarpSize][kWarpChannels][kSpan + 8];
   if (!block.warp_has_work()) return;
   auto& own = staged[threadIdx.x / kWarpSize];
 #pragma unroll
@@ -381,7 +383,7 @@ Offer offer_grouped(const ConvTask& task, const Device& device) {
   if (is_wgrad) workers = std::min(workers, most_splits(task));
 
   const SplitTask split(task, is_wgrad ? workers : 1);
-  Parameters p = {
+  GroupedParams p = {
       .tiling = *tiling,
       .slabs = Divisor(slabs),
       .phase_count = Divisor(gemm.phase_count()),
@@ -395,7 +397,7 @@ Offer offer_grouped(const ConvTask& task, const Device& device) {
   for (int64_t i = 0; i < gemm.phase_count(); ++i)
     p.phases[i] = list_taps(split.gemm(), i, *tiling, pitch);
   const Launch how = {.grid = static_cast<unsigned>(kinds * workers),
-                      .block = kThreads,
+                      .block = kGroupedThreads,
                       .shared_bytes = tiling->rows * sizeof(PatchRow) +
                                       (tiling->slots + (is_wgrad ? tiling->rows : 0)) * pitch,
                       .early = true};

@@ -34,7 +34,7 @@ constexpr int kBlockDepth = kWarps * kWarpTiles * 8;
 template <class T>
 constexpr int kDyPitch = kColumns + 32 / sizeof(T);  // padded against bank conflicts
 
-struct Parameters {
+struct StemParams {
   PatchTiling tiling;
   PatchPhase phase;
   Divisor channels;
@@ -69,7 +69,7 @@ CORTADO_DEVICE uint32_t to_tf32(float value) {
   return warp::round_operand<T>(__float_as_uint(value));
 }
 
-CORTADO_DEVICE void list_rows(const Parameters& p, PatchTiling::Corner corner, PatchRow* rows) {
+CORTADO_DEVICE void list_rows(const StemParams& p, PatchTiling::Corner corner, PatchRow* rows) {
   for (uint32_t row = threadIdx.x; row < p.tiling.rows; row += kThreads) {
     rows[row] = p.tiling.row(p.phase, corner, row);
   }
@@ -77,7 +77,7 @@ CORTADO_DEVICE void list_rows(const Parameters& p, PatchTiling::Corner corner, P
 
 // The patch is [tap along the filter's depth][slot][channel].
 template <class T>
-CORTADO_DEVICE void gather_patch(const Parameters& p, const void* x, PatchTiling::Corner corner,
+CORTADO_DEVICE void gather_patch(const StemParams& p, const void* x, PatchTiling::Corner corner,
                                  uint32_t* patch) {
   constexpr int kBatch = 4;  // pixels whose loads are in flight together
   const uint32_t slots = p.phase.d.taps * p.tiling.slots;
@@ -113,7 +113,7 @@ CORTADO_DEVICE void gather_patch(const Parameters& p, const void* x, PatchTiling
 // the patch, and the patch.
 template <class T>
 __global__ void __launch_bounds__(kThreads, kResident)
-    stem_fprop(const __grid_constant__ Parameters p,
+    stem_fprop(const __grid_constant__ StemParams p,
                const __grid_constant__ ConvOperands operands) {
   constexpr int kPairs = kColumns / 16;
   const uint32_t slices = ceil_div(p.depth, kSlice);
@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
 }
 
 template <int kBytes, class T>
-CORTADO_DEVICE void copy_dy(const Parameters& p, const void* data, uint32_t first_column,
+CORTADO_DEVICE void copy_dy(const StemParams& p, const void* data, uint32_t first_column,
                             const PatchRow* rows, T* to) {
   constexpr int kChunk = kBytes / sizeof(T);
   constexpr int kChunks = kColumns / kChunk;
@@ -218,7 +218,7 @@ CORTADO_DEVICE void copy_dy(const Parameters& p, const void* data, uint32_t firs
 // Shared memory: the rows, the tile of dy, and the patch; at the end, the sums.
 template <class T>
 __global__ void __launch_bounds__(kThreads, kResident)
-    stem_wgrad(const __grid_constant__ Parameters p,
+    stem_wgrad(const __grid_constant__ StemParams p,
                const __grid_constant__ ConvOperands operands) {
   auto* rows = reinterpret_cast<PatchRow*>(warp::dynamic_shared_memory());
   auto* dy = reinterpret_cast<T*>(rows + p.tiling.rows);
@@ -329,7 +329,7 @@ Offer offer_stem(const ConvTask& task, const Device& device) {
   if (is_wgrad) workers = std::min(workers, most_splits(task));
 
   const SplitTask split(task, is_wgrad ? workers : 1);
-  const Parameters p = {
+  const StemParams p = {
       .tiling = *tiling,
       .phase = PatchPhase(split.gemm(), 0),
       .channels = Divisor(gemm.channels),

@@ -51,7 +51,7 @@ struct Axis {
   }
 };
 
-struct Parameters {
+struct StemDgradParams {
   Axis h;
   Axis w;
   PlaneStrides dy, dx, addend, filter;
@@ -69,7 +69,7 @@ struct Parameters {
 };
 
 template <class T>
-CORTADO_DEVICE void stage_filter(const Parameters& p, const T* filter, uint4* to) {
+CORTADO_DEVICE void stage_filter(const StemDgradParams& p, const T* filter, uint4* to) {
   constexpr int kChunk = 16 / sizeof(T);
   for (uint32_t i = threadIdx.x; i < p.fragments(); i += blockDim.x) {
     const uint32_t lane = i % kWarpSize;
@@ -119,7 +119,7 @@ CORTADO_DEVICE void multiply_in_parts(float (&sums)[4], const uint32_t (&a)[2][4
 
 // Adds one line of dy, from its pixel `first` on, times one row of the filter.
 template <class T>
-CORTADO_DEVICE void add_line(float (&sums)[kWindow / 16][kMostTiles][4], const Parameters& p,
+CORTADO_DEVICE void add_line(float (&sums)[kWindow / 16][kMostTiles][4], const StemDgradParams& p,
                              const T* dy, uint32_t line, int first, const uint4* weights) {
   constexpr int kChunk = 16 / sizeof(T);
   const uint32_t lane = threadIdx.x % kWarpSize;
@@ -159,7 +159,7 @@ CORTADO_DEVICE void add_line(float (&sums)[kWindow / 16][kMostTiles][4], const P
 
 template <class T>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize)
-    stem_dgrad(const __grid_constant__ Parameters p,
+    stem_dgrad(const __grid_constant__ StemDgradParams p,
                const __grid_constant__ ConvOperands operands) {
   const uint32_t lane = threadIdx.x % kWarpSize;
   const uint32_t warp_index = threadIdx.x / kWarpSize;
@@ -255,20 +255,20 @@ Offer offer_stem_dgrad(const ConvTask& task, const Device& device) {
 
   const int64_t windows = ceil_div(shape.input[2], window_pixels);
   const int64_t items = shape.n * windows * shape.input[1];
-  const Parameters p = {.h = describe_axis(gemm, 1),
-                        .w = describe_axis(gemm, 2),
-                        .dy = PlaneStrides(gemm.source),
-                        .dx = PlaneStrides(gemm.target),
-                        .addend = PlaneStrides(gemm.addend),
-                        .filter = PlaneStrides(gemm.filter),
-                        .channels = Divisor(shape.c),
-                        .height = Divisor(shape.input[1]),
-                        .windows = Divisor(windows),
-                        .window_pixels = static_cast<int>(ceil_div(shape.input[2], windows)),
-                        .items = static_cast<uint32_t>(items),
-                        .k = static_cast<uint32_t>(shape.k),
-                        .pieces = static_cast<uint32_t>(pieces),
-                        .tiles = static_cast<uint32_t>(tiles)};
+  const StemDgradParams p = {.h = describe_axis(gemm, 1),
+                             .w = describe_axis(gemm, 2),
+                             .dy = PlaneStrides(gemm.source),
+                             .dx = PlaneStrides(gemm.target),
+                             .addend = PlaneStrides(gemm.addend),
+                             .filter = PlaneStrides(gemm.filter),
+                             .channels = Divisor(shape.c),
+                             .height = Divisor(shape.input[1]),
+                             .windows = Divisor(windows),
+                             .window_pixels = static_cast<int>(ceil_div(shape.input[2], windows)),
+                             .items = static_cast<uint32_t>(items),
+                             .k = static_cast<uint32_t>(shape.k),
+                             .pieces = static_cast<uint32_t>(pieces),
+                             .tiles = static_cast<uint32_t>(tiles)};
   const int64_t blocks = count_workers(ceil_div(items, warps), 1, device.processors);
   const Launch how = {static_cast<unsigned>(blocks), static_cast<unsigned>(warps * kWarpSize),
                       static_cast<size_t>(filter_bytes + warps * z_bytes), true};

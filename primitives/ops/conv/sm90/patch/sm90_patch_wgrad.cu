@@ -64,8 +64,8 @@ size_t partial_bytes(const PatchWgradParams& p, int columns, dim3 grid) {
   return sizeof(float) * grid.x * grid.y * p.block_bundles * 64 * columns;
 }
 
-double estimate_seconds(const Task& task, const Device& device, const PatchWgradParams& p,
-                        int columns, dim3 grid) {
+double estimate_wgrad_seconds(const Task& task, const Device& device, const PatchWgradParams& p,
+                              int columns, dim3 grid) {
   const double multiplying =
       kJobBlocks * 4 * p.block_bundles * (fitted("patch.product_cycles", 18) + columns / 4.0);
   const double loading = patch_load_cycles(p.source) +
@@ -82,7 +82,8 @@ double estimate_seconds(const Task& task, const Device& device, const PatchWgrad
                     fitted("patch_wgrad.bytes", 1.45) * task.bytes() / device.bytes_per_second);
 }
 
-Kernel make_kernel(const Task& task, const PatchWgradParams& planned, int columns, dim3 grid) {
+Kernel make_wgrad_kernel(const Task& task, const PatchWgradParams& planned, int columns,
+                         dim3 grid) {
   const auto find =
       task.x.type == DataType::bf16 ? patch_wgrad_kernel<bf16> : patch_wgrad_kernel<f16>;
   const PatchWgradKernel kernel = find(columns, planned.block_bundles / planned.warpgroups);
@@ -139,9 +140,9 @@ Offer patch_wgrad(const Task& task, const Device& device) {
       if (partial_bytes(p, columns, grid) <= kMaxPartialBytes) {
         offer.candidates.push_back(
             {.config = std::to_string(columns) + "_split" + std::to_string(splits),
-             .seconds = estimate_seconds(task, device, p, columns, grid),
+             .seconds = estimate_wgrad_seconds(task, device, p, columns, grid),
              .workspace_bytes = partial_bytes(p, columns, grid),
-             .build = [=] { return make_kernel(task, p, columns, grid); }});
+             .build = [=] { return make_wgrad_kernel(task, p, columns, grid); }});
       }
       if (p.grid.jobs / splits >= 4) break;
     }
