@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/feed/feed.hpp"
+#include "data/formats/folders.hpp"
 
 namespace cortado::data {
 
@@ -24,8 +25,9 @@ struct SoundSampling {
 };
 
 // From a folder that holds a folder of files for each class, as open_image_folder() numbers them.
-// The fields are [batch, 1, samples], the mean of a file's channels from -1 to 1, and the labels.
 // Throws in a build without libsndfile.
-std::unique_ptr<Feed> sound_feed(const std::string& folder, const SoundSampling& sampling);
+LabelledFiles find_sounds(const std::string& folder);
+// The fields are [batch, 1, samples], the mean of a file's channels from -1 to 1, and the labels.
+std::unique_ptr<Feed> sound_feed(LabelledFiles sounds, const SoundSampling& sampling);
 
 }  // namespace cortado::data

@@ -12,10 +12,8 @@ namespace {
 
 class SoundFeed : public Feed {
  public:
-  SoundFeed(const std::string& folder, const SoundSampling& sampling)
-      : sampling_(sampling),
-        sounds_(find_labelled_files(folder, sound_kind())),
-        lengths_(sounds_.files.size()) {
+  SoundFeed(LabelledFiles sounds, const SoundSampling& sampling)
+      : sampling_(sampling), sounds_(std::move(sounds)), lengths_(sounds_.files.size()) {
     fields_ = {Tensor::packed(DataType::f32, {sampling.batch, 1, sampling.samples}),
                Tensor::packed(DataType::f32, {sampling.batch})};
   }
@@ -59,9 +57,13 @@ class SoundFeed : public Feed {
 
 }  // namespace
 
-std::unique_ptr<Feed> sound_feed(const std::string& folder, const SoundSampling& sampling) {
+LabelledFiles find_sounds(const std::string& folder) {
+  return find_labelled_files(folder, sound_kind());
+}
+
+std::unique_ptr<Feed> sound_feed(LabelledFiles sounds, const SoundSampling& sampling) {
   require(sampling.batch > 0 && sampling.samples > 0, "give a batch_size and samples above 0");
-  return std::make_unique<SoundFeed>(folder, sampling);
+  return std::make_unique<SoundFeed>(std::move(sounds), sampling);
 }
 
 }  // namespace cortado::data

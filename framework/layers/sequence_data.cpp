@@ -31,9 +31,10 @@ void text_data(Forward& f) {
 void audio_data(Forward& f) {
   const proto::AudioDataParameter& s = f.config().audio_data_param();
   read(f, s.source(), {{s.batch_size(), 1, s.samples()}, {s.batch_size()}}, [&] {
-    return data::sound_feed(s.source(),
-                            {s.batch_size(), s.samples(), s.sample_rate(),
-                             DataLayer(f).shuffles(s, /*by_class=*/true), f.training()});
+    data::LabelledFiles sounds = data::find_sounds(s.source());
+    const bool shuffle = DataLayer(f).shuffles(s, /*by_class=*/true, std::ssize(sounds.files));
+    return data::sound_feed(std::move(sounds),
+                            {s.batch_size(), s.samples(), s.sample_rate(), shuffle, f.training()});
   });
 }
 

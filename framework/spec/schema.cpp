@@ -66,7 +66,8 @@ LayerSchema schema_of(const std::string& type) {
   for (const char* name :
        {"name", "top", "loss_weight", "param", "propagate_down", "include", "exclude", "setting"})
     add(layer.FindFieldByName(name), "");
-  if (traits.bottoms.least > 0 && traits.tops.most == Count::kMany) schema.top_count = 2;
+  if (traits.bottoms.least == 1 && traits.bottoms.most == 1 && traits.tops.most == Count::kMany)
+    schema.top_count = 2;
   if (!schema.tops.empty()) schema.top_count = 2;
   return schema;
 }

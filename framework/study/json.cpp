@@ -177,7 +177,7 @@ std::string timeline_json(const std::vector<StepSpan>& spans) {
                       {"dur", (span.end - span.start) * 1e6},
                       {"args", {{"bytes", span.bytes}}}});
   }
-  return text_of(Json{{"version", kVersion}, {"traceEvents", events}}, -1) + "\n";
+  return text_of(Json{{"version", kVersion}, {"traceEvents", events}}, 1) + "\n";
 }
 
 std::string ablation_json(const std::string& name, const Config& config,
@@ -228,9 +228,9 @@ std::string metrics_line(int64_t iteration, double time, const Solver::Metrics& 
     values[name] = std::isfinite(number) ? Ordered::parse(fmt::format("{}", number)) : Ordered();
   }
   const Ordered line = {{"version", kVersion},
-                     {"iteration", iteration},
-                     {"time", std::round(time * 1e3) / 1e3},
-                     {"values", values}};
+                        {"iteration", iteration},
+                        {"time", std::round(time * 1e3) / 1e3},
+                        {"values", values}};
   return text_of(line, -1) + "\n";
 }
 

@@ -7,6 +7,7 @@
 
 #include "cortado/formula.hpp"
 #include "cortado/require.hpp"
+#include "formula/canonical.hpp"
 
 namespace cortado::formula {
 namespace {
@@ -221,7 +222,7 @@ class InfixParser {
 }  // namespace
 
 Expression parse(std::string_view text, const std::map<std::string, Expression>& names) {
-  return InfixParser(text, names).whole();
+  return canonical(InfixParser(text, names).whole());
 }
 
 }  // namespace cortado::formula

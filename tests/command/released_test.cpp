@@ -75,7 +75,7 @@ TEST_P(Released, StatesResumeToTheSameLoss) {
 }
 
 TEST_P(Released, MetricsAndBaselinesAreRead) {
-  expect_holds(succeed("report -log metrics.jsonl -out -"), "\"loss\": [[0, ");
+  expect_holds(succeed("report -log metrics.jsonl -out -"), "\"loss\":[[0,");
   // A baseline is tied to its CPU, so it gets this one's name.
   succeed("bench -cpu -model net.prototxt -seconds 0.01 -json now.json");
   nlohmann::json baseline = nlohmann::json::parse(data::read_file("baseline.json"));

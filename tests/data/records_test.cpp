@@ -203,8 +203,8 @@ TEST_F(Records, AHeaderMustNotPromiseMoreThanItsFileHolds) {
   bmp.pop_back();
   expect_error([&] { decode_image(bmp, {}); }, "cut short");
   expect_error([] { decode_image("GIF89a\1\x30\1\x30\0\0\0;"s, {}); }, "cut short");
-  const Record floats = {.sizes = {1, 1, 1}, .type = DataType::f32, .pixels = "five."};
-  expect_error([&] { parse_datum(raw_datum(floats)); }, "cut short");
+  // One value, whose packed float_data holds five bytes.
+  expect_error([] { parse_datum("\x08\1\x10\1\x18\1\x32\5five."); }, "damaged");
 }
 
 }  // namespace

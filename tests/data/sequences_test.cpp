@@ -72,12 +72,12 @@ TEST(Sound, IsMixedCutAndPadded) {
   const test::ScratchFolder folder;
   put_wav("all/long/a.wav", 1, {1, 2, 4, 8, -8});
   put_wav("all/stereo/a.WAV", 2, {4, 12, -8, 0});
-  const auto feed = sound_feed("all", {.samples = 3});
+  const auto feed = sound_feed(find_sounds("all"), {.samples = 3});
   EXPECT_EQ(feed->classes().names, (std::vector<std::string>{"long", "stereo"}));
   EXPECT_EQ(sample_of(*feed, 0), std::pair(Values{0.125, 0.25, 0.5}, Values{0}));
   EXPECT_EQ(sample_of(*feed, 1), std::pair(Values{0.5, -0.25, 0}, Values{1}));
 
-  const auto cropping = sound_feed("all", {.samples = 3, .random_crop = true});
+  const auto cropping = sound_feed(find_sounds("all"), {.samples = 3, .random_crop = true});
   std::set<float> starts;
   for (int i = 0; i < 100; i += 2) starts.insert(sample_of(*cropping, i).first[0]);
   EXPECT_EQ(starts, (std::set<float>{0.0625, 0.125, 0.25}));
@@ -88,11 +88,13 @@ TEST(Sound, NamesTheFault) {
   put_wav("all/a/1.wav", 1, {1});
   put_wav("all/a/2.wav", 1, {});
   put_file("all/a/3.wav", "not sound at all");
-  expect_error([] { sample_of(*sound_feed("all", {.sample_rate = 8000}), 0); },
+  expect_error([] { sample_of(*sound_feed(find_sounds("all"), {.sample_rate = 8000}), 0); },
                "1.wav is sampled at 16000 Hz");
-  expect_error([] { sample_of(*sound_feed("all", {}), 1); }, "2.wav");
-  expect_error([] { sample_of(*sound_feed("all", {}), 2); }, "cannot read all/a/3.wav as sound");
-  expect_error([] { sound_feed("all/a", {}); }, "put each class's sound files in a folder");
+  expect_error([] { sample_of(*sound_feed(find_sounds("all"), {}), 1); }, "2.wav");
+  expect_error([] { sample_of(*sound_feed(find_sounds("all"), {}), 2); },
+               "cannot read all/a/3.wav as sound");
+  expect_error([] { sound_feed(find_sounds("all/a"), {}); },
+               "put each class's sound files in a folder");
 }
 
 // Writes a rising tone, and returns what libsndfile decodes from its start.
@@ -112,7 +114,7 @@ Values put_tone(const std::string& path, int format) {
 }
 
 void expect_centre(const Values& whole) {
-  const Values crop = sample_of(*sound_feed("all", {.samples = 1000}), 0).first;
+  const Values crop = sample_of(*sound_feed(find_sounds("all"), {.samples = 1000}), 0).first;
   for (size_t i = 0; i < crop.size(); ++i) {
     ASSERT_NEAR(crop[i], whole[(whole.size() - crop.size()) / 2 + i], 1e-5) << i;
   }
@@ -132,7 +134,8 @@ TEST(Sound, ACropIsWhatDecodingFromTheStartGives) {
     expect_centre(whole);
     const std::string file = read_file("all/a/no_extension");
     put_file("all/a/no_extension", file.substr(0, file.size() * 7 / 8));
-    expect_error([] { sample_of(*sound_feed("all", {.samples = 32000}), 0); }, "cut short");
+    expect_error([] { sample_of(*sound_feed(find_sounds("all"), {.samples = 32000}), 0); },
+                 "cut short");
   }
 }
 
@@ -155,7 +158,7 @@ TEST(Sound, ALengthThatIsNotStatedIsCounted) {
 #else
 
 TEST(Sound, NamesTheMissingLibrary) {
-  expect_error([] { sound_feed("all", {}); }, "libsndfile");
+  expect_error([] { sound_feed(find_sounds("all"), {}); }, "libsndfile");
 }
 
 #endif

@@ -21,11 +21,13 @@ class DataLayer : public Forward {
   // Whether to make up samples in place of `source`, because it is missing and the net allows
   // that. `open` must then throw why; `sized` says that the size of the samples is known.
   bool stands_in_for(const std::string& source, bool sized, const std::function<void()>& open);
-  // Whether to shuffle. If the config does not say, data that lies class by class is, in TRAIN.
+  // Whether to shuffle. If the config does not say, data that lies class by class is, in TRAIN,
+  // so that each batch mixes the classes. One that holds all `size` samples does so already.
   template <class Settings>
-  bool shuffles(const Settings& settings, bool by_class) const {
+  bool shuffles(const Settings& settings, bool by_class, int64_t size = 0) const {
     state().shuffles_as_asked = settings.shuffle() && !options().images;
-    state().shuffles_unasked = !settings.has_shuffle() && by_class && training();
+    state().shuffles_unasked =
+        !settings.has_shuffle() && by_class && training() && size != settings.batch_size();
     return state().shuffles_as_asked || state().shuffles_unasked;
   }
 };

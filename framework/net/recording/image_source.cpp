@@ -243,8 +243,9 @@ std::unique_ptr<data::Dataset> open_image_source(DataLayer& f, data::Sampling& s
     known.MergeFrom(inspect(layer, *images, files));
   }
   const bool by_class = !images->classes().names.empty();
-  sampling.shuffle = is_listed(f.config()) ? f.shuffles(layer.image_data_param(), by_class)
-                                           : f.shuffles(layer.data_param(), by_class);
+  sampling.shuffle = is_listed(f.config())
+                         ? f.shuffles(layer.image_data_param(), by_class, images->size())
+                         : f.shuffles(layer.data_param(), by_class, images->size());
   if (is_listed(f.config())) sampling.skip = layer.image_data_param().rand_skip();
   if (!layer.transform_param().skip_damaged()) return images;
   if (f.training() || timed) {

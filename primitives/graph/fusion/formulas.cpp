@@ -1,8 +1,8 @@
 // Rules for the formulas that no other operation took in.
 #include <algorithm>
 
+#include "formula/canonical.hpp"
 #include "graph/fusion/fusion.hpp"
-#include "graph/passes/canonical_formula.hpp"
 #include "plan/operation.hpp"
 #include "runtime/overlap.hpp"
 

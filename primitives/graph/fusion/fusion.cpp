@@ -2,8 +2,8 @@
 
 #include <ranges>
 
+#include "formula/canonical.hpp"
 #include "graph/passes/canonical.hpp"
-#include "graph/passes/canonical_formula.hpp"
 
 namespace cortado {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "cortado/matmul.hpp"
 #include "cortado/norm.hpp"
+#include "formula/canonical.hpp"
 #include "graph/fusion/fusion.hpp"
-#include "graph/passes/canonical_formula.hpp"
 #include "plan/operation.hpp"
 
 namespace cortado {

@@ -49,7 +49,7 @@ std::pair<size_t, double> peak_and_seconds(const std::vector<Timeline::Work>& no
       if (timeline.is_gone(v, turn) && !remade.contains(v)) self(self, values[v].writer, turn);
     }
     live.push_back(nodes[node].workspace_bytes);
-    seconds += node == turn ? 0 : nodes[node].repeat_seconds;
+    seconds += node == turn ? 0 : nodes[node].recompute_seconds;
     for (const int v : nodes[node].reads) {
       while (counted[v] < live.size()) live[counted[v]++] += values[v].bytes;
     }

@@ -1,4 +1,4 @@
-#include "graph/passes/canonical_formula.hpp"
+#include "formula/canonical.hpp"
 
 #include <algorithm>
 #include <cmath>
