@@ -2,13 +2,15 @@
 
 Usage: tidy.py CACHE_FOLDER [PATH_PREFIX...]
 
-A file is passed over if it was clean with the same content, headers, flags and checks.
+A file is passed over if it was clean with the same content, headers, flags and checks. Each file
+of a batch is checked alone, which also shows that it compiles alone.
 """
 
 import functools
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -39,13 +41,20 @@ def dependencies() -> dict[Path, list[Path]]:
     return found
 
 
-def check(source: Path, stamp: Path | None) -> bool:
-    command = [*TIDY, "-p", str(BUILD), str(source)]
+def sources_of(unit: Path) -> list[Path]:
+    """The project's files in a unit of compilation: itself, or those that a batch includes."""
+    if unit.parent.name == "batches":
+        return [(unit.parent / name).resolve() for name in unit.read_text().split('"')[1::2]]
+    return [unit] if unit.is_relative_to(ROOT) and not unit.is_relative_to(BUILD) else []
+
+
+def check(source: Path, flags: list[str], stamp: Path | None) -> bool:
+    command = [*TIDY, str(source)]
     if "<omp.h>" in source.read_text():
         # Clang borrows g++'s header, less an attribute that it does not know.
         headers = output_of("g++", "-print-file-name=include").strip()
         command += [f"--extra-arg=-idirafter{headers}", "--extra-arg=-D__malloc__(...)="]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run([*command, "--", *flags], cwd=BUILD, capture_output=True, text=True)
     if done.returncode != 0:
         print(done.stdout or done.stderr, flush=True)
     elif stamp:
@@ -59,24 +68,25 @@ def main() -> int:
     settings = [*TIDY, output_of(TIDY[0], "--version"), digest(ROOT / ".clang-tidy")]
     reads = dependencies()
 
-    stamps: dict[Path, Path | None] = {}
+    files, stale = 0, []
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
-        source = Path(entry["file"])
-        ours = source.suffix == ".cpp" and not source.is_relative_to(BUILD)
-        if not ours or not source.is_relative_to(ROOT):
-            continue
-        if not str(source.relative_to(ROOT)).startswith(prefixes):
-            continue
-        inputs = [*settings, entry["command"].replace(str(ROOT), "")]
-        inputs += sorted({digest(path) for path in reads.get(source, [])})
-        key = hashlib.sha256("\n".join(inputs).encode()).hexdigest()
-        stamps[source] = cache / key if source in reads else None
+        unit = Path(entry["file"])
+        flags = shlex.split(entry["command"].partition(" -o ")[0])[1:]
+        inputs = [*settings, " ".join(flags).replace(str(ROOT), "")]
+        inputs += sorted({digest(path) for path in reads.get(unit, [])})
+        for source in sources_of(unit) if unit.suffix == ".cpp" else []:
+            name = str(source.relative_to(ROOT))
+            if not name.startswith(prefixes):
+                continue
+            files += 1
+            stamp = cache / hashlib.sha256("\n".join([name, *inputs]).encode()).hexdigest()
+            if not stamp.exists():
+                stale.append((source, flags, stamp if unit in reads else None))
 
-    stale = {source: stamp for source, stamp in stamps.items() if not (stamp and stamp.exists())}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        faulty = list(pool.map(check, stale.keys(), stale.values())).count(False)
-    print(f"clang-tidy: {len(stamps)} files, {len(stale)} checked anew, {faulty} with findings")
-    return 1 if faulty or not stamps else 0
+        faulty = list(pool.map(lambda job: check(*job), stale)).count(False)
+    print(f"clang-tidy: {files} files, {len(stale)} checked anew, {faulty} with findings")
+    return 1 if faulty or not files else 0
 
 
 if __name__ == "__main__":

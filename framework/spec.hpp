@@ -25,6 +25,7 @@ struct Top {
   std::string name;
   Dims sizes;  // in TRAIN, if that phase has it
   std::shared_ptr<Draft> draft;
+  int layer = 0;  // the number of the one that wrote it
 };
 
 // A blob or a number in arithmetic. It remembers the line that it was written on.

@@ -150,8 +150,9 @@ std::string weights_of(const SolverState& state, const std::string& path) {
 }
 
 SolverState read_solver_state(const std::string& path) {
-  SolverState state = data::naming_mistakes(
-      path, [&] { return data::is_hdf5_file(path) ? read_hdf5_state(path) : read_binary_state(path); });
+  SolverState state = data::naming_mistakes(path, [&] {
+    return data::is_hdf5_file(path) ? read_hdf5_state(path) : read_binary_state(path);
+  });
   require(state.iteration >= 0 && state.rate_drops >= 0, "{} is damaged: its counts are negative",
           path);
   return state;

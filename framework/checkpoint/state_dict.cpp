@@ -211,8 +211,8 @@ std::optional<StoredLayer> stored_layer(const Net& net, int index, const Unwrapp
       any = true;
       used.insert(*name);
       array = file.entries().at(*name)->second;
-      fit_axes(layer, i == 0 ? module : Module(), net.core().layers[index].parameters[i].value.sizes,
-               array);
+      fit_axes(layer, i == 0 ? module : Module(),
+               net.core().layers[index].parameters[i].value.sizes, array);
     } else if (lacking.empty()) {
       lacking = module.tensors[i];
     }

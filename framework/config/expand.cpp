@@ -174,6 +174,7 @@ class Expander {
     } else {
       Entry copy{entry.name, entry.origin, entry.kind,
                  entry.kind == Kind::string ? interpolate(entry, scope) : entry.value};
+      copy.pieces = entry.pieces;
       for (const Entry& child : entry.children) expand(child, scope, copy.children, depth + 1);
       out.push_back(std::move(copy));
     }

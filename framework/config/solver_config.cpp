@@ -51,6 +51,8 @@ void check_settings(const SolverConfig& config) {
   one_of("type", s.type(), kTypes);
   one_of("regularization_type", s.regularization_type(), {"L2", "L1"});
   if (s.max_iter() > 0 || s.epochs() > 0 || s.has_lr_policy()) {
+    check(s.has_lr_policy(), "lr_policy",
+          "is missing; lr_policy: \"fixed\" keeps the rate at base_lr");
     one_of("lr_policy", s.lr_policy(),
            {"fixed", "step", "multistep", "exp", "inv", "poly", "sigmoid", "cosine"});
   }

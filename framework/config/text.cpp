@@ -88,7 +88,12 @@ class Parser {
       expect(false, fmt::format("a colon or {{ after \"{}\"", entry.name));
     } else if (is(Tokenizer::TYPE_STRING)) {
       entry.kind = Entry::Kind::string;
-      while (is(Tokenizer::TYPE_STRING)) Tokenizer::ParseStringAppend(take(), &entry.value);
+      while (is(Tokenizer::TYPE_STRING)) {
+        const Tokenizer::Token& token = tokens_.current();
+        entry.pieces.push_back(
+            {here(), token.column + 2, token.text.substr(1, token.text.size() - 2)});
+        Tokenizer::ParseStringAppend(take(), &entry.value);
+      }
     } else if (accept("$")) {
       entry.kind = Entry::Kind::reference;
       const bool braced = accept("{");

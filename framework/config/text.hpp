@@ -25,6 +25,14 @@ struct Entry {
   Kind kind = Kind::word;
   std::string value;
   std::vector<Entry> children;
+
+  // One pair of quotes of a string, as it was written.
+  struct Piece {
+    std::string origin;
+    int column = 0;  // of its first character
+    std::string text;
+  };
+  std::vector<Piece> pieces;
 };
 
 constexpr int kMaxConfigDepth = 64;

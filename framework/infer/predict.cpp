@@ -120,7 +120,7 @@ void choose_image_layer(NetParameter& net, const proto::Model& model) {
     }
     require(reads_images(layer) && ++sources == 1,
             "{}: predict learns how to prepare images from the net's one Data or ImageData layer; "
-            "give it the net that was trained",
+            "give it such a net. One that was trained on arrays takes arrays, through forward()",
             place_of(layer));
     if (layer.transform_param().trained().size().empty())
       inspect_source(net, layer, model.classes());

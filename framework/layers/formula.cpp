@@ -27,13 +27,22 @@ Tensor result_like(const Forward& f, const std::vector<Tensor>& bottoms) {
       const int64_t own = bottoms[i].sizes[axis];
       require(own == sizes[axis] || own == 1 || sizes[axis] == 1,
               "\"{}\" is {}, which does not broadcast with {}; the last axes line up, so reshape "
-              "it with sizes of 1 "
-              "for the axes that it lacks",
+              "it with sizes of 1 for the axes that it lacks",
               f.config().bottom(i), to_string(f.bottom(i).sizes), to_string(sizes));
     }
     std::ranges::transform(sizes, bottoms[i].sizes, sizes.begin(), std::ranges::max);
   }
   const auto whole = std::ranges::find(bottoms, sizes, &Tensor::sizes);
+  const auto is_reshaped = [&](int i) {
+    return f.bottom(i).rank() != f.bottom(0).rank() && f.bottom(i).count() == f.bottom(0).count();
+  };
+  for (int i = 1; i < f.bottoms() && whole == bottoms.end(); ++i) {
+    require(!is_reshaped(i),
+            "\"{}\" is {} and \"{}\" is {}, which would pair their values each with each; give "
+            "them as many axes with a Reshape",
+            f.config().bottom(0), to_string(f.bottom(0).sizes), f.config().bottom(i),
+            to_string(f.bottom(i).sizes));
+  }
   return whole != bottoms.end() ? *whole : new_activation(bottoms[0].type, sizes);
 }
 

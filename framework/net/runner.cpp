@@ -169,7 +169,6 @@ void Net::Runner::begin_gradients() {
   ParameterStore& store = context_.parameters();
   if (store.gradient_unit->allocated())
     store.gradient_unit->write(context_.stream(), store.gradient_unit->front(), {1});
-  if (!net_.accumulates) store.gradient_state = {};
   if (net_.accumulates && store.gradient_state.waiting == 0)
     store.gradients->clear(context_.stream());
 }

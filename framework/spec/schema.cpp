@@ -87,6 +87,10 @@ proto::LayerParameter layer_from(const std::string& type, const std::vector<Entr
              suggest(entry.name, known));
       entries.push_back(entry);
     } else {
+      const auto& field = *schema.fields[found - known.begin() - 1].field;
+      if (!field.is_repeated() && std::ranges::count(settings, entry.name, &Entry::name) > 1)
+        fail("{}: {} takes one {}{}", entry.origin, type, entry.name,
+             type == "Pooling" ? "; give two sides as in kernel_h and kernel_w" : "");
       const std::string& message = schema.fields[found - known.begin() - 1].message;
       (message.empty() ? entries : child_of(entries, message, entry.origin).children)
           .push_back(entry);
@@ -100,6 +104,12 @@ proto::LayerParameter layer_from(const std::string& type, const std::vector<Entr
     if (filler.kind == Entry::Kind::message && filler.children.empty())
       filler.children.push_back({"type", type, Entry::Kind::string,
                                  field.message == "convolution_param" ? "msra" : "xavier"});
+    const auto has = [&](const char* name) {
+      return std::ranges::count(filler.children, name, &Entry::name) > 0;
+    };
+    if (filler.kind == Entry::Kind::message && !has("type") && !has("value"))
+      fail("{}: weight_filler has no type, which would give zeros; name one, such as gaussian",
+           filler.origin);
   }
   proto::LayerParameter layer;
   unquote_enums(entries, *layer.GetDescriptor());

@@ -41,6 +41,9 @@ std::vector<Top> add_to(const std::shared_ptr<Draft>& draft, proto::LayerParamet
   layer.set_origin(origin);
   for (const Top& bottom : bottoms) {
     require(bottom.draft == draft, "{}: \"{}\" is a blob of another NetSpec", origin, bottom.name);
+    if (const proto::LayerParameter* later = draft->overwriter(bottom.name, bottom.layer))
+      fail("{}: layer \"{}\" has written over \"{}\"; give that layer a top of another name",
+           origin, later->name(), bottom.name);
     layer.add_bottom(bottom.name);
   }
   if (layer.name().empty()) layer.set_name(free_name(*draft, layer, schema.word));
@@ -55,7 +58,8 @@ std::vector<Top> add_to(const std::shared_ptr<Draft>& draft, proto::LayerParamet
   draft->add(layer);
   std::vector<Top> tops;
   for (const std::string& top : layer.top())
-    tops.push_back({top, draft->sizes_of(top).value_or(Dims()), draft});
+    tops.push_back(
+        {top, draft->sizes_of(top).value_or(Dims()), draft, draft->config.layer_size() - 1});
   return tops;
 }
 
@@ -116,7 +120,7 @@ Top NetSpec::input(const std::string& name, const Dims& sizes, Place place) {
 Top NetSpec::operator[](const std::string& name) const {
   const std::optional<Dims> sizes = draft_->sizes_of(name);
   if (!sizes) fail("the net has no blob \"{}\"", name);
-  return {name, *sizes, draft_};
+  return {name, *sizes, draft_, draft_->last_writer(name)};
 }
 
 const proto::NetParameter& NetSpec::config() const { return draft_->config; }

@@ -59,7 +59,9 @@ class Solver::Loop {
       require(waiting > 0,
               "there are no gradients to apply; call the net's forward() and backward() first");
       require(waiting == settings.iter_size(),
-              "iter_size is {}, but backward() has run {} times since the last update",
+              "iter_size is {}, but backward() has run {} times since the last update; give "
+              "one backward() all of a batch's gradients, raise iter_size to add up batches, or "
+              "clear the gradients and start again",
               settings.iter_size(), waiting);
       run.prepare();
     });

@@ -7,6 +7,7 @@
 #include "data/unicode.hpp"
 #include "framework/checkpoint/blobs.hpp"
 #include "framework/checkpoint/loading.hpp"
+#include "framework/checkpoint/model.hpp"
 #include "framework/checkpoint/snapshot_files.hpp"
 #include "framework/log.hpp"
 #include "framework/net/classes.hpp"
@@ -53,9 +54,27 @@ void require_same_classes(const NetCore& net, const WeightsFile& file) {
       file.path, join(before, 10), join(now, 10));
 }
 
+// A -set that is forgotten would go on with another net, or with other preprocessing.
+void require_same_variables(const SolverConfig& config, const proto::Model& model) {
+  proto::NetRecipe now = config.train_net.recipe();
+  for (const proto::NetParameter& net : config.test_nets) now.MergeFrom(net.recipe());
+  const proto::NetRecipe trained = trained_variables(model);
+  for (const auto& before : trained.variable()) {
+    const auto same_name = [&](const auto& other) { return other.name() == before.name(); };
+    const auto found = std::ranges::find_if(now.variable(), same_name);
+    if (!before.given() || found == now.variable().end() || found->given()) continue;
+    const auto line = [](const std::string& text) { return text.substr(0, text.find('\n')); };
+    require(found->text() == before.text(),
+            "its run had {} from -set, but this one has {}; give -set {} again, with the old value "
+            "or a new one",
+            line(before.text()), line(found->text()), before.name());
+  }
+}
+
 void restore_weights(Run& run, const std::string& path) {
   std::vector<WeightsFile> files = read_weights_files({path});
   NetCore& net = run.net.core();
+  require_same_variables(run.config, files[0].model);
   require_same_classes(net, files[0]);
   if (files[0].model.classes().ByteSizeLong() == 0) *files[0].model.mutable_classes() = net.classes;
   const LoadReport report = load_files(run.nets(), files, WeightsUse::as_trained,

@@ -84,6 +84,10 @@ class InfixParser {
     if (next() != '\0' || at_ < text_.size())
       refuse(at_, next() == ')'   ? "this ) closes nothing"
                   : next() == '=' ? "a comparison is written =="
+                  : next() == '?' ? "a choice is written select(condition, a, b)"
+                  : next() == '&' || next() == '|'
+                      ? "conditions are joined with * for and, and max() for or"
+                  : next() == '%' ? "a remainder is written a - b * floor(a / b)"
                                   : "an operator such as * is missing here");
     int budget = kMostOperations;
     if (!fits(result, budget)) refuse_length();
@@ -91,9 +95,7 @@ class InfixParser {
   }
 
  private:
-  [[noreturn]] static void refuse(size_t at, const std::string& why) {
-    fail("column {}: {}", at + 1, why);
-  }
+  [[noreturn]] static void refuse(size_t at, const std::string& why) { throw Mistake(at, why); }
   [[noreturn]] void refuse_length() const {
     refuse(at_, fmt::format("a formula may have {} operations; split it", kMostOperations));
   }

@@ -87,5 +87,19 @@ TEST_P(Released, MetricsAndBaselinesAreRead) {
                "| ok");
 }
 
+// A baseline holds the hash of its first batch, also where random images stand in for the data.
+TEST_P(Released, StandInsAreTheSameImagesInTheSameOrder) {
+  put_file("lacking.prototxt", R"(
+    layer { name: "data" type: "Data" top: "data" top: "label" transform_param { crop_size: 8 }
+            data_param { source: "missing" batch_size: 4 shuffle: true } }
+    layer { name: "fc" type: "InnerProduct" bottom: "data" top: "fc"
+            inner_product_param { num_output: 2 weight_filler { type: "xavier" } } }
+    layer { name: "loss" type: "SoftmaxWithLoss" bottom: "fc" bottom: "label" top: "loss" })");
+  succeed("bench -cpu -model lacking.prototxt -seconds 0.01 -json now.json");
+  const auto config = nlohmann::json::parse(data::read_file("now.json"))["benchmarks"][0]["config"];
+  EXPECT_EQ(config["data_hash"], "b5b6582f87b556fc");
+  EXPECT_EQ(config["net_hash"], "906c0ab70d5a9a01");
+}
+
 }  // namespace
 }  // namespace cortado::test

@@ -34,6 +34,13 @@ TEST_F(Runs, ARerunMovesEarlierSnapshotsAsideAndResumingTakesTheLastRun) {
   expect_holds(succeed(train + "-resume"), "Resuming from run_iter_45.solverstate");
 }
 
+TEST_F(Runs, ResumingDoesNotForgetAVariable) {
+  succeed(train + "-set crop=4");
+  EXPECT_EQ(run(train + "-resume -set max_iter=70"), 1);
+  expect_holds(log, "give -set crop again");
+  succeed(train + "-resume -set max_iter=70 -set crop=4");
+}
+
 TEST_F(Runs, ResumingAFinishedRunWritesNothing) {
   succeed(train);
   const auto written = fs::last_write_time(weights);

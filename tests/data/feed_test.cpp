@@ -3,8 +3,8 @@
 #include <numeric>
 #include <set>
 
-#include "data/formats/hdf5.hpp"
 #include "data/feed/prefetcher.hpp"
+#include "data/formats/hdf5.hpp"
 #include "data/random.hpp"
 #include "support/devices.hpp"
 #include "support/scratch.hpp"

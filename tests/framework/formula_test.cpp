@@ -172,9 +172,12 @@ TEST(Formula, AMistakeGetsItsLineAndColumn) {
     const auto make = [text = input("a", {2}) + formula_layer("'a', 'a'", formula)] {
       make_net(text);
     };
-    expect_error(make, "<text>:3: the formula");
+    expect_error(make, "<text>:3:");
     expect_error(make, words);
   }
+  const std::string start = "layer { type: 'Formula' bottom: 'a' top: 'y' formula_param {\n";
+  expect_error([&] { parse_net(start + "formula: 'x + z' } }"); }, "<text>:2:15: the formula");
+  expect_error([&] { parse_net(start + "formula: 'x + '\n  '2 * z' } }"); }, "<text>:3:8: ");
 }
 
 }  // namespace

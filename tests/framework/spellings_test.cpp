@@ -93,6 +93,19 @@ TEST_P(Spellings, OfAResidualBlock) {
        branch + sum + layer("ReLU", "'s'", "one") + layer("Power", "'one'", "y") + next});
 }
 
+TEST_P(Spellings, OfABlockWithBatchNorm) {
+  const std::string branch = conv("'x'", "r") + conv("'r'", "c") + layer("BatchNorm", "'c'", "n") +
+                             layer("Scale", "'n'", "b", "scale_param { bias_term: true }");
+  const std::string sum = layer("Eltwise", "'b', 'r'", "s"), next = conv("'y'", "z");
+  const std::string back = layer("ReLU", "'p'", "q") + reshape("'q'", "y", "2, 64, 6, 6") + next;
+  expect_alike({2, 64, 6, 6},
+               {branch + sum + layer("ReLU", "'s'", "y") + next,
+                branch + formula("'r', 'b'", "y", "max(x0 + x1, 0)") + next,
+                branch + sum + layer("Flatten", "'s'", "p") + back,
+                branch + layer("Flatten", "'b'", "f") + layer("Flatten", "'r'", "g") +
+                    layer("Eltwise", "'f', 'g'", "p") + back});
+}
+
 TEST_P(Spellings, OfATransformersFeedForward) {
   const std::string flat = reshape("'x'", "rows", "-1, 64");
   expect_alike(

@@ -144,6 +144,8 @@ class TrainedNet(InScratchFolder):
             assert_allclose(ours.probabilities, theirs.probabilities, atol=1e-6)
         with self.assertRaisesRegex(cortado.Error, "must be uint8"):
             net.predict(large[0] / 255)
+        with self.assertRaisesRegex(cortado.Error, "must be uint8"):
+            net.predict(large[0].transpose(2, 0, 1))
         with self.assertRaisesRegex(cortado.Error, "train"):
             net.forward()
 

@@ -83,10 +83,32 @@ class Spec(InScratchFolder):
         for net in (n.net(), cortado.Net("net.prototxt")):
             assert_allclose(net.forward(a=x, b=w)[y.name], 2 / (1 + w**2) + x * w / 4, atol=1e-5)
 
+    def test_comparisons_give_masks(self):
+        n = cortado.NetSpec()
+        a, x = n.input(name="a", shape=(4,)), np.arange(4.0)
+        formula = lambda v: 2**v * (v != 1) + (v == 3) - (v < 2) + 2 * (v >= 2)  # noqa: E731
+        y = formula(a)
+        assert_allclose(n.net().forward(a=x)[y.name], formula(x))
+        self.assertRaises(TypeError, bool, a)
+        with self.assertRaisesRegex(AttributeError, 'mean "convolution"'):
+            n.conv2d(a)
+
+    def test_a_second_backward_pass_is_not_taken_for_the_first(self):
+        n = cortado.NetSpec()
+        n.inner_product(n.input(name="x", shape=(1, 1)), name="y", num_output=1)
+        solver, one = n.solver(base_lr=1), np.ones((1, 1))
+        for _ in range(2):
+            solver.net.forward(x=one)
+            solver.net.backward(y=one)
+        self.assertRaisesRegex(cortado.Error, "has run 2 times", solver.apply_update)
+
     def test_a_mistake_raises_at_its_line_and_leaves_the_net_as_it_was(self):
         n = cortado.NetSpec()
         x = n.input(shape=(2, 4, 8, 8))
         y = n.convolution(x, num_output=6, kernel_size=3)
+        stale, dropped = n.tanh(x), n.dropout(x, phase="TRAIN")
+        n.relu(n.dropout(stale, top=stale.name, phase="TRAIN"))
+        column, row = n.input(shape=(4, 1)), n.input(shape=(4,))
         before = n.prototxt()
         for words, mistake in {
             "do not both divide": lambda: n.convolution(x, num_output=3, kernel_size=1, group=2),
@@ -94,6 +116,12 @@ class Spec(InScratchFolder):
             "does not broadcast": lambda: x + y,
             "column 5": lambda: n.formula(x, formula="x + z"),
             "MAX": lambda: n.pooling(x, pool="MAXIMUM"),
+            "written over": lambda: n.relu(stale),
+            "only TRAIN has": lambda: n.relu(dropped),
+            "already": lambda: n.relu(x, name=y.name),
+            "has no type": lambda: n.inner_product(x, num_output=1, weight_filler={"std": 1}),
+            "kernel_h": lambda: n.pooling(x, kernel_size=(2, 3)),
+            "each with each": lambda: column - row,
             "another NetSpec": lambda: cortado.NetSpec().relu(x),
         }.items():
             place = f"spec_test.py:{mistake.__code__.co_firstlineno}: "

@@ -20,7 +20,7 @@ def _as_pnm(image: object) -> bytes:
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3):
         raise Error(
             f"an image is {pixels.dtype} {pixels.shape}, but must be uint8 (height, width) or "
-            "(height, width, 3), with red first; forward() takes batches that are prepared already"
+            "(height, width, 3), with red first; give several as a list. forward() takes batches that are prepared already"
         )
     height, width, channels = pixels.shape
     return f"P{5 if channels == 1 else 6} {width} {height} 255\n".encode() + pixels.tobytes()
@@ -28,7 +28,7 @@ def _as_pnm(image: object) -> bytes:
 
 def _is_one(images: object) -> bool:
     if isinstance(images, np.ndarray) and images.dtype.kind not in "UO":
-        return images.ndim < 3 or (images.ndim == 3 and images.shape[2] <= 4)
+        return images.ndim < 4  # three axes could also be channels first, or several grey images
     return isinstance(images, str | os.PathLike) or not isinstance(images, Iterable)
 
 

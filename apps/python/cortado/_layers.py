@@ -1,9 +1,9 @@
 """NetSpec's method for each type of layer. The build writes their types into _layers.pyi."""
 
-import difflib
 import functools
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,6 +15,12 @@ from . import _native
 @functools.cache
 def _types() -> dict[str, tuple[str, int]]:
     return {word: (name, tops) for name, word, tops, _ in _native.layer_schemas()}
+
+
+def _word_of(type_name: re.Match[str]) -> str:
+    return next(
+        (word for word, (name, _) in _types().items() if name == type_name[0]), type_name[0]
+    )
 
 
 def _field_text(name: str, value: object) -> str:
@@ -46,9 +52,12 @@ class Layers:
 
     def __getattr__(self, word: str) -> Callable[..., Any]:
         if word not in _types():
-            close = difflib.get_close_matches(word, _types(), 1)
-            hint = f'. Did you mean "{close[0]}"?' if close else ""
-            raise AttributeError(f'there is no layer "{word}"{hint}')
+            try:
+                _native.NetSpec("").add(word, [], "", f"NetSpec.{word}")
+            except _native.Error as error:
+                advice = re.sub(r'(?<=Did you mean ")\w+', _word_of, str(error))
+                raise AttributeError(advice) from None
+            raise AttributeError(f'there is no layer "{word}"')
         type_name, tops = _types()[word]
 
         def add(*bottoms: object, **settings: object) -> Any:

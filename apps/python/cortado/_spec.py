@@ -81,6 +81,32 @@ class Top:
     def __pow__(self, other: "Top | float") -> "Top":
         return self._formula("x0 ^ {}", other)
 
+    def __rpow__(self, other: float) -> "Top":
+        return self._formula("{} ^ x0", other)
+
+    def __lt__(self, other: "Top | float") -> "Top":
+        return self._formula("x0 < {}", other)
+
+    def __le__(self, other: "Top | float") -> "Top":
+        return self._formula("x0 <= {}", other)
+
+    def __gt__(self, other: "Top | float") -> "Top":
+        return self._formula("x0 > {}", other)
+
+    def __ge__(self, other: "Top | float") -> "Top":
+        return self._formula("x0 >= {}", other)
+
+    def __eq__(self, other: "Top | float") -> "Top":  # type: ignore[override]
+        return self._formula("x0 == {}", other)
+
+    def __ne__(self, other: "Top | float") -> "Top":  # type: ignore[override]
+        return self._formula("x0 != {}", other)
+
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        raise TypeError("a top has no value yet; choose with a formula's select(), or use `is`")
+
     def __neg__(self) -> "Top":
         return self._formula("-x0", 0)
 

@@ -63,7 +63,8 @@ std::string raw_datum(const Record& record) {
     datum.set_data(record.pixels.data(), record.pixels.size());
   } else if (!record.pixels.empty()) {
     datum.mutable_float_data()->Resize(static_cast<int>(record.pixels.size() / sizeof(float)), 0);
-    std::memcpy(datum.mutable_float_data()->mutable_data(), record.pixels.data(), datum.float_data_size() * sizeof(float));
+    std::memcpy(datum.mutable_float_data()->mutable_data(), record.pixels.data(),
+                datum.float_data_size() * sizeof(float));
   }
   return serialized(datum);
 }

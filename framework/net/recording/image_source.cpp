@@ -233,8 +233,15 @@ std::unique_ptr<data::Dataset> open_image_source(DataLayer& f, data::Sampling& s
     return open_own(layer,
                     files && exists(source) ? file_decoding(f, known) : configured_decoding(layer));
   };
-  if (f.stands_in_for(source, has_size(known) || sampling.crop > 0, open))
+  const auto choose_order = [&](bool by_class, int64_t size) {
+    sampling.shuffle = is_listed(f.config()) ? f.shuffles(layer.image_data_param(), by_class, size)
+                                             : f.shuffles(layer.data_param(), by_class, size);
+    if (is_listed(f.config())) sampling.skip = layer.image_data_param().rand_skip();
+  };
+  if (f.stands_in_for(source, has_size(known) || sampling.crop > 0, open)) {
+    choose_order(/*by_class=*/false, 0);
     return stand_in(f, sampling);
+  }
 
   std::unique_ptr<data::Dataset> images = open();
   if (!files || !known.from_database() || f.training()) {
@@ -242,11 +249,7 @@ std::unique_ptr<data::Dataset> open_image_source(DataLayer& f, data::Sampling& s
     known.clear_from_database();
     known.MergeFrom(inspect(layer, *images, files));
   }
-  const bool by_class = !images->classes().names.empty();
-  sampling.shuffle = is_listed(f.config())
-                         ? f.shuffles(layer.image_data_param(), by_class, images->size())
-                         : f.shuffles(layer.data_param(), by_class, images->size());
-  if (is_listed(f.config())) sampling.skip = layer.image_data_param().rand_skip();
+  choose_order(!images->classes().names.empty(), images->size());
   if (!layer.transform_param().skip_damaged()) return images;
   if (f.training() || timed) {
     sampling.on_damage = [](const std::string& message) { log_warning(message); };

@@ -51,7 +51,7 @@ class Recorder {
   Pass pass;
   std::deque<LayerRecord> layers;
   std::set<const ParameterRecord*> gradients_written;
-  std::vector<Assignment> updates;  // of statistics, not yet recorded
+  std::vector<Assignment> updates;                 // of statistics, not yet recorded
   std::set<std::pair<uint64_t, int64_t>> updated;  // their buffers and offsets
 
  private:

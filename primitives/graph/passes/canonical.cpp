@@ -127,6 +127,14 @@ void skip_copy(Program& program, Node& node) {
   }
 }
 
+// A formula whose result is copied into another layout writes that layout itself.
+void adopt_layout(Program& program, Node& node) {
+  const Assignment* copy = single_assignment(&node);
+  if (copy != nullptr && leaf(copy->formula) && program.writer(copy->y) == &node &&
+      single_assignment(program.writer(leaf(copy->formula))) != nullptr)
+    write_copy_in_place(program, node);
+}
+
 void spell_formulas(Program& program, Node& node) {
   Problem problem = node.problem;
   if (auto* pointwise = problem.as<Pointwise>()) {
@@ -167,26 +175,6 @@ bool is_epilogue(const Program& program, const Node& node, const Expression& e) 
   if (on_tensors) return std::ranges::any_of(e.arguments(), is_result);
   const std::optional<Expression> inner = before_last_stage(e);
   return inner ? is_epilogue(program, node, *inner) : is_result(e);
-}
-
-// Each stage becomes a formula of its own. What no epilogue takes is merged again later.
-void split_stages(Program& program, Node& node) {
-  const Assignment* old = single_assignment(&node);
-  const std::optional<Expression> inner =
-      old == nullptr ? std::nullopt : before_last_stage(old->formula);
-  if (!inner || leaf(*inner) || !is_epilogue(program, node, *inner)) return;
-  const Tensor between = Tensor::like(old->y);
-  Node first(assign(between, *inner));
-  first.labels = node.labels;
-  first.part = node.part;
-  const Expression last =
-      old->formula.function() == Function::add
-          ? between + old->formula.arguments()[1]
-          : formula::activate(
-                old->formula.function() == Function::max ? Activation::relu : Activation::relu6,
-                between);
-  program.edit(node, assign(old->y, canonical(last)));
-  split_stages(program, program.insert(&node, std::move(first)));
 }
 
 // Names the work that a node does, whatever its outputs are called. Empty if it cannot be shared.
@@ -246,6 +234,26 @@ void share_work(Program& program, Node& node, EarlierWork& earlier) {
 
 }  // namespace
 
+bool split_stages(Program& program, Node& node) {
+  const Assignment* old = single_assignment(&node);
+  const std::optional<Expression> inner =
+      old == nullptr ? std::nullopt : before_last_stage(old->formula);
+  if (!inner || leaf(*inner) || !is_epilogue(program, node, *inner)) return false;
+  const Tensor between = Tensor::like(old->y);
+  Node first(assign(between, *inner));
+  first.labels = node.labels;
+  first.part = node.part;
+  const Expression last =
+      old->formula.function() == Function::add
+          ? between + old->formula.arguments()[1]
+          : formula::activate(
+                old->formula.function() == Function::max ? Activation::relu : Activation::relu6,
+                between);
+  program.edit(node, assign(old->y, canonical(last)));
+  split_stages(program, program.insert(&node, std::move(first)));
+  return true;
+}
+
 void make_canonical(Program& program) {
   for (Node* node : program.nodes()) {
     spell_formulas(program, *node);
@@ -257,7 +265,7 @@ void make_canonical(Program& program) {
     spell_formulas(program, *node);  // its tensors may have changed, and so their order
     share_work(program, *node, earlier);
   }
-  for (Node* node : program.nodes()) split_stages(program, *node);
+  for (Node* node : program.nodes()) adopt_layout(program, *node);
 }
 
 }  // namespace cortado

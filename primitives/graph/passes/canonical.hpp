@@ -11,4 +11,9 @@ namespace cortado {
 
 void make_canonical(Program& program);
 
+// Gives each stage of an epilogue in this formula a formula of its own. It runs among the rules
+// that take such stages, since its input may be a product's result only once they have taken
+// earlier ones. What no epilogue takes is merged again later.
+bool split_stages(Program& program, Node& node);
+
 }  // namespace cortado

@@ -6,12 +6,24 @@
 #include <string>
 #include <string_view>
 
+#include "cortado/error.hpp"
 #include "cortado/expression.hpp"
 
 namespace cortado::formula {
 
+class Mistake : public Error {
+ public:
+  Mistake(size_t at, const std::string& why)
+      : Error("column " + std::to_string(at + 1) + ": " + why), at_(at) {}
+  // From the start of the text.
+  size_t at() const { return at_; }
+
+ private:
+  size_t at_;
+};
+
 // Reads infix text, such as "x * sigmoid(1.702 * x)". docs/reference/layers.md lists the operators
-// and functions. Throws with the column of a mistake.
+// and functions. Throws a Mistake.
 Expression parse(std::string_view text, const std::map<std::string, Expression>& names);
 
 // dy times the formula's slope in the tensor x, element by element; nothing if that is 0
