@@ -33,8 +33,8 @@ if(CORTADO_FRAMEWORK)
     cmake_path(GET header PARENT_PATH folder)
     install(FILES ${header}.hpp DESTINATION ${headers}/${folder})
   endforeach()
-  install(DIRECTORY ${PROJECT_BINARY_DIR}/framework/generated/framework DESTINATION ${headers}
-    FILES_MATCHING PATTERN *.pb.h)
+  install(DIRECTORY ${PROJECT_BINARY_DIR}/framework/generated/framework/proto
+    DESTINATION ${headers}/framework FILES_MATCHING PATTERN *.pb.h)
   install(DIRECTORY models DESTINATION ${CMAKE_INSTALL_DATADIR}/cortado
     PATTERN *.caffemodel EXCLUDE PATTERN *.solverstate EXCLUDE)
 endif()

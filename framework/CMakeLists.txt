@@ -29,3 +29,4 @@ target_link_libraries(cortado_framework PUBLIC cortado_data cortado_proto
 target_include_directories(cortado_framework SYSTEM PRIVATE ${nccl_headers})
 
 add_subdirectory(distributed/mpi)
+add_subdirectory(study/page)

@@ -5,7 +5,7 @@
 
 #include "apps/cortado/output.hpp"
 #include "apps/cortado/study/commands.hpp"
-#include "apps/cortado/study/embedded.hpp"
+#include "apps/cortado/study/commit.hpp"
 #include "data/outputs.hpp"
 #include "framework/log_output.hpp"
 #include "framework/quoting.hpp"

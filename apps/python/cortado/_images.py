@@ -20,7 +20,8 @@ def _as_pnm(image: object) -> bytes:
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3):
         raise Error(
             f"an image is {pixels.dtype} {pixels.shape}, but must be uint8 (height, width) or "
-            "(height, width, 3), with red first; give several as a list. forward() takes batches that are prepared already"
+            "(height, width, 3), with red first; give several as a list. forward() takes "
+            "batches that are prepared already"
         )
     height, width, channels = pixels.shape
     return f"P{5 if channels == 1 else 6} {width} {height} 255\n".encode() + pixels.tobytes()
