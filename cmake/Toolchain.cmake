@@ -13,8 +13,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
-# The build type Quick takes the least time to compile, and its steps run as fast as Release's. Most
-# C++ here runs once, at set-up, and gets -O1; these two functions make the exceptions.
+# The build type Quick takes the least time to compile. Most C++ here runs once, at set-up, and gets
+# -O1; these two functions make the exceptions.
 foreach(language C CXX CUDA)
   set(CMAKE_${language}_FLAGS_QUICK "-O1 -DNDEBUG")
 endforeach()

@@ -93,7 +93,13 @@ Device Device::described(const std::string& card) {
        {gpu, -1, "NVIDIA T4", 75, 40, 64 * kKiB, 4 * kMiB, 15000 * kMiB, 0.28e12, 6.5e12, 48e12,
         75}}};
   for (const auto& [name, device] : cards) {
-    if (card == name) return device;
+    if (card != name) continue;
+    constexpr bool kLacksHopper = CORTADO_WITH_CUDA != 0 && CORTADO_WITH_HOPPER == 0;
+    require(device.architecture != 90 || !kLacksHopper,
+            "this build has none of the {}'s own engines; add 90a-real to "
+            "CORTADO_CUDA_ARCHITECTURES, as tests/run does, and build again",
+            card);
+    return device;
   }
   fail("no card is called '{}'; choose h100, h200, a100, l4 or t4", card);
 }

@@ -11,7 +11,7 @@ namespace cortado::sm90 {
 
 template <class P>
 std::vector<Engine<P>> engines() {
-#if CORTADO_WITH_CUDA
+#if CORTADO_WITH_HOPPER
   constexpr bool kWgrad = requires(P p) { p.dw; } || requires(P p) { p.conv.dw; };
   const auto engine = [](const char* name, Offer (*make_offer)(const Task&, const Device&)) {
     return Engine<P>{name, DeviceKind::cuda,
