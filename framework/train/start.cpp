@@ -54,7 +54,8 @@ void require_same_classes(const NetCore& net, const WeightsFile& file) {
       file.path, join(before, 10), join(now, 10));
 }
 
-// A -set that is forgotten would go on with another net, or with other preprocessing.
+// A -set that is forgotten would go on with another net, or with other preprocessing. Another batch
+// size is neither, and is usual on another card.
 void require_same_variables(const SolverConfig& config, const proto::Model& model) {
   proto::NetRecipe now = config.train_net.recipe();
   for (const proto::NetParameter& net : config.test_nets) now.MergeFrom(net.recipe());
@@ -62,7 +63,9 @@ void require_same_variables(const SolverConfig& config, const proto::Model& mode
   for (const auto& before : trained.variable()) {
     const auto same_name = [&](const auto& other) { return other.name() == before.name(); };
     const auto found = std::ranges::find_if(now.variable(), same_name);
-    if (!before.given() || found == now.variable().end() || found->given()) continue;
+    if (!before.given() || found == now.variable().end() || found->given() ||
+        before.name() == "batch")
+      continue;
     const auto line = [](const std::string& text) { return text.substr(0, text.find('\n')); };
     require(found->text() == before.text(),
             "its run had {} from -set, but this one has {}; give -set {} again, with the old value "

@@ -126,7 +126,7 @@ TEST(Config, WrongSolversAreRefused) {
   const std::pair<std::string, std::string> cases[] = {
       {"\nlr_policy: 'stpe'", "solver:2: lr_policy cannot be \"stpe\". Did you mean \"step\"?"},
       {"lr_policy: 'step'", "stepsize must be above 0"},
-      {"max_iter: 1", "lr_policy cannot be \"\""},
+      {"max_iter: 1", "lr_policy is missing"},
       {"type: 'adam'", "Did you mean \"Adam\"?"},
       {"type: 'AdaGrad' momentum: 0.9", "does not apply"},
       {"base_lr: nan", "base_lr is nan"},
