@@ -13,6 +13,12 @@ MODELS = {
     "alexnet": "AlexNet",
     "vgg16": "VGG-16",
     "mobilenet_v2": "MobileNetV2",
+    "mobilenet_v3_large": "MobileNetV3-L",
+    "efficientnet_b0": "EfficientNet-B0",
+    "densenet121": "DenseNet-121",
+    "convnext_tiny": "ConvNeXt-T",
+    "vit_small": "ViT-S/16",
+    "unet": "U-Net",
 }
 LEFT, UNIT, ROW = 150, 190, 28  # pixels: before the bars, for a ratio of 1, and for each bar
 

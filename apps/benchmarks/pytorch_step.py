@@ -3,6 +3,7 @@
 Usage: pytorch_step.py MODEL BATCH bf16|fp16|tf32|fp32 eager|graph|compile cuda|cpu
 
 The step is what `cortado bench` runs: forward, backward, and SGD with momentum and decay.
+MODEL is resnet20, unet, vit_small (which needs timm), or one of torchvision's classifiers.
 """
 
 import json
@@ -10,11 +11,12 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 import torchvision
-from torch import nn
+from torch import Tensor, nn
 
 
 def resnet20() -> Any:
@@ -31,6 +33,62 @@ def resnet20() -> Any:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10))
 
 
+class UNet(nn.Module):  # type: ignore[misc, unused-ignore]
+    """As in models/unet."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        widths = (32, 64, 128, 256, 512)
+        self.down = nn.ModuleList(self.pair(a, b) for a, b in pairwise((3, *widths)))
+        self.grow = nn.ModuleList(nn.ConvTranspose2d(2 * w, w, 2, 2) for w in widths[-2::-1])
+        self.up = nn.ModuleList(self.pair(2 * w, w) for w in widths[-2::-1])
+        self.head = nn.Conv2d(widths[0], classes, 1)
+
+    @staticmethod
+    def pair(inputs: int, width: int) -> Any:
+        layers = []
+        for channels in inputs, width:
+            convolution = nn.Conv2d(channels, width, 3, padding=1, bias=False)
+            layers += [convolution, nn.BatchNorm2d(width), nn.ReLU(True)]
+        return nn.Sequential(*layers)
+
+    def forward(self, x: Tensor) -> Any:
+        skips: list[Tensor] = []
+        for pair in self.down:
+            x = pair(nn.functional.max_pool2d(x, 2) if skips else x)
+            skips.append(x)
+        for grow, pair, skip in zip(self.grow, self.up, skips[-2::-1], strict=True):
+            x = pair(torch.cat([skip, grow(x)], 1))
+        return self.head(x)
+
+
+class Twin(NamedTuple):
+    """The PyTorch module of a net in models/, and the sizes of its samples."""
+
+    net: Any
+    side: int = 224
+    classes: int = 1000
+    label_shape: tuple[int, ...] = ()
+
+
+def twin_of(model: str) -> Twin:
+    if model == "resnet20":
+        return Twin(resnet20(), side=32, classes=10)
+    if model == "unet":
+        return Twin(UNet(8), side=256, classes=8, label_shape=(256, 256))
+    if model == "vit_small":
+        import timm
+
+        # Ours takes the mean over the patches, after the last norm.
+        pooling: dict[str, Any] = {"class_token": False, "global_pool": "avg", "fc_norm": False}
+        return Twin(timm.create_model("vit_small_patch16_224", **pooling))
+    net = torchvision.models.get_model(model)
+    for module in net.modules():
+        if isinstance(module, torchvision.ops.StochasticDepth):
+            module.p = 0.0  # ours have none
+    return Twin(net)
+
+
 def make_step(
     model: str,
     batch: int,
@@ -39,14 +97,12 @@ def make_step(
     device: str,
     prepare: Callable[[Any], Any] = lambda net: net,
 ) -> Callable[[], None]:
-    small = model == "resnet20"
-    size, classes = (32, 10) if small else (224, 1000)
-    net = resnet20() if small else torchvision.models.get_model(model)
+    net, side, classes, label_shape = twin_of(model)
     net = prepare(net.to(device, memory_format=torch.channels_last))
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
-    images = torch.randn(batch, 3, size, size, device=device, dtype=half)
+    images = torch.randn(batch, 3, side, side, device=device, dtype=half)
     images = images.contiguous(memory_format=torch.channels_last)
-    labels = torch.randint(classes, (batch,), device=device)
+    labels = torch.randint(classes, (batch, *label_shape), device=device)
     sgd = torch.optim.SGD(net.parameters(), 1e-3, 0.9, weight_decay=1e-4, fused=True)
     forward = torch.compile(net) if mode == "compile" else net
 

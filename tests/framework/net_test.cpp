@@ -258,8 +258,11 @@ TEST(StandIns, AreNamedWhenTheirGuessedSizeDoesNotSuitTheNet) {
 // The counts are those that torchvision's documentation gives.
 TEST(Models, HaveThePublishedNumberOfParameters) {
   const std::pair<const char*, int64_t> models[] = {
-      {"resnet18/", 11689512}, {"resnet50/", 25557032},    {"alexnet/", 61100840},
-      {"vgg16/", 138357544},   {"mobilenet_v2/", 3504872}, {"resnet20/cifar10_", 272474}};
+      {"resnet18/", 11689512},          {"resnet50/", 25557032},
+      {"alexnet/", 61100840},           {"vgg16/", 138357544},
+      {"mobilenet_v2/", 3504872},       {"resnet20/cifar10_", 272474},
+      {"mobilenet_v3_large/", 5483032}, {"efficientnet_b0/", 5288548},
+      {"densenet121/", 7978856},        {"convnext_tiny/", 28589128}};
   for (const auto& [model, count] : models) {
     Overrides none;
     const SolverConfig config =
