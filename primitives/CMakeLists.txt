@@ -52,6 +52,17 @@ if(CORTADO_WITH_CUDA)
   # Not CUDA::nvrtc: it brings the driver's library along, and programs must start without that.
   target_link_libraries(cortado PRIVATE CUDA::cudart_static CUDA::cublasLt ${CUDA_nvrtc_LIBRARY}
     ${CMAKE_DL_LIBS})
+  # Kernels that hold a formula are compiled at run time, from these headers.
+  file(GLOB_RECURSE kernel_headers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+    cuda/*.cuh formula/*.cuh ops/conv/*.cuh)
+  list(APPEND kernel_headers include/cortado/types.hpp runtime/numeric.hpp formula/random.hpp
+    ops/conv/formula_operands.hpp ops/conv/implicit_gemm.hpp
+    ops/conv/operands.hpp ops/conv/shape.hpp)
+  set(embed ${PROJECT_SOURCE_DIR}/cmake/EmbedHeaders.cmake)
+  add_custom_command(OUTPUT generated/runtime/kernel_headers.hpp DEPENDS ${kernel_headers} ${embed}
+    COMMAND ${CMAKE_COMMAND} -DROOT=${CMAKE_CURRENT_SOURCE_DIR} "-DFILES=${kernel_headers}"
+      -DOUTPUT=generated/runtime/kernel_headers.hpp -P ${embed} VERBATIM)
+  target_sources(cortado PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated/runtime/kernel_headers.hpp)
   if(hopper_sources)
     add_library(cortado_hopper OBJECT ${hopper_sources})
     set_target_properties(cortado_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)

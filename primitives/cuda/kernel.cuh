@@ -2,6 +2,7 @@
 // arithmetic and launching.
 #pragma once
 
+#ifndef __CUDACC_RTC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -9,17 +10,19 @@
 #include <type_traits>
 
 #include "cuda/host.hpp"
+#endif
 #include "runtime/numeric.hpp"
 
 #define CORTADO_DEVICE __device__ __forceinline__
 
 namespace cortado {
 
-using bf16 = __nv_bfloat16;
-using f16 = __half;
-
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffffU;
+
+#ifndef __CUDACC_RTC__
+using bf16 = __nv_bfloat16;
+using f16 = __half;
 
 // Calls f(T{}) with the C++ type of a floating DataType.
 template <class F>
@@ -28,6 +31,7 @@ auto dispatch_floating(DataType type, F&& f) {
   if (type == DataType::f16) return f(f16{});
   return f(float{});
 }
+#endif
 
 // One element of a type known only at run time. For general engines, which are compiled once.
 CORTADO_DEVICE float load_as_float(DataType type, const void* data, int64_t i) {
@@ -52,14 +56,18 @@ CORTADO_DEVICE void store_from_float(DataType type, void* data, int64_t i, float
 // Two 16-bit values in one register, the first in the low half.
 template <class T>
 CORTADO_DEVICE uint32_t pack_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
   uint32_t pair;
   if constexpr (std::is_same_v<T, bf16>) {
-    const __nv_bfloat162 rounded = __floats2bfloat162_rn(low, high);
-    memcpy(&pair, &rounded, 4);
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
-    const __half2 rounded = __floats2half2_rn(low, high);
-    memcpy(&pair, &rounded, 4);
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
+#else
+  const T halves[] = {low, high};
+  uint32_t pair;
+  memcpy(&pair, halves, 4);
+#endif
   return pair;
 }
 
@@ -68,9 +76,11 @@ CORTADO_DEVICE float2 unpack_pair(uint32_t pair) {
   if constexpr (std::is_same_v<T, bf16>) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
   } else {
-    __half2 halves;
-    memcpy(&halves, &pair, 4);
-    return __half22float2(halves);
+    float2 both;
+    asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+        : "=f"(both.x), "=f"(both.y)
+        : "r"(pair));
+    return both;
   }
 }
 
@@ -116,6 +126,10 @@ struct Octet {
     }
   }
 };
+
+CORTADO_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // 0 <= place < size, in one comparison.
 CORTADO_DEVICE bool within(int place, int size) {
@@ -175,6 +189,7 @@ CORTADO_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+#ifndef __CUDACC_RTC__
 struct Launch {
   dim3 grid;
   dim3 block;
@@ -186,11 +201,18 @@ struct Launch {
 void launch_untyped(const void* kernel, const Launch& launch, const Stream& stream,
                     void** arguments);
 
+// A kernel that was compiled at run time, as one that takes these parameters.
+template <class Pointer>
+Pointer load_as(const KernelText& kernel, int architecture) {
+  return reinterpret_cast<Pointer>(const_cast<void*>(load_kernel(kernel, architecture)));
+}
+
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), const Launch& how, const Stream& stream,
             std::type_identity_t<Parameters>... arguments) {
   void* pointers[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
   launch_untyped(reinterpret_cast<const void*>(kernel), how, stream, pointers);
 }
+#endif
 
 }  // namespace cortado

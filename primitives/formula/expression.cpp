@@ -21,7 +21,7 @@ struct Expression::Term {
 namespace {
 
 size_t arity(Function function) {
-  if (function <= Function::index) return 0;
+  if (function <= Function::given) return 0;
   if (function < Function::add) return 1;
   return function < Function::select ? 2 : 3;
 }

@@ -3,16 +3,17 @@
 #include <algorithm>
 
 #include "cortado/require.hpp"
+#include "formula/given.hpp"
 #include "plan/text.hpp"
 
 namespace cortado {
 namespace {
 
-constexpr const char* kNames[] = {"constant", "tensor",     "index",  "uniform", "negate", "abs",
-                                  "exp",      "expm1",      "log",    "log1p",   "sqrt",   "rsqrt",
-                                  "tanh",     "sigmoid",    "erf",    "cos",     "floor",  "add",
-                                  "subtract", "multiply",   "divide", "min",     "max",    "pow",
-                                  "less",     "less_equal", "equal",  "select"};
+constexpr const char* kNames[] = {
+    "constant", "tensor", "index",      "given",    "uniform",  "negate", "abs",     "exp",
+    "expm1",    "log",    "log1p",      "sqrt",     "rsqrt",    "tanh",   "sigmoid", "erf",
+    "cos",      "floor",  "add",        "subtract", "multiply", "divide", "min",     "max",
+    "pow",      "less",   "less_equal", "equal",    "select"};
 static_assert(std::size(kNames) == static_cast<size_t>(Function::select) + 1);
 
 constexpr int kMaxDepth = 500;
@@ -46,6 +47,7 @@ class FormulaParser {
   }
 
   Expression leaf(std::string_view name) const {
+    if (name == "given") return given();
     if (!name.starts_with("in") || name == "inf") return parse_float(name);
     const int64_t input = parse_integer(name.substr(2));
     require(input >= 0 && input < std::ssize(inputs_), "the formula reads {}, which is not given",
@@ -81,6 +83,7 @@ const char* function_name(Function function) { return kNames[static_cast<int>(fu
 
 std::string print_formula(const Expression& formula, const std::vector<Tensor>& inputs) {
   if (formula.function() == Function::constant) return fmt::format("{}", formula.constant());
+  if (formula.function() == Function::given) return "given";
   if (formula.function() == Function::tensor) {
     return fmt::format("in{}", std::ranges::find(inputs, formula.tensor()) - inputs.begin());
   }

@@ -43,7 +43,7 @@ Dims broadcast_strides(const Tensor& tensor, const Dims& sizes) {
 // Appends formulas to a nest whose loops are still the logical axes.
 class Flattener {
  public:
-  explicit Flattener(LoopNest& nest) : nest_(nest) {}
+  explicit Flattener(LoopNest& nest) : nest_(nest), outputs_(nest.cursors.size()) {}
 
   int add(const Expression& e) {
     if (e.arguments().empty()) return intern(translate(e));
@@ -83,7 +83,7 @@ class Flattener {
 
   int cursor(const Cursor& wanted) {
     std::vector<Cursor>& cursors = nest_.cursors;
-    for (size_t i = nest_.results.size(); i < cursors.size(); ++i) {
+    for (size_t i = outputs_; i < cursors.size(); ++i) {
       if (cursors[i].tensor == wanted.tensor && cursors[i].strides == wanted.strides) return i;
     }
     cursors.push_back(wanted);
@@ -103,6 +103,7 @@ class Flattener {
   }
 
   LoopNest& nest_;
+  size_t outputs_;
   std::map<const void*, int> done_;
 };
 
@@ -115,6 +116,8 @@ void flatten(LoopNest& nest, const Dims& sizes, const std::vector<Assignment>& o
   }
   Flattener flattener(nest);
   for (size_t i = 0; i < outputs.size(); ++i) nest.results[i] = flattener.add(outputs[i].formula);
+  require(std::ranges::count(nest.code, Function::given, &Instruction::function) == 0,
+          "only the formulas of a fused convolution are given a value");
 }
 
 // A float holds only 24 bits of an i32's value, but can carry all 32 through a plain copy.
@@ -166,7 +169,31 @@ void make_loops(LoopNest& nest, const std::vector<std::vector<int>>& groups) {
   }
 }
 
+// Not 0 along the axes that the small operands move on: those that follow the innermost axis, as a
+// value for each channel of a channels-last image does. If the other axes are too short to pay for
+// holding such values, or there is no such operand, that goes for every axis.
+Dims small_operand_strides(const LoopNest& nest, const std::vector<int>& order) {
+  constexpr int64_t kFewestUses = 16;
+  const int64_t count = product(nest.sizes);
+  Dims strides(nest.sizes.size());
+  for (const Cursor& cursor : nest.cursors) {
+    if (!cursor.tensor || order.empty() || cursor.strides[order.back()] == 0 ||
+        cursor.tensor.count() * kFewestUses > count) {
+      continue;
+    }
+    for (const int axis : order) strides[axis] |= cursor.strides[axis];
+  }
+  int64_t uses = 1;
+  for (const int axis : order) uses *= strides[axis] == 0 ? nest.sizes[axis] : 1;
+  return uses < kFewestUses || uses == count ? Dims(strides.size(), 1) : strides;
+}
+
 }  // namespace
+
+Dims formula_sizes(const Region& problem) {
+  return problem.outputs.empty() ? formula_sizes(problem.reductions[0])
+                                 : problem.outputs[0].y.sizes;
+}
 
 Dims formula_sizes(const Reduce& problem) {
   std::set<const void*> seen;
@@ -189,20 +216,32 @@ LoopNest::LoopNest(const Pointwise& problem) {
   vector_loop = kept - 1;
 }
 
-LoopNest::LoopNest(const Reduce& problem) {
-  flatten(*this, formula_sizes(problem), {{problem.y, problem.formula}});
+LoopNest::LoopNest(const Region& problem) {
+  std::vector<Assignment> outputs = with_exact_copies(problem.outputs);
+  for (const Reduce& reduce : problem.reductions) outputs.push_back({reduce.y, reduce.formula});
+  flatten(*this, formula_sizes(problem), outputs);
   const Cursor largest = std::ranges::max(
       cursors, {}, [](const Cursor& cursor) { return cursor.tensor ? cursor.tensor.count() : 0; });
   const std::vector<int> order = memory_order(sizes, largest.strides);
-  const Dims y_strides = cursors[0].strides;
+  const Dims y_strides = problem.reductions.empty() ? small_operand_strides(*this, order)
+                                                    : cursors[problem.outputs.size()].strides;
   std::vector<std::vector<int>> groups(2);
   for (const int axis : order) groups[y_strides[axis] == 0 ? 1 : 0].push_back(axis);
   make_loops(*this, groups);
+  if (problem.reductions.empty()) {
+    vector_loop = kept - 1;
+    return;
+  }
   // Vectors follow memory, unless that leaves them too short to pay.
   constexpr int64_t kShortSum = 16;
   const bool sums_innermost = !order.empty() && y_strides[order.back()] == 0;
   const bool along_sum = kept_count() == 1 || (sums_innermost && reduced_count() >= kShortSum);
   vector_loop = along_sum ? loops() - 1 : kept - 1;
+}
+
+LoopNest::LoopNest(const Dims& domain, const std::vector<Expression>& formulas) : sizes(domain) {
+  Flattener flattener(*this);
+  for (const Expression& formula : formulas) results.push_back(flattener.add(formula));
 }
 
 }  // namespace cortado::pointwise

@@ -1,9 +1,8 @@
 // The definition of formula::uniform: SplitMix64, which can jump straight to any position of its
-// sequence. Generated kernels carry a copy (kernel_source.cpp). A change here changes every seeded
-// run.
+// sequence. A change here changes every seeded run.
 #pragma once
 
-#include <cstdint>
+#include "runtime/numeric.hpp"
 
 namespace cortado::pointwise {
 

@@ -1,6 +1,8 @@
 // Compiling a graph, and running the result.
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <future>
 #include <optional>
 
 #include "cortado/require.hpp"
@@ -76,19 +78,22 @@ struct Executable::State {
 
   void build_plans() {
     std::vector<std::optional<Plan>> built(schedule.steps.size());
-    // Building may compile a kernel, which takes a core a tenth of a second. The steps are dealt
-    // out like cards, since those that compile come in runs.
-    const int64_t hands = device.is_cuda() ? cpu_threads() : 1;
-    parallel_for(hands, 1, [&](int64_t hand, int64_t end) {
-      for (; hand < end; ++hand) {
-        for (size_t i = hand; i < built.size(); i += hands) {
-          PlanOptions options = plan_options;
-          options.engine = schedule.steps[i].choice.name();
-          options.tune = false;
-          built[i].emplace(schedule.steps[i].problem, device, options);
-        }
+    // Building may compile a kernel, which takes a core up to a few seconds. A thread that needs
+    // one which another is compiling waits, so there are several threads for each core.
+    std::atomic<size_t> next = 0;
+    const auto build = [&] {
+      for (size_t i = next++; i < built.size(); i = next++) {
+        PlanOptions options = plan_options;
+        options.engine = schedule.steps[i].choice.name();
+        options.tune = false;
+        built[i].emplace(schedule.steps[i].problem, device, options);
       }
-    });
+    };
+    std::vector<std::future<void>> helpers(
+        device.is_cuda() ? std::min<size_t>(size_t{4} * cpu_threads(), built.size() / 4) : 0);
+    for (std::future<void>& helper : helpers) helper = std::async(std::launch::async, build);
+    build();
+    for (std::future<void>& helper : helpers) helper.get();
     for (std::optional<Plan>& plan : built) plans.push_back(std::move(*plan));
   }
 

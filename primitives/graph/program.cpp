@@ -45,6 +45,12 @@ bool conflict(const Node& a, const Node& b) {
   return false;
 }
 
+void credit(Node& to, const Node& from, const std::string& what) {
+  for (const std::string& label : from.labels) add_once(to.labels, label);
+  for (const std::string& earlier : from.fusions) add_once(to.fusions, earlier);
+  add_once(to.fusions, what);
+}
+
 Program::Program(const Graph& graph, Device device, const GraphOptions& options)
     : graph_(graph), device_(std::move(device)), options_(options) {
   Nodes nodes;
@@ -106,6 +112,54 @@ Node* Program::only_reader(const Tensor& tensor) const {
   if (writer(tensor) == nullptr) return nullptr;
   const auto& all = uses(tensor).readers;
   return all.size() == 1 && read_only_by(tensor, {*all.begin()}) ? *all.begin() : nullptr;
+}
+
+bool Program::can_meet(const Node& a, const Node& b) const {
+  // Far enough for a layer's whole backward pass. It keeps planning in step with the net's size.
+  constexpr int kFarthest = 48;
+  const auto [first, last] =
+      std::minmax({&a, &b}, [](auto x, auto y) { return x->position < y->position; });
+  if (first == last || a.part != b.part) return false;
+  Nodes between;
+  for (auto place = std::next(first->place); *place != last; ++place) {
+    if (std::ssize(between) == kFarthest) return false;
+    between.push_back(*place);
+  }
+  Nodes after;
+  for (Node* node : between) {
+    if (conflict(*node, *first) || conflicts_with_any(*node, after)) after.push_back(node);
+  }
+  return !conflicts_with_any(*last, after);
+}
+
+bool Program::inputs_last_until(const Node& node, const Node& later) const {
+  for (const auto& [name, tensor, access] : node.operands) {
+    if (access != Access::read) continue;
+    // Between two parts the caller may change its own memory.
+    if (is_external(tensor) && later.part != node.part) return false;
+    for (const Node* writer : uses(tensor).writers) {
+      if (writer->position < node.position || writer->position > later.position) continue;
+      for (const Operand& operand : writer->operands) {
+        if (operand.access != Access::read && may_overlap(operand.tensor, tensor)) return false;
+      }
+    }
+  }
+  return true;
+}
+
+std::optional<double> Program::seconds(const std::vector<Problem>& problems,
+                                       const Labels& labels) const {
+  double total = 0;
+  try {
+    for (const Problem& problem : problems) {
+      const Choice choice = estimate(problem, labels);
+      if (!choice.declined.empty()) return std::nullopt;
+      total += choice.seconds;
+    }
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+  return total;
 }
 
 const std::string& Program::preferred_engine(const Labels& labels) const {
@@ -228,6 +282,16 @@ void Program::edit(Node& node, const Problem& problem) {
   node.operands = problem.operands();
   node.estimate.reset();
   index(node, true);
+}
+
+void Program::put_in_order(Node& first, Node& second) {
+  if (first.position < second.position) return;
+  Nodes moved = {&second};
+  for (Node* node : std::ranges::subrange(std::next(second.place), first.place)) {
+    if (conflicts_with_any(*node, moved)) moved.push_back(node);
+  }
+  for (const Node* node : moved) order_.erase(node->place);
+  put_before(std::next(first.place), moved);
 }
 
 void Program::erase(Node& node) {

@@ -38,6 +38,9 @@ struct Node {
 
 using Nodes = std::vector<Node*>;
 
+// Notes that `to` now does the work of `from` as well.
+void credit(Node& to, const Node& from, const std::string& what);
+
 // True if running the two in the other order, or at once, could change a result.
 bool conflict(const Node& a, const Node& b);
 
@@ -51,6 +54,11 @@ class Program {
   const Device& device() const { return device_; }
   const GraphOptions& options() const { return options_; }
   Nodes nodes() const { return {order_.begin(), order_.end()}; }
+
+  // The next node, or null.
+  Node* after(const Node& node) const {
+    return std::next(node.place) == order_.end() ? nullptr : *std::next(node.place);
+  }
 
   bool is_external(const Tensor& tensor) const { return graph_.is_external(tensor); }
   // Neither external nor kept, so nobody can tell whether it was ever stored.
@@ -68,6 +76,11 @@ class Program {
   // The one node for which read_only_by() holds, or null.
   Node* only_reader(const Tensor& tensor) const;
 
+  // Whether the two lie close together, and nothing has to run between them.
+  bool can_meet(const Node& a, const Node& b) const;
+  // Whether what `node` reads holds the same values still when `later` runs.
+  bool inputs_last_until(const Node& node, const Node& later) const;
+
   // The options to plan a problem with: the graph's, less an engine that cannot run it.
   PlanOptions plan_options(const Problem& problem, const Labels& labels) const;
   // The cost model's pick; `declined` is set if nothing can run the problem.
@@ -82,8 +95,12 @@ class Program {
                    const std::string& what) const {
     return make_room(nodes, problems, what).has_value();
   }
+  // The estimate of these problems together; nothing if one is invalid or has no engine.
+  std::optional<double> seconds(const std::vector<Problem>& problems, const Labels& labels) const;
   // Changes one node's problem, with none of those checks.
   void edit(Node& node, const Problem& problem);
+  // Moves `second`, and what must follow it, behind `first`, if it is not. They can_meet().
+  void put_in_order(Node& first, Node& second);
   void erase(Node& node);
   // Adds a node before `next`, or at the end if that is null.
   Node& insert(const Node* next, Node node);

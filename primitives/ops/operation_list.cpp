@@ -8,9 +8,11 @@
 #include "cortado/optimizer.hpp"
 #include "cortado/pointwise.hpp"
 #include "cortado/pool.hpp"
+#include "cortado/resize.hpp"
 #include "cortado/rnn.hpp"
 #include "cortado/softmax.hpp"
 #include "ops/conv/fused.hpp"
+#include "ops/group_norm/adding.hpp"
 #include "ops/norm/expansion.hpp"
 #include "ops/norm/recomputing.hpp"
 #include "ops/pool/normalized_pool.hpp"
@@ -28,11 +30,14 @@ const std::vector<const Operation*>& all_operations() {
       &NormalizingConvBackwardFilter::operation(),
       &Pointwise::operation(),
       &Reduce::operation(),
+      &Region::operation(),
       &CheckRange::operation(),
       &PoolForward::operation(),
       &PoolBackward::operation(),
       &PoolWinners::operation(),
       &NormalizedPoolBackward::operation(),
+      &ResizeForward::operation(),
+      &ResizeBackward::operation(),
       &Moments::operation(),
       &BatchNormForward::operation(),
       &BatchNormSums::operation(),
@@ -42,6 +47,8 @@ const std::vector<const Operation*>& all_operations() {
       &ExpansionBackward::operation(),
       &GroupNormForward::operation(),
       &GroupNormBackward::operation(),
+      &AddingNormForward::operation(),
+      &AddingNormBackward::operation(),
       &LrnForward::operation(),
       &LrnBackward::operation(),
       &SoftmaxForward::operation(),

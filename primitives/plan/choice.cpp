@@ -97,7 +97,7 @@ std::vector<Option> list_options(const Problem& problem, const Device& device,
     for (Candidate& candidate : offered.candidates) {
       Choice choice{engine.name, candidate.config, candidate.seconds, candidate.workspace_bytes};
       choice.declined = objection(engine, candidate, choice, options);
-      all.push_back({std::move(choice), std::move(candidate.build)});
+      all.push_back({std::move(choice), std::move(candidate.build), std::move(candidate.text)});
     }
   }
   for (Option& option : all) {

@@ -13,7 +13,8 @@ constexpr const char* kOnlyByName = "it is chosen only by name";
 
 struct Option {
   Choice choice;
-  std::function<Kernel()> build;  // empty if the engine offered nothing
+  std::function<Kernel()> build;     // empty if the engine offered nothing
+  std::function<KernelText()> text;  // empty if it compiles nothing
 };
 
 // Validates the problem. In the order of list_choices().

@@ -7,6 +7,7 @@
 // present (index >= 0), not merely described; Candidate::build always may.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <functional>
 #include <string>
@@ -16,6 +17,7 @@
 #include "cortado/device.hpp"
 #include "cortado/error.hpp"
 #include "cortado/problem.hpp"
+#include "runtime/kernel_text.hpp"
 
 namespace cortado {
 
@@ -42,6 +44,8 @@ struct Candidate {
   bool deterministic = true;
   // Called for the chosen candidate alone, with the device current. It may compile and allocate.
   std::function<Kernel()> build;
+  // What `build` compiles, if anything. It needs no GPU.
+  std::function<KernelText()> text;
 };
 
 struct Offer {
@@ -71,6 +75,17 @@ constexpr double kLaunchSeconds = 2e-6;
 inline double streaming_seconds(const Problem& problem, const Device& device,
                                 double efficiency = 1) {
   return kLaunchSeconds + problem.bytes() / (device.bytes_per_second * efficiency);
+}
+
+// The time of two activities that overlap, but never perfectly.
+inline double overlapped(double a, double b) {
+  return std::pow(std::pow(a, 5) + std::pow(b, 5), 0.2);
+}
+
+// The time in which a GPU's threads issue so many plain instructions. Busy kernels fill about
+// three slots in four.
+inline double issue_seconds(double instructions, const Device& device) {
+  return instructions / (0.75 * device.fp32_flops / 2);
 }
 
 }  // namespace cortado

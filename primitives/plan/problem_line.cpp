@@ -93,7 +93,7 @@ std::string Problem::to_string() const {
   const auto defaults = printed_fields(operation_->make_default());
   std::string line = name();
   for (const auto& field : printed_fields(*this)) {
-    if (std::ranges::find(defaults, field) != defaults.end()) continue;
+    if (field.second.empty() || std::ranges::find(defaults, field) != defaults.end()) continue;
     line.append(" ").append(field.first).append("=").append(field.second);
   }
   return line;

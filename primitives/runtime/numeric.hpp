@@ -1,10 +1,14 @@
 // Element types and small arithmetic, for host and device code alike.
 #pragma once
 
+#ifdef __CUDACC_RTC__
+#include "cuda/run_time.cuh"
+#else
 #include <cstdint>
 #include <cstring>
 
 #include "cortado/problem.hpp"
+#endif
 
 #ifdef __CUDACC__
 #define CORTADO_HOST_DEVICE __host__ __device__ __forceinline__

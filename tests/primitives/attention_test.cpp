@@ -205,6 +205,14 @@ TEST_P(TensorCoreAttention, MatchesReferenceWithMoreJobsThanProcessors) {
                                {{"key_lengths", integers(0, 300)}});
 }
 
+TEST_P(TensorCoreAttention, MatchesReferenceOnShortSequences) {
+  expect_both_directions_match(packed(bf16, {2, 3, 3, 197, 197, 64}));
+  expect_both_directions_match(packed(f16, {1, 2, 2, 208, 33, 40, 64}));
+  expect_both_directions_match(packed(f16, {1, 1, 1, 5, 144, 64, 16}));
+  // More heads than blocks.
+  expect_both_directions_match(packed(bf16, {2 * device().processors + 9, 1, 1, 17, 113, 8}));
+}
+
 TEST_P(TensorCoreAttention, RepeatsBitForBitOnRequest) {
   const AttentionBackward p = packed(bf16, {1, 2, 1, 300, 520, 64});
   verify::Trial trial({p, {}, 8e-3}, device());
@@ -244,7 +252,7 @@ TEST(AttentionPlans, UseTensorCoresAndLinearMemory) {
   EXPECT_EQ(choose("h100", bf16, 4096).config, "one_pass");
   EXPECT_EQ(choose("h100", bf16, 4096, {.deterministic = true}).config, "two_pass");
   const Problem many_short = packed(bf16, {256, 12, 12, 197, 197, 64});
-  EXPECT_EQ(list_choices(many_short, Device::described("h100"))[0].config, "two_pass");
+  EXPECT_EQ(list_choices(many_short, Device::described("h100"))[0].engine, "whole_head");
   EXPECT_EQ(choose("a100", f16, 4096).engine, "sm80");
   EXPECT_EQ(choose("h100", f32, 4096).engine, "general");
   EXPECT_EQ(choose("t4", f16, 4096).engine, "general");

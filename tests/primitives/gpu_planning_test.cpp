@@ -131,7 +131,9 @@ TEST(GeneratedKernels, ServeEverySizeOfOneFormula) {
   const auto text = [](const Dims& sizes, double slope) {
     const Tensor x = Tensor::channels_last(bf16, sizes);
     const Expression biased = x + Tensor::packed(f32, {sizes[1]}).along(1, 4);
-    return pointwise::generate(assign(Tensor::like(x), f::max(biased, biased * slope))).text;
+    return pointwise::generate({assign(Tensor::like(x), f::max(biased, biased * slope)).outputs},
+                               Device::described("h100"))
+        .text;
   };
   EXPECT_EQ(text({8, 64, 56, 56}, 0.1), text({256, 24, 7, 7}, 0.2));
   EXPECT_NE(text({8, 64, 56, 56}, 0.1).find("kWidth = 8"), std::string::npos);
@@ -153,11 +155,14 @@ TEST(GeneratedKernels, CompileForTuringAndHopper) {
   for (const char* card : {"t4", "h100"}) {
     const Device device = Device::described(card);
     for (const pointwise::KernelSource& source :
-         {pointwise::generate(all),
-          pointwise::generate(Reduce{.y = bias, .formula = x, .beta = 1}, device, true),
-          pointwise::generate(Reduce{Tensor::packed(f32, {3, 1, 1, 1}), huge, Reduction::max},
-                              device, true)}) {
-      EXPECT_EQ(pointwise::compile(source, device.architecture).substr(1, 3), "ELF");
+         {pointwise::generate({all.outputs}, device),
+          pointwise::generate(
+              {{{Tensor::like(x), x * bias}}, {{.y = Tensor::like(bias), .formula = x, .beta = 1}}},
+              device),
+          pointwise::generate(
+              {.reductions = {{Tensor::packed(f32, {3, 1, 1, 1}), huge, Reduction::max}}},
+              device)}) {
+      EXPECT_EQ(compile(source, device.architecture).code.substr(1, 3), "ELF");
     }
   }
 }

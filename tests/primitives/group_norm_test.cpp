@@ -68,7 +68,7 @@ TEST_P(GroupNorm, MatchesReferenceInAnyLayout) {
 
 TEST_P(GroupNorm, MatchesReferenceOnRows) {
   Sampler s(2);
-  for (const int64_t length : {8, 24, 64, 200, 768, 1032, 4096, 8200, 16384}) {
+  for (const int64_t length : {8, 24, 64, 96, 200, 768, 12288, 1032, 4096, 8200, 16384}) {
     for (const DataType type : {f32, s.pick({f16, bf16})}) {
       const int64_t rows = length == 200 ? 2500 : s.between(1, 20);
       expect_both_passes_match(s, s.fast_layout(type, {rows, length}), 1);

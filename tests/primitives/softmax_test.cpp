@@ -44,6 +44,24 @@ TEST_P(Softmax, MatchesReference) {
   }
 }
 
+TEST_P(Softmax, LossesMatchReferenceOnEveryPixelOfAnImage) {
+  for (const auto& [type, classes, smoothing] : {std::tuple{DataType::bf16, 8, 0.0F},
+                                                 {f32, 21, 0.1F},
+                                                 {DataType::f16, 1, 0.0F},
+                                                 {f32, 40, 0.0F}}) {
+    const Tensor x = Tensor::channels_last(type, {2, classes, 51, 47});
+    const Tensor labels = Tensor::packed(f32, {2, 1, 51, 47});
+    const CrossEntropySettings settings{1, 2, smoothing};
+    const std::map<std::string, verify::Filler> fillers = {{"x", uniform(90, 98)},
+                                                           {"labels", integers(-1, classes)}};
+    expect_matches_reference(
+        {CrossEntropyForward{x, labels, Tensor::like(labels), settings}, fillers});
+    expect_matches_reference(
+        {CrossEntropyBackward{x, labels, Tensor::packed(f32, {1}), Tensor::like(x), settings, 0.5F},
+         fillers});
+  }
+}
+
 TEST_P(Softmax, MatchesReferenceOnLongRows) {
   Sampler s(2);
   for (const int64_t length : {128, 131, 1000, 8801, 50257, 130001}) {

@@ -24,7 +24,7 @@ CORTADO_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy of 4 or 16 bytes to shared memory. If `present` is false it writes zeros, and
+// Starts a copy of 4, 8 or 16 bytes to shared memory. If `present` is false it writes zeros, and
 // `from` is not read.
 template <int kBytes = 16>
 CORTADO_DEVICE void copy_async(uint32_t to, const void* from, bool present) {
@@ -32,9 +32,9 @@ CORTADO_DEVICE void copy_async(uint32_t to, const void* from, bool present) {
     CORTADO_SM80_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                      "r"(present ? 16 : 0) : "memory");
   } else {
-    static_assert(kBytes == 4);
-    CORTADO_SM80_ASM("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
-                     "r"(present ? 4 : 0) : "memory");
+    static_assert(kBytes == 4 || kBytes == 8);
+    CORTADO_SM80_ASM("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
+                     "n"(kBytes), "r"(present ? kBytes : 0) : "memory");
   }
 }
 template <int kBytes>

@@ -3,9 +3,11 @@
 // outside the tensor reads as zero and is counted all the same. Coordinates are innermost first.
 #pragma once
 
+#ifndef __CUDACC_RTC__
 #include <cuda.h>
 
 #include <vector>
+#endif
 
 #include "cuda/sm90/barrier.cuh"
 
@@ -14,6 +16,7 @@ namespace cortado::sm90 {
 constexpr int kRowBytes = 128;
 constexpr int kRowElements = 64;  // of 16 bits
 
+#ifndef __CUDACC_RTC__
 // `strides` are those of the axes after the first, in elements. Making a map takes about 0.1 us.
 // bf16 and f16 are moved alike; f32 is rounded to TF32 on the way.
 CUtensorMap tiled_map(const void* data, const Dims& sizes, const Dims& strides, const Dims& box,
@@ -24,6 +27,7 @@ CUtensorMap tiled_map(const void* data, const Dims& sizes, const Dims& strides, 
 // axis.
 CUtensorMap im2col_map(const void* data, const Dims& sizes, const Dims& strides, const Dims& first,
                        const Dims& last, const Dims& step, int pixels, DataType type);
+#endif
 
 CORTADO_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

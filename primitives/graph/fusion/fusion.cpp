@@ -37,13 +37,22 @@ void fuse(Program& program) {
   }
   apply_until_stable(program, {fold_norm_into_filter, activation_gradient_before_pooling});
   apply_until_stable(program, {normalize_after_pooling});
+  // Before a mask ties batch norm to its own kernel.
+  apply_until_stable(program, {compute_norm_in_readers, take_moments_of_parts});
   apply_until_stable(program, {activation_gradient_from_mask});
   apply_until_stable(program, {take_sums_in_weight_gradient, normalize_in_self_product});
   apply_until_stable(program, {take_moments_in_convolution, take_sums_in_data_gradient});
   apply_until_stable(program, {absorb_second_product, normalize_addend_in_convolution});
-  // Last, because the rules above know only formulas of one step.
-  apply_until_stable(program, {write_copy_in_place});
-  apply_until_stable(program, {merge_formulas});
+  // The general rules come last, because those above know only formulas of one step. Those that
+  // leave a tensor unstored come before those that only save a read of it.
+  apply_until_stable(program, {join_copies});
+  if (program.device().is_cuda()) sum_dense_gradients(program);
+  apply_until_stable(program, {add_in_layer_norm});
+  apply_until_stable(program, {merge_chain, compute_in_readers});
+  if (program.device().is_cuda()) apply_until_stable(program, {store_again_later});
+  apply_until_stable(program, {merge_into_epilogue});
+  apply_until_stable(program, {merge_keeping_outputs, merge_siblings, merge_into_epilogue});
+  apply_until_stable(program, {take_moments_in_convolution});
 }
 
 void fuse_recomputations(Program& program) {

@@ -34,6 +34,9 @@ bool take_sums_in_data_gradient(Program& program, Node& node);
 bool take_sums_in_weight_gradient(Program& program, Node& node);
 bool normalize_in_self_product(Program& program, Node& node);
 
+// layer_norms.cpp: the residual sum before a layer norm, or after its gradient.
+bool add_in_layer_norm(Program& program, Node& node);
+
 // recomputations.cpp: batch norm that is run again to save memory.
 bool trim_recomputation(Program& program, Node& node);
 bool recompute_norm_in_weight_gradient(Program& program, Node& node);
@@ -46,9 +49,30 @@ bool skip_expanded_output(Program& program, Node& node);
 bool activation_gradient_before_pooling(Program& program, Node& node);
 bool activation_gradient_from_mask(Program& program, Node& node);
 
-// formulas.cpp: formulas with each other, and copies.
+// copies.cpp: copies and concatenations.
 bool write_copy_in_place(Program& program, Node& node);
-bool merge_formulas(Program& program, Node& node);
+// Or, if the next node is no such copy, write_copy_in_place().
+bool join_copies(Program& program, Node& node);
+bool take_moments_of_parts(Program& program, Node& node);
+
+// dense_gradients.cpp: the batch norms of nested concatenations, backward. It sees the whole graph.
+void sum_dense_gradients(Program& program);
+
+// formulas.cpp: any formulas, with each other and with products.
+// The node joins the pass that writes one of its inputs, which is then never stored.
+bool merge_chain(Program& program, Node& node);
+// The same, where that input is still stored for others.
+bool merge_keeping_outputs(Program& program, Node& node);
+// Either, where that pass is a convolution or a matrix product.
+bool merge_into_epilogue(Program& program, Node& node);
+// It joins a pass that reads the same tensor.
+bool merge_siblings(Program& program, Node& node);
+// Its result is never stored: each reader computes it, a convolution as its prologue.
+bool compute_in_readers(Program& program, Node& node);
+bool compute_norm_in_readers(Program& program, Node& node);
+// Its result is dropped until its last reader, for which a pass that reads the same input writes it
+// again: GELU's gradient, say, for the weight gradient of the layer after the GELU.
+bool store_again_later(Program& program, Node& node);
 
 // What the rules share.
 

@@ -1,7 +1,9 @@
 // Batch norm is bound by memory traffic, so each of these rules saves it a pass over a tensor.
 #include <utility>
 
+#include "cortado/matmul.hpp"
 #include "graph/fusion/fusion.hpp"
+#include "graph/fusion/pass.hpp"
 #include "ops/conv/fused.hpp"
 #include "ops/pool/normalized_pool.hpp"
 #include "runtime/overlap.hpp"
@@ -169,12 +171,18 @@ bool normalize_addend_in_convolution(Program& program, Node& node) {
 bool take_moments_in_convolution(Program& program, Node& node) {
   const auto* moments = node.as<Moments>();
   Node* producer = moments == nullptr ? nullptr : program.writer(moments->x);
-  const auto* conv = producer == nullptr ? nullptr : producer->as<ConvForward>();
-  if (conv == nullptr) return false;
-  return program.replace(
-      {producer, &node},
-      {FusedConvForward{.conv = *conv, .mean = moments->mean, .variance = moments->variance}},
-      "the batch statistics");
+  if (producer == nullptr) return false;
+  FusedConvForward fused;
+  if (const auto* plain = producer->as<ConvForward>()) {
+    fused.conv = *plain;
+  } else if (const auto* other = producer->as<FusedConvForward>();
+             other && other->formulas.any() && !other->mean) {
+    fused = *other;
+  }
+  if (fused.conv.y != moments->x) return false;
+  fused.mean = moments->mean;
+  fused.variance = moments->variance;
+  return program.replace({producer, &node}, {fused}, "the batch statistics");
 }
 
 // Batch norm's two backward sums, or a bias's one.
@@ -209,16 +217,23 @@ bool take_sums_in_data_gradient(Program& program, Node& node) {
   return program.replace({&node, bias_sum}, then, "the bias's gradient");
 }
 
-// A 1x1 weight gradient waits for memory, so its tensor cores have time to sum dy as well.
+// A 1x1 weight gradient waits for memory, so its tensor cores have time to sum dy as well. A
+// depthwise one has each element of dy in a register anyway.
 bool take_sums_in_weight_gradient(Program& program, Node& node) {
-  const auto* conv = node.as<ConvBackwardFilter>();
-  if (conv == nullptr || ConvTask(*conv).shape.taps() != 1) return false;
-  Node* sum_node = find_channel_sum(program, conv->dy, conv->dy);
-  if (sum_node == nullptr || program.writers(conv->dy).size() > 1) return false;
+  const Problem problem = as_convolution(node.problem).value_or(node.problem);
+  const auto* conv = problem.as<ConvBackwardFilter>();
+  if (conv == nullptr) return false;
+  if (const ConvShape shape = conv_shape(*conv); shape.taps() != 1 && shape.groups != shape.k)
+    return false;
+  const auto* matmul = node.as<Matmul>();
+  const Tensor dy = matmul != nullptr ? matmul->a.transpose(0, 1) : conv->dy;
+  Node* sum_node = find_channel_sum(program, dy, dy);
+  if (sum_node == nullptr || program.writers(dy).size() > 1 || (matmul && dy.rank() != 2))
+    return false;
   const Reduce& sum = *sum_node->as<Reduce>();
   if (sum.alpha != conv->alpha || sum.beta != 0) return false;
   return program.replace({&node, sum_node},
-                         {FusedConvBackwardFilter{*conv, per_channel(sum.y, conv->dy)}},
+                         {FusedConvBackwardFilter{*conv, per_channel(sum.y, dy)}},
                          "the sums of its channels");
 }
 
@@ -226,7 +241,7 @@ std::optional<NormalizingConvBackwardFilter> normalizing(const BatchNormForward&
                                                          const Node& reader) {
   const auto* gradient = reader.as<FusedConvBackwardFilter>();
   if (gradient == nullptr || gradient->conv.x != norm.y || gradient->conv.beta != 0 ||
-      norm.addend || may_overlap(norm.x, norm.y)) {
+      !gradient->dshift || gradient->formulas.any() || norm.addend || may_overlap(norm.x, norm.y)) {
     return std::nullopt;
   }
   ConvBackwardFilter conv = gradient->conv;

@@ -1,12 +1,12 @@
 #include "graph/passes/canonical.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "cortado/matmul.hpp"
 #include "cortado/norm.hpp"
 #include "formula/canonical.hpp"
 #include "graph/fusion/fusion.hpp"
+#include "graph/views.hpp"
 #include "plan/operation.hpp"
 
 namespace cortado {
@@ -16,54 +16,6 @@ namespace {
 bool has_epilogue(const Node& node) {
   return node.as<ConvForward>() || node.as<ConvBackwardData>() || node.as<Matmul>() ||
          node.as<BatchNormForward>();
-}
-
-struct Source {
-  Node* node = nullptr;
-  Tensor written;  // the same elements, as that node sees them
-};
-
-// The one node that writes all that a gapless view shows, and no more.
-Source source_of(const Program& program, const Tensor& view) {
-  const Nodes writers = program.is_external(view) ? Nodes() : program.writers(view);
-  if (writers.size() != 1 || !view.is_dense()) return {};
-  for (const auto& [name, tensor, access] : writers[0]->operands) {
-    if (access == Access::write && tensor.buffer == view.buffer && tensor.offset == view.offset &&
-        tensor.type == view.type && tensor.count() == view.count() && tensor.is_dense()) {
-      return {writers[0], tensor};
-    }
-  }
-  return {};
-}
-
-// From the outermost in memory.
-std::vector<int> axes_by_stride(const Tensor& tensor) {
-  std::vector<int> axes(tensor.rank());
-  std::iota(axes.begin(), axes.end(), 0);
-  std::ranges::stable_sort(axes, std::greater(), [&](int axis) { return tensor.strides[axis]; });
-  return axes;
-}
-
-// `from` and `to` show the same memory. `operand` lines up with the first, and the result in the
-// same way with the second, if any strides can do that.
-std::optional<Tensor> realigned(Tensor operand, const Tensor& from, const Tensor& to) {
-  if (operand == from) return to;
-  if (operand.count() == 1) return operand;
-  for (int axis = 0; axis < from.rank(); ++axis) {
-    if (operand.sizes[axis] == 1) operand.strides[axis] = 0;
-  }
-  operand.sizes = from.sizes;
-  const std::vector<int> order = axes_by_stride(to);
-  const std::optional<Tensor> in_order =
-      operand.permute(axes_by_stride(from)).reshape(to.permute(order).sizes);
-  if (!in_order) return std::nullopt;
-  Tensor result = *in_order;
-  for (int i = 0; i < to.rank(); ++i) {
-    const bool spreads = in_order->strides[i] == 0 || in_order->sizes[i] == 1;
-    result.sizes[order[i]] = spreads ? 1 : in_order->sizes[i];
-    result.strides[order[i]] = spreads ? to.strides[order[i]] : in_order->strides[i];
-  }
-  return result;
 }
 
 // The input whose writer the formula should line up with: one with an epilogue if there is any,
@@ -94,13 +46,8 @@ void move_views(Program& program, Node& node) {
     return reader->as<BatchNormSums>() && reader->as<BatchNormSums>()->dy == old->y;
   };
   if (!anchor.first || std::ranges::any_of(program.readers(old->y), takes_it_in)) return;
-  bool possible = true;
-  const Problem moved = map_operands(node.problem, [&](const Tensor& tensor, Access /*access*/) {
-    const std::optional<Tensor> view = realigned(tensor, anchor.first, anchor.second.written);
-    possible = possible && view;
-    return view.value_or(tensor);
-  });
-  if (possible) program.edit(node, moved);
+  if (const auto moved = realigned(node.problem, anchor.first, anchor.second.written))
+    program.edit(node, *moved);
 }
 
 // Whether the tensor holds one value for every reader: it is written once, or not at all.

@@ -20,6 +20,7 @@ enum class Function {
   constant,
   tensor,
   index,
+  given,  // in a fused convolution alone: the value that its kernel hands to the formula
   // One argument
   uniform,
   negate,

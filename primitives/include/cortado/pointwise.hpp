@@ -42,6 +42,18 @@ struct Reduce {
   static const Operation& operation();
 };
 
+// Assignments and reductions in one pass, which reads each input once. The outputs and the
+// reductions' formulas all have the same sizes, and so have the reductions' results. A formula may
+// read an output as in a Pointwise. A graph makes these from Pointwise and Reduce nodes.
+struct Region {
+  static constexpr size_t kMostReductions = 4;
+
+  std::vector<Assignment> outputs;
+  std::vector<Reduce> reductions;
+
+  static const Operation& operation();
+};
+
 // Finds bad labels and non-finite losses without making the host wait. A value passes if it is
 // finite and low <= value < high, or equals `ignore`. If one fails and status[0] is 0, status
 // becomes {tag, step, the lowest failing logical index, the bits of that value as a float}.

@@ -29,9 +29,6 @@ enum class Math {
   tf32,  // tensor cores may round the operands to 10 bits of mantissa
 };
 
-// The activations that other operations can apply to their result. NaN stays NaN.
-enum class Activation { none, relu, relu6 };
-
 class Problem {
  public:
   template <class P>

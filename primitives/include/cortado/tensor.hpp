@@ -9,11 +9,11 @@
 #include <utility>
 #include <vector>
 
+#include "cortado/types.hpp"
+
 namespace cortado {
 
 // `none` marks an optional operand that is absent.
-enum class DataType { none, f32, f16, bf16, u8, i32 };
-
 size_t size_of(DataType type);
 bool is_floating(DataType type);
 std::string to_string(DataType type);

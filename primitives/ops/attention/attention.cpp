@@ -137,6 +137,7 @@ Operation define_direction(const char* name, void (*reference)(const P&, Values&
 #if CORTADO_WITH_CUDA
                             {"general", DeviceKind::cuda, on_task(attention::general_engine)},
                             {"sm80", DeviceKind::cuda, on_task(attention::sm80_engine)},
+                            {"whole_head", DeviceKind::cuda, on_task(attention::whole_head_engine)},
 #endif
 #if CORTADO_WITH_HOPPER
                             {"sm90", DeviceKind::cuda, on_task(attention::sm90_engine)},

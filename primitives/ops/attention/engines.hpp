@@ -8,6 +8,7 @@ namespace cortado::attention {
 Offer cpu_engine(const Task& task, const Device& device);
 Offer general_engine(const Task& task, const Device& device);
 Offer sm80_engine(const Task& task, const Device& device);
+Offer whole_head_engine(const Task& task, const Device& device);
 Offer sm90_engine(const Task& task, const Device& device);
 
 }  // namespace cortado::attention

@@ -1,10 +1,8 @@
 // The three convolution operations: their fields, checks and engines.
 #include "ops/conv/engines.hpp"
 #include "ops/conv/reference.hpp"
-#include "ops/conv/sm90/engines.hpp"
 #include "plan/checks.hpp"
 #include "plan/operation.hpp"
-#include "runtime/build_config.hpp"
 #include "runtime/overlap.hpp"
 
 namespace cortado {
@@ -111,32 +109,6 @@ void validate_wgrad(const ConvBackwardFilter& p) {
   require_apart({"dw", p.dw}, {"dy", p.dy});
 }
 
-// Lists an engine that is written for a ConvTask.
-template <class P>
-Engine<P> task_engine(const char* name, DeviceKind kind,
-                      Offer (*engine)(const ConvTask&, const Device&), bool by_name_only = false) {
-  return {name, kind,
-          [engine](const P& p, const Device& device) { return engine(ConvTask(p), device); },
-          by_name_only};
-}
-
-template <class P>
-std::vector<Engine<P>> engines() {
-  std::vector<Engine<P>> all = {
-#if CORTADO_WITH_CUDA
-      serving_matmul(task_engine<P>("sm80", DeviceKind::cuda, conv::sm80_engine)),
-      task_engine<P>("direct", DeviceKind::cuda, conv::direct_engine),
-      task_engine<P>("general", DeviceKind::cuda, conv::general_engine),
-      task_engine<P>("im2col", DeviceKind::cuda, conv::im2col_engine, true),
-#endif
-      task_engine<P>("cpu", DeviceKind::cpu, conv::cpu_engine),
-      task_engine<P>("im2col", DeviceKind::cpu, conv::im2col_engine, true),
-  };
-  const std::vector<Engine<P>> hopper = sm90::engines<P>();
-  all.insert(all.begin(), hopper.begin(), hopper.end());
-  return all;
-}
-
 template <class P>
 Operation define_pass(const char* name, void (*fields)(P&, Fields&), void (*validate)(const P&)) {
   return define<P>({
@@ -145,12 +117,9 @@ Operation define_pass(const char* name, void (*fields)(P&, Fields&), void (*vali
       .validate = validate,
       .flops = [](const P& p) { return conv_shape(p).flops(); },
       .bytes = [](const P& p) { return ConvTask(p).bytes(); },
-      .flop_rate =
-          [](const P& p, const Device& device) {
-            return matrix_flop_rate(device, ConvTask(p).x.type, p.math);
-          },
+      .flop_rate = [](const P& p, const Device& device) { return ConvTask(p).flop_rate(device); },
       .reference = [](const P& p, Values& values) { conv_reference(ConvTask(p), values); },
-      .engines = engines<P>(),
+      .engines = conv::engines<P>(),
   });
 }
 

@@ -2,12 +2,13 @@
 
 #include <algorithm>
 
-#include "ops/conv/sm90/engines.hpp"
+#include "ops/conv/engines.hpp"
 #include "ops/norm/mask.hpp"
+#include "ops/pointwise/region.hpp"
 #include "plan/checks.hpp"
 #include "plan/operation.hpp"
-#include "runtime/build_config.hpp"
 #include "runtime/numeric.hpp"
+#include "runtime/overlap.hpp"
 
 namespace cortado {
 namespace {
@@ -15,6 +16,9 @@ namespace {
 template <class P>
 void conv_fields(P& p, Fields& fields) {
   visit_part(p.conv, fields);
+  fields.formula("prologue", p.formulas.prologue);
+  fields.formula("result", p.formulas.result);
+  region_fields(p.formulas.also, fields);
   if constexpr (requires { p.second; }) {
     fields.input("source2", p.second.source);
     fields.input("w2", p.second.w);
@@ -38,9 +42,69 @@ std::vector<Problem> convolutions(const NormalizingConvBackwardFilter& p) {
   return {p.gradient().conv};
 }
 
+// The epilogue, when `raw` holds what it is given.
+Region epilogue_on(const ConvFormulas& formulas, const Tensor& raw, const Tensor& result) {
+  Region region = formulas.also;
+  region.outputs.insert(region.outputs.begin(), {result, formulas.result});
+  for_each_formula(region, [&](Expression& formula) { formula = applied(formula, raw); });
+  return region;
+}
+
+template <class P>
+void validate_formulas(const P& p) {
+  const ConvTask task(p.conv);
+  if (p.formulas.has_prologue()) {
+    const Tensor& x = task.source();
+    Problem(assign(Tensor::like(x), applied(p.formulas.prologue, x))).validate();
+  }
+  if (!p.formulas.has_epilogue()) return;
+  require(task.pass != ConvPass::wgrad, "a weight gradient has no epilogue");
+  Problem(epilogue_on(p.formulas, Tensor::like(task.result()), task.result())).validate();
+  // Tiles are fetched and stored at times of the engine's choosing.
+  const std::vector<Operand> operands = Problem(p).operands();
+  for (const Operand& output : operands) {
+    for (const Operand& other : operands) {
+      require(output.access == Access::read || &other == &output ||
+                  !may_overlap(output.tensor, other.tensor),
+              "{} overlaps {}; an epilogue cannot run in place", output.name, other.name);
+    }
+  }
+}
+
+// The sums and the mask are of the result as it is stored. Its unrounded values are put back after.
+template <class F>
+void with_rounded(const Tensor& result, Values& values, F f) {
+  const std::vector<double> exact = values[result];
+  for (double& value : values[result]) value = round_to(result.type, value);
+  f();
+  values[result] = exact;
+}
+
+// Runs the convolutions between their prologue and their epilogue.
+template <class P>
+void convolve(const P& p, Values& values) {
+  const ConvTask task(p.conv);
+  const Tensor& x = task.source();
+  const std::vector<double> source = values[x];
+  if (p.formulas.has_prologue()) {
+    run_reference(assign(x, applied(p.formulas.prologue, x)), values);
+    for (double& value : values[x]) value = round_to(x.type, value);
+  }
+  for (const Problem& conv : convolutions(p)) run_reference(conv, values);
+  values[x] = source;
+  if (!p.formulas.has_epilogue()) return;
+  const Tensor raw = Tensor::like(task.result());
+  values[raw] = values[task.result()];
+  for (double& value : values[raw]) value = round_to(raw.type, value);
+  const std::vector<double> exact = values[task.result()];
+  region_reference(epilogue_on(p.formulas, raw, task.result()), values);
+  if (is_given(p.formulas.result)) values[task.result()] = exact;
+}
+
 template <class P>
 void validate_convolutions(const P& p) {
   Problem(p.conv).validate();
+  validate_formulas(p);
   if (!p.second.source && !p.second.w) return;
   const Problem second = convolutions(p)[0];
   second.validate();
@@ -71,15 +135,6 @@ void for_each_bit(const Tensor& image, F f) {
   }
 }
 
-// The sums and the mask are of the result as it is stored. Its unrounded values are put back after.
-template <class F>
-void with_rounded(const Tensor& result, Values& values, F f) {
-  const std::vector<double> exact = values[result];
-  for (double& value : values[result]) value = round_to(result.type, value);
-  f();
-  values[result] = exact;
-}
-
 void forward_fields(FusedConvForward& p, Fields& fields) {
   conv_fields(p, fields);
   fields.output("mean", p.mean);
@@ -105,7 +160,7 @@ void forward_reference(const FusedConvForward& p, Values& values) {
     for (size_t i = 0; i < addend.size(); ++i)
       addend[i] *= values[p.addend_scale][channel_of(y, i)];
   }
-  for (const Problem& conv : convolutions(scaled)) run_reference(conv, values);
+  convolve(scaled, values);
   with_rounded(y, values, [&] {
     if (p.mean) run_reference(Moments{y, p.mean, p.variance}, values);
     if (!p.mask) return;
@@ -142,7 +197,7 @@ void validate_backward(const FusedConvBackwardData& p) {
 
 void backward_reference(const FusedConvBackwardData& p, Values& values) {
   const Tensor& dx = p.conv.dx;
-  for (const Problem& conv : convolutions(p)) run_reference(conv, values);
+  convolve(p, values);
   std::vector<double>& g = values[dx];
   if (p.mask) {
     const std::vector<double>& mask = values[p.mask];
@@ -163,11 +218,13 @@ void filter_fields(FusedConvBackwardFilter& p, Fields& fields) {
 
 void validate_filter(const FusedConvBackwardFilter& p) {
   Problem(p.conv).validate();
-  require_tensor("dshift", p.dshift, DataType::f32, {p.conv.dy.sizes[1]});
+  validate_formulas(p);
+  require_optional("dshift", p.dshift, DataType::f32, {p.conv.dy.sizes[1]});
 }
 
 void filter_reference(const FusedConvBackwardFilter& p, Values& values) {
-  run_reference(p.conv, values);
+  convolve(p, values);
+  if (!p.dshift) return;
   values[p.dshift] = channel_sums(p.conv.dy, values[p.conv.dy]);
   for (double& sum : values[p.dshift]) sum *= p.conv.alpha;
 }
@@ -214,10 +271,13 @@ Operation define_fused(const char* name, void (*fields)(P&, Fields&), void (*val
             for (const Problem& conv : convolutions(p)) flops += conv.flops();
             return flops;
           },
-      .bytes = [](const P& p) { return sm90::Task(p).bytes(); },
-      .flop_rate = [](const P& /*p*/, const Device& device) { return device.tensor_flops; },
+      .bytes = [](const P& p) { return FusedTask(p).bytes(); },
+      .flop_rate =
+          [](const P& p, const Device& device) {
+            return ConvTask::of(convolutions(p).back())->flop_rate(device);
+          },
       .reference = reference,
-      .engines = sm90::engines<P>(),
+      .engines = conv::engines<P>(),
   });
 }
 

@@ -1,5 +1,8 @@
 // Convolutions that do a neighbour's work while their result is still on the chip. Only the graph
 // makes these, and only when an engine accepts them, so they need no general engine.
+//
+// `formulas` can say any such work. The other fields are the forms that residual nets need, which
+// Hopper's kernels hold ready, so that those nets wait for no compiler.
 #pragma once
 
 #include "cortado/conv.hpp"
@@ -30,6 +33,7 @@ struct FusedConvForward {
   Tensor mask;
   SecondProduct second;  // optional
   Tensor addend_scale;   // optional: f32 [K], which multiplies the addend
+  ConvFormulas formulas;
 
   static const Operation& operation();
 };
@@ -45,13 +49,15 @@ struct FusedConvBackwardData {
   Tensor dscale;
   float epsilon = 1e-5F;
   SecondProduct second;  // optional
+  ConvFormulas formulas;
 
   static const Operation& operation();
 };
 
 struct FusedConvBackwardFilter {
   ConvBackwardFilter conv;
-  Tensor dshift;  // the sum of each channel of dy, times alpha
+  Tensor dshift;          // optional: the sum of each channel of dy, times alpha
+  ConvFormulas formulas;  // a prologue alone, on x
 
   static const Operation& operation();
 };

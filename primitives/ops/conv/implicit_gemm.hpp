@@ -15,7 +15,10 @@
 // filter has one for each pixel.
 #pragma once
 
+#include "ops/conv/shape.hpp"
+#ifndef __CUDACC_RTC__
 #include "ops/conv/task.hpp"
+#endif
 
 namespace cortado::conv {
 
@@ -44,7 +47,9 @@ struct Phase {
 
 // Plain data, which a kernel can take by value.
 struct ImplicitGemm {
+#ifndef __CUDACC_RTC__
   explicit ImplicitGemm(const ConvTask& task);
+#endif
 
   CORTADO_HOST_DEVICE int64_t phase_count() const { return phases[0] * phases[1] * phases[2]; }
 

@@ -5,8 +5,10 @@
 // so that one test of a few instructions checks all six borders.
 #pragma once
 
+#ifndef __CUDACC_RTC__
 #include <string>
 #include <vector>
+#endif
 
 #include "cuda/kernel.cuh"
 #include "ops/conv/implicit_gemm.hpp"
@@ -42,10 +44,12 @@ struct PhaseLines {
 struct LineMap {
   static constexpr int kMostPhases = 9;
 
+#ifndef __CUDACC_RTC__
   // Why the task cannot be addressed this way, or "".
   static std::string obstacle(const ConvTask& task);
   // As many maps as the phases need; each is one launch.
   static std::vector<LineMap> cover(const ImplicitGemm& gemm, int chunk_channels);
+#endif
 
   CORTADO_DEVICE Line pixel(const PhaseLines& phase, uint32_t index) const {
     Line line = phase.first_pixel;

@@ -1,14 +1,18 @@
 // The sizes of any convolution problem, as plain data that a kernel can take by value.
 #pragma once
 
+#ifndef __CUDACC_RTC__
 #include <cstdint>
 
 #include "cortado/conv.hpp"
+#endif
 #include "runtime/numeric.hpp"
 
 namespace cortado {
 
 constexpr int kConvAxes = 3;
+
+enum class ConvPass { fprop, dgrad, wgrad };
 
 // Always three spatial axes, depth, height and width: a problem with fewer gets leading axes of
 // size 1. The names are the forward pass's, so `input` is the size of x or dx in every pass.
@@ -37,11 +41,6 @@ struct ConvShape {
   double flops() const { return 2.0 * n * output_pixels() * k * group_c() * taps(); }
 };
 
-// The problem must be valid.
-ConvShape conv_shape(const ConvForward& problem);
-ConvShape conv_shape(const ConvBackwardData& problem);
-ConvShape conv_shape(const ConvBackwardFilter& problem);
-
 // A tensor's strides on the axes of a ConvShape, in elements. An axis of size 1 has stride 0.
 struct ConvStrides {
   int64_t outer = 0;  // the batch of an image, or K of a filter
@@ -50,7 +49,14 @@ struct ConvStrides {
   int64_t position[kConvAxes] = {0, 0, 0};  // the output axes of an unshared filter
 };
 
+#ifndef __CUDACC_RTC__
+// The problem must be valid.
+ConvShape conv_shape(const ConvForward& problem);
+ConvShape conv_shape(const ConvBackwardData& problem);
+ConvShape conv_shape(const ConvBackwardFilter& problem);
+
 // All zero for an absent tensor.
 ConvStrides conv_strides(const Tensor& tensor, const ConvShape& shape);
+#endif
 
 }  // namespace cortado

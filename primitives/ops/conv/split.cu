@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "ops/conv/epilogue.cuh"
 #include "ops/conv/split.hpp"
+#include "ops/conv/target_writer.cuh"
 
 namespace cortado::conv {
 namespace {
@@ -61,13 +61,22 @@ SplitTask::SplitTask(const ConvTask& task, int64_t splits)
     : task_(task), splits_(splits), gemm_(splits > 1 ? with_dense_filter(task) : task) {}
 
 Candidate SplitTask::candidate(std::string config, double seconds, const Device& device,
-                               Launcher launcher) const {
+                               std::function<KernelText()> text,
+                               std::function<Launcher()> build) const {
+  const auto operands_of = [task = task_, code = FormulaCode(task_)](const Arguments& arguments) {
+    ConvOperands operands(task, arguments);
+    operands.formulas = code.operands(arguments);
+    return operands;
+  };
   if (splits_ == 1) {
     return {.config = std::move(config),
             .seconds = seconds,
-            .build = ready([task = task_, launcher](const Arguments& arguments) {
-              launcher(ConvOperands(task, arguments), arguments.stream);
-            })};
+            .build = [=]() -> Kernel {
+              return [=, launcher = build()](const Arguments& arguments) {
+                launcher(operands_of(arguments), arguments.stream);
+              };
+            },
+            .text = std::move(text)};
   }
   const ConvShape& shape = task_.shape;
   const Merge merge = {
@@ -84,17 +93,20 @@ Candidate SplitTask::candidate(std::string config, double seconds, const Device&
   return {.config = config + "/" + std::to_string(splits_),
           .seconds = seconds + kLaunchSeconds + workspace_bytes() / device.bytes_per_second,
           .workspace_bytes = workspace_bytes(),
-          .build = ready([task = task_, launcher, merge, how](const Arguments& arguments) {
-            const ConvOperands operands(task, arguments);
-            ConvOperands partial = operands;
-            partial.filter = arguments.workspace;
-            partial.filter_type = DataType::f32;
-            partial.alpha = 1;
-            partial.beta = 0;
-            launcher(partial, arguments.stream);
-            launch(merge_filter_splits, how, arguments.stream, merge,
-                   static_cast<const float*>(arguments.workspace), operands);
-          })};
+          .build = [=]() -> Kernel {
+            return [=, launcher = build()](const Arguments& arguments) {
+              const ConvOperands operands = operands_of(arguments);
+              ConvOperands partial = operands;
+              partial.filter = arguments.workspace;
+              partial.filter_type = DataType::f32;
+              partial.alpha = 1;
+              partial.beta = 0;
+              launcher(partial, arguments.stream);
+              launch(merge_filter_splits, how, arguments.stream, merge,
+                     static_cast<const float*>(arguments.workspace), operands);
+            };
+          },
+          .text = std::move(text)};
 }
 
 int64_t most_splits(const ConvTask& task) {

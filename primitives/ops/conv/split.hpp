@@ -7,10 +7,19 @@
 
 #include <vector>
 
+#include "cuda/kernel.cuh"
 #include "ops/conv/implicit_gemm.hpp"
 #include "ops/conv/operands.hpp"
 
 namespace cortado::conv {
+
+// A kernel as it was compiled ahead, and how NVRTC finds it when the task has formulas.
+template <class Parameters>
+struct NamedKernel {
+  void (*ahead)(Parameters, ConvOperands);
+  const char* header;
+  std::string name;  // within cortado::conv, with its template arguments
+};
 
 class SplitTask {
  public:
@@ -26,9 +35,32 @@ class SplitTask {
   // The kernel's least memory traffic.
   double bytes() const { return task_.bytes() + static_cast<double>(workspace_bytes()); }
 
-  // `seconds` is the estimate for the launcher's kernels alone.
+  // `seconds` is the estimate for the kernel alone. `start(kernel, operands, stream)` launches it.
+  template <class Parameters, class Start>
   Candidate candidate(std::string config, double seconds, const Device& device,
-                      Launcher launcher) const;
+                      const NamedKernel<Parameters>& named, Start start) const {
+    std::function<KernelText()> text;
+    if (task_.formulas.any()) {
+      text = [task = task_, named] {
+        return FormulaCode(task).kernel(named.header, "cortado::conv::" + named.name,
+                                        sizeof(Parameters) + sizeof(ConvOperands));
+      };
+    }
+    if (text)
+      seconds +=
+          issue_seconds(FormulaCode(task_).epilogue.instructions * task_.target().count(), device);
+    return candidate(std::move(config), seconds, device, text,
+                     [=, architecture = device.architecture]() -> Launcher {
+                       const auto kernel =
+                           text ? load_as<decltype(named.ahead)>(text(), architecture)
+                                : named.ahead;
+                       return [=](const ConvOperands& operands, const Stream& stream) {
+                         start(kernel, operands, stream);
+                       };
+                     });
+  }
+  Candidate candidate(std::string config, double seconds, const Device& device,
+                      std::function<KernelText()> text, std::function<Launcher()> build) const;
 
  private:
   size_t workspace_bytes() const { return splits_ * stride() * sizeof(float); }

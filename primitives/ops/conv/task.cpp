@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "plan/operation.hpp"
+
 namespace cortado {
 namespace {
 
@@ -70,7 +72,13 @@ double ConvTask::bytes() const {
     for (int axis = 0; axis < kConvAxes; ++axis) x_bytes *= touched_share(shape, axis);
   }
   return x_bytes + element_bytes(w) + element_bytes(y) + element_bytes(bias) +
-         element_bytes(addend) + (beta != 0 ? element_bytes(result()) : 0);
+         element_bytes(addend) + (beta != 0 ? element_bytes(result()) : 0) + formulas.bytes();
+}
+
+double ConvTask::flop_rate(const Device& device) const {
+  // One channel a group leaves no matrix for tensor cores to multiply.
+  const bool depthwise = shape.groups > 1 && shape.group_c() == 1 && shape.group_k() == 1;
+  return depthwise ? device.fp32_flops : matrix_flop_rate(device, x.type, math);
 }
 
 bool ConvTask::has_32_bit_offsets() const {

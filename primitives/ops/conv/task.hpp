@@ -3,11 +3,10 @@
 
 #include <optional>
 
+#include "ops/conv/formulas.hpp"
 #include "ops/conv/shape.hpp"
 
 namespace cortado {
-
-enum class ConvPass { fprop, dgrad, wgrad };
 
 // x, w and y are named as in the forward pass: in the data gradient, x is dx and y is dy.
 struct ConvTask {
@@ -26,6 +25,8 @@ struct ConvTask {
   const Tensor& target() const { return pass == ConvPass::dgrad ? x : y; }
   // The least memory traffic. Pixels of x that no tap touches are not read.
   double bytes() const;
+  // The rate of the units that can do its arithmetic.
+  double flop_rate(const Device& device) const;
   // Whether every tensor's offsets and count of elements stay below 2^31.
   bool has_32_bit_offsets() const;
 
@@ -40,6 +41,7 @@ struct ConvTask {
   Tensor bias;
   Tensor addend;
   Activation activation = Activation::none;
+  ConvFormulas formulas;  // of a fused problem
 };
 
 }  // namespace cortado

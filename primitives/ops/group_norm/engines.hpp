@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "cortado/group_norm.hpp"
 #include "ops/common/lines.hpp"
+#include "ops/group_norm/adding.hpp"
 
 namespace cortado::group_norm {
 
@@ -12,6 +12,8 @@ Offer cpu_forward(const GroupNormForward& p, const Device& device);
 Offer cpu_backward(const GroupNormBackward& p, const Device& device);
 Offer rows_forward(const GroupNormForward& p, const Device& device);
 Offer rows_backward(const GroupNormBackward& p, const Device& device);
+Offer rows_adding_forward(const AddingNormForward& p, const Device& device);
+Offer rows_adding_backward(const AddingNormBackward& p, const Device& device);
 Offer tiles_forward(const GroupNormForward& p, const Device& device);
 Offer tiles_backward(const GroupNormBackward& p, const Device& device);
 Offer general_forward(const GroupNormForward& p, const Device& device);

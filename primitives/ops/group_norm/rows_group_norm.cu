@@ -1,5 +1,5 @@
 // Layer and RMS norm: one group, whose values are consecutive. A team of threads holds a row in
-// registers, 64 bytes a thread, so each value is read once.
+// registers, up to 64 bytes a thread, so each value is read once.
 //
 // Backward, a block stays on its multiprocessor and goes down the rows. Each thread keeps its own
 // channels' sums for dscale and dshift in registers, and a second kernel adds the blocks' sums.
@@ -12,11 +12,9 @@ namespace {
 constexpr int kMaxThreads = 512;
 // Of each tensor. On an H100, 32 was up to a quarter slower for rows of 768 to 8192.
 constexpr int kThreadBytes = 64;
-template <class T>
-constexpr int kOctets = kThreadBytes / sizeof(Octet<T>);
 
 // A power of two of lanes, or some whole warps.
-template <class T>
+template <int kOctets>
 struct RowTeam {
   int size, columns;
   int member = threadIdx.x % size, number = threadIdx.x / size, teams = blockDim.x / size;
@@ -25,7 +23,7 @@ struct RowTeam {
   template <class F>
   CORTADO_DEVICE void share(bool active, const F& visit) const {
 #pragma unroll
-    for (int k = 0; k < kOctets<T>; ++k) {
+    for (int k = 0; k < kOctets; ++k) {
       if (active && k * size + member < columns) visit(k, k * size + member);
     }
   }
@@ -53,14 +51,33 @@ CORTADO_DEVICE void load_channels(const Vector& vector, int column, float absent
 }
 
 template <class T>
+CORTADO_DEVICE Octet<T> plus(const float (&values)[8], const Octet<T>& addend) {
+  float sums[8];
+  addend.unpack(sums);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sums[i] += values[i];
+  return Octet<T>::pack(sums);
+}
+
+template <class T, int kOctets>
 __global__ void __launch_bounds__(kMaxThreads, 2)
-    rows_norm_forward(int team_size, Settings s, OctetRows<T> xs, OctetRows<T> ys) {
-  const RowTeam<T> team{team_size, static_cast<int>(s.shape.channels / 8)};
+    rows_norm_forward(int team_size, Settings s, OctetRows<T> xs, OctetRows<T> ys,
+                      OctetRows<T> addends, OctetRows<T> sums) {
+  const RowTeam<kOctets> team{team_size, static_cast<int>(s.shape.channels / 8)};
   const int64_t row = int64_t{blockIdx.x} * team.teams + team.number;
   const bool active = row < s.shape.samples;
   wait_for_previous_kernel();
-  Octet<T> held[kOctets<T>] = {};
+  Octet<T> held[kOctets] = {};
   team.share(active, [&](int k, int column) { held[k] = xs.load(row, column); });
+  if (addends) {
+    Octet<T> added[kOctets] = {};
+    team.share(active, [&](int k, int column) { added[k] = addends.load(row, column); });
+    team.share(active, [&](int k, int column) {
+      float x[8];
+      held[k].unpack(x);
+      sums.store(row, column, held[k] = plus(x, added[k]));
+    });
+  }
 
   // The means of x - centre and of its square.
   const auto moments = [&](float centre, int turn) {
@@ -93,13 +110,13 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   s.inverse_deviation.set(row, 0, inverse);
 }
 
-template <class T>
+template <class T, int kOctets>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     rows_norm_backward(int team_size, Settings s, OctetRows<T> xs, OctetRows<T> dys,
-                       OctetRows<T> dxs, float2* parts) {
-  const RowTeam<T> team{team_size, static_cast<int>(s.shape.channels / 8)};
+                       OctetRows<T> dxs, OctetRows<T> addends, float2* parts) {
+  const RowTeam<kOctets> team{team_size, static_cast<int>(s.shape.channels / 8)};
   const int64_t rows = s.shape.samples, leap = gridDim.x * team.teams;
-  float2 channel_sums[kOctets<T>][8] = {};
+  float2 channel_sums[kOctets][8] = {};
   wait_for_previous_kernel();
   int turn = 0;
   for (int64_t first = blockIdx.x * team.teams; first < rows; first += leap, turn ^= 1) {
@@ -107,10 +124,17 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     const bool active = row < rows;
     const float mean = active ? s.mean.get(row, 0) : 0;
     const float inverse = active ? s.inverse_deviation.get(row, 0) : 0;
-    Octet<T> held_x[kOctets<T>] = {}, held_dy[kOctets<T>] = {};
+    Octet<T> held_x[kOctets] = {}, held_dy[kOctets] = {};
     team.share(active, [&](int k, int column) {
       held_x[k] = xs.load(row, column);
       held_dy[k] = dys.load(row, column);
+    });
+    // The registers are full, so the next rows wait in L2, which keeps memory busy meanwhile.
+    team.share(active, [&](int /*k*/, int column) {
+      if (addends) prefetch_to_l2(addends.at(row, column));
+      if (row + leap >= rows) return;
+      prefetch_to_l2(xs.at(row + leap, column));
+      prefetch_to_l2(dys.at(row + leap, column));
     });
     const auto unpack = [&](int k, int column, float(&x)[8], float(&dy)[8], float(&scale)[8]) {
       held_x[k].unpack(x);
@@ -138,14 +162,14 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       unpack(k, column, x, dy, scale);
 #pragma unroll
       for (int i = 0; i < 8; ++i) dy[i] = (dy[i] * scale[i] - level - x[i] * means.y) * inverse;
-      dxs.store(row, column, Octet<T>::pack(dy));
+      dxs.store(row, column, addends ? plus(dy, addends.load(row, column)) : Octet<T>::pack(dy));
     });
   }
 
   if (!s.wants_channel_sums()) return;
   __shared__ float2 scratch[kMaxThreads * 8];
 #pragma unroll
-  for (int k = 0; k < kOctets<T>; ++k) {
+  for (int k = 0; k < kOctets; ++k) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) scratch[threadIdx.x * 8 + i] = channel_sums[k][i];
     __syncthreads();
@@ -158,12 +182,16 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 }
 
 struct RowLayout {
-  int team_size = 1, teams;
+  int octets, team_size = 1, teams;
   int64_t blocks;
 
   RowLayout(const Shape& s, DataType type, bool forward, const Device& device) {
-    const int64_t threads =
-        ceil_div(s.channels * static_cast<int64_t>(size_of(type)), kThreadBytes);
+    // Widths of 3 * 2^k, as most transformers have, would leave a quarter of the threads idle.
+    const int64_t columns = s.channels / 8;
+    octets = size_of(type) == 2 && columns % 3 == 0 && columns <= 3 * kMaxThreads
+                 ? 3
+                 : static_cast<int>(kThreadBytes / (8 * size_of(type)));
+    const int64_t threads = ceil_div(columns, octets);
     while (team_size < kWarpSize && team_size < threads) team_size *= 2;
     team_size = static_cast<int>(std::min<int64_t>(round_up(threads, team_size), 2 * kMaxThreads));
     teams = std::max((forward ? kMaxThreads / 4 : kMaxThreads) / team_size, 1);
@@ -178,24 +206,27 @@ struct RowLayout {
   }
 };
 
-template <class T>
-void run(const GroupNormForward& p, const RowLayout& layout, const Arguments& args) {
-  launch(rows_norm_forward<T>, layout.launch(), args.stream, layout.team_size, {p, args},
-         {args, p.x}, {args, p.y});
+template <class T, int kOctets>
+void run(const AddingNormForward& all, const RowLayout& layout, const Arguments& args) {
+  const GroupNormForward& p = all.norm;
+  launch(rows_norm_forward<T, kOctets>, layout.launch(), args.stream, layout.team_size, {p, args},
+         {args, p.x}, {args, p.y}, {args, all.addend}, {args, all.sum});
 }
 
-template <class T>
-void run(const GroupNormBackward& p, const RowLayout& layout, const Arguments& args) {
+template <class T, int kOctets>
+void run(const AddingNormBackward& all, const RowLayout& layout, const Arguments& args) {
+  const GroupNormBackward& p = all.norm;
   auto* parts = static_cast<float2*>(args.workspace);
-  launch(rows_norm_backward<T>, layout.launch(), args.stream, layout.team_size, {p, args},
-         {args, p.x}, {args, p.dy}, {args, p.dx}, parts);
+  launch(rows_norm_backward<T, kOctets>, layout.launch(), args.stream, layout.team_size, {p, args},
+         {args, p.x}, {args, p.dy}, {args, p.dx}, {args, all.addend}, parts);
   merge_channel_sums({p, args}, parts, layout.blocks, args.stream);
 }
 
 template <class P>
-Offer offer_rows(const P& p, const Device& device, std::initializer_list<Tensor> operands,
+Offer offer_rows(const P& all, const Device& device, std::initializer_list<Tensor> operands,
                  bool sums_channels) {
-  constexpr bool kForward = std::is_same_v<P, GroupNormForward>;
+  constexpr bool kForward = std::is_same_v<P, AddingNormForward>;
+  const auto& p = all.norm;
   const Shape s(p);
   if (s.groups != 1 || s.pixels != 1) return decline("a sample is not one row of one group");
   if (std::string reason = why_not_octets(operands); !reason.empty()) return decline(reason);
@@ -203,20 +234,35 @@ Offer offer_rows(const P& p, const Device& device, std::initializer_list<Tensor>
   if (layout.team_size > kMaxThreads) return decline("a row does not fit in a block's registers");
   if (layout.blocks > INT32_MAX) return decline("there are too many rows");
   const auto kernel = [=](const Arguments& args) {
-    dispatch_floating(p.x.type, [&]<class T>(T) { run<T>(p, layout, args); });
+    dispatch_floating(p.x.type, [&]<class T>(T) {
+      constexpr int kMost = kThreadBytes / sizeof(Octet<T>);
+      if (layout.octets == kMost) return run<T, kMost>(all, layout, args);
+      run<T, std::min(kMost, 3)>(all, layout, args);
+    });
   };
-  return offer(streaming_seconds(p, device, 0.9) + (sums_channels ? kLaunchSeconds : 0), kernel,
+  return offer(streaming_seconds(all, device, 0.9) + (sums_channels ? kLaunchSeconds : 0), kernel,
                sums_channels ? layout.blocks * s.channels * sizeof(float2) : 0);
 }
 
 }  // namespace
 
+Offer rows_adding_forward(const AddingNormForward& p, const Device& device) {
+  const GroupNormForward& norm = p.norm;
+  return offer_rows(p, device, {norm.x, norm.y, norm.scale, norm.shift, p.addend, p.sum}, false);
+}
+
+Offer rows_adding_backward(const AddingNormBackward& p, const Device& device) {
+  const GroupNormBackward& norm = p.norm;
+  return offer_rows(p, device, {norm.x, norm.dy, norm.dx, norm.scale, p.addend},
+                    norm.dscale || norm.dshift);
+}
+
 Offer rows_forward(const GroupNormForward& p, const Device& device) {
-  return offer_rows(p, device, {p.x, p.y, p.scale, p.shift}, false);
+  return rows_adding_forward({p}, device);
 }
 
 Offer rows_backward(const GroupNormBackward& p, const Device& device) {
-  return offer_rows(p, device, {p.x, p.dy, p.dx, p.scale}, p.dscale || p.dshift);
+  return rows_adding_backward({p}, device);
 }
 
 }  // namespace cortado::group_norm

@@ -151,6 +151,24 @@ Offer cpu_reduce(const Reduce& p, const Device& device) {
   return offer(streaming_seconds(p, device), Reducer(p));
 }
 
+// One pass for each reduction, and last the outputs, which may overwrite what those read.
+Offer cpu_region(const Region& p, const Device& device) {
+  std::vector<Candidate> passes;
+  passes.reserve(p.reductions.size() + 1);
+  for (const Reduce& reduce : p.reductions)
+    passes.push_back(cpu_reduce(reduce, device).candidates[0]);
+  if (!p.outputs.empty()) passes.push_back(cpu_pointwise({p.outputs}, device).candidates[0]);
+  double seconds = 0;
+  std::vector<Kernel> kernels;
+  for (const Candidate& pass : passes) {
+    seconds += pass.seconds;
+    kernels.push_back(pass.build());
+  }
+  return offer(seconds, [kernels](const Arguments& args) {
+    for (const Kernel& kernel : kernels) kernel(args);
+  });
+}
+
 Offer cpu_check_range(const CheckRange& p, const Device& device) {
   return offer_streaming(p, device, run_check_range, 0.2);
 }

@@ -11,10 +11,12 @@ namespace cortado::pointwise {
 
 Offer cpu_pointwise(const Pointwise& p, const Device& device);
 Offer cpu_reduce(const Reduce& p, const Device& device);
+Offer cpu_region(const Region& p, const Device& device);
 Offer cpu_check_range(const CheckRange& p, const Device& device);
 
 Offer generated_pointwise(const Pointwise& p, const Device& device);
 Offer generated_reduce(const Reduce& p, const Device& device);
+Offer generated_region(const Region& p, const Device& device);
 Offer general_check_range(const CheckRange& p, const Device& device);
 
 // CheckRange's settings, as plain data.

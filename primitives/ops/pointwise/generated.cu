@@ -1,7 +1,4 @@
-// Pointwise and Reduce on the GPU: each formula is compiled into a kernel of its own.
-#include <map>
-#include <mutex>
-
+// Formulas on the GPU: each Pointwise, Reduce or Region is compiled into a kernel of its own.
 #include "cuda/kernel.cuh"
 #include "formula/kernel_source.hpp"
 #include "ops/pointwise/engines.hpp"
@@ -9,41 +6,11 @@
 namespace cortado::pointwise {
 namespace {
 
-// Kernels stay loaded for the life of the process, and serve every GPU of their architecture.
-const void* load(const KernelSource& source, int architecture) {
-  struct Entry {
-    std::mutex mutex;  // its own, so that different kernels can be compiled at once
-    std::string code;  // the driver may read it again for each GPU
-    cudaKernel_t kernel = nullptr;
-  };
-  static std::mutex mutex;
-  static std::map<std::pair<int, std::string>, Entry> entries;
-  std::unique_lock lock(mutex);
-  Entry& entry = entries[{architecture, source.text}];
-  lock.unlock();
-
-  const std::lock_guard entry_lock(entry.mutex);
-  if (entry.kernel == nullptr) {
-    entry.code = compile(source, architecture);
-    cudaLibrary_t library = nullptr;
-    check_cuda(
-        cudaLibraryLoadData(&library, entry.code.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-        "loading a generated kernel");
-    check_cuda(cudaLibraryGetKernel(&entry.kernel, library, source.name.c_str()),
-               "finding a generated kernel");
-  }
-  // Puts it on the current GPU now, rather than in the middle of its first launch.
-  cudaFuncAttributes attributes{};
-  check_cuda(cudaFuncGetAttributes(&attributes, static_cast<const void*>(entry.kernel)),
-             "loading a generated kernel");
-  return entry.kernel;
-}
-
 Kernel build(const KernelSource& source, int architecture) {
   const Launch how{.grid = static_cast<unsigned>(source.blocks),
                    .block = static_cast<unsigned>(source.threads),
                    .early = true};
-  return [how, kernel = load(source, architecture), tensors = source.tensors,
+  return [how, kernel = load_kernel(source, architecture), tensors = source.tensors,
           numbers = source.numbers](const Arguments& args) {
     std::vector<int64_t> words;
     words.reserve(tensors.size() + 2 + numbers.size());
@@ -57,29 +24,36 @@ Kernel build(const KernelSource& source, int architecture) {
   };
 }
 
-Candidate candidate(const Problem& problem, const Device& device, const KernelSource& source,
+Candidate candidate(double bytes, const Device& device, const KernelSource& source,
                     std::string config) {
   constexpr double kMergeSeconds = 1.5e-6;
-  return {.config = std::move(config),
-          .seconds = streaming_seconds(problem, device, source.efficiency) +
-                     (source.splits > 1 ? kMergeSeconds : 0),
-          .workspace_bytes = source.workspace_bytes,
-          .build = [source, architecture = device.architecture] {
-            return build(source, architecture);
-          }};
+  const double moving = bytes / (device.bytes_per_second * source.efficiency);
+  return {
+      .config = std::move(config),
+      .seconds = kLaunchSeconds + overlapped(moving, issue_seconds(source.instructions, device)) +
+                 (source.workspace_bytes > 0 ? kMergeSeconds : 0),
+      .workspace_bytes = source.workspace_bytes,
+      .build = [source, architecture = device.architecture] { return build(source, architecture); },
+      .text = [text = KernelText(source)] { return text; }};
 }
 
 }  // namespace
 
+Offer generated_region(const Region& p, const Device& device) {
+  const double bytes = Problem(p).bytes();
+  const KernelSource split = generate(p, device);
+  if (split.workspace_bytes == 0)
+    return {{candidate(bytes, device, split, p.reductions.empty() ? "" : "whole")}};
+  return {{candidate(bytes, device, generate(p, device, false), "whole"),
+           candidate(bytes, device, split, "split")}};
+}
+
 Offer generated_pointwise(const Pointwise& p, const Device& device) {
-  return {{candidate(p, device, generate(p), "")}};
+  return generated_region({.outputs = p.outputs}, device);
 }
 
 Offer generated_reduce(const Reduce& p, const Device& device) {
-  Offer offered{{candidate(p, device, generate(p, device, false), "whole")}};
-  const KernelSource split = generate(p, device, true);
-  if (split.splits > 1) offered.candidates.push_back(candidate(p, device, split, "split"));
-  return offered;
+  return generated_region({.reductions = {p}}, device);
 }
 
 }  // namespace cortado::pointwise

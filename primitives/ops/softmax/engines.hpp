@@ -15,6 +15,9 @@ Offer cpu_loss_backward(const CrossEntropyBackward& p, const Device& device);
 Offer rows_forward(const SoftmaxForward& p, const Device& device);
 Offer rows_backward(const SoftmaxBackward& p, const Device& device);
 
+Offer short_loss_forward(const CrossEntropyForward& p, const Device& device);
+Offer short_loss_backward(const CrossEntropyBackward& p, const Device& device);
+
 Offer general_forward(const SoftmaxForward& p, const Device& device);
 Offer general_backward(const SoftmaxBackward& p, const Device& device);
 Offer general_loss_forward(const CrossEntropyForward& p, const Device& device);

@@ -205,6 +205,7 @@ const Operation& CrossEntropyForward::operation() {
                                    .engines = {
                                        {"cpu", DeviceKind::cpu, softmax::cpu_loss_forward},
 #if CORTADO_WITH_CUDA
+                                       {"short", DeviceKind::cuda, softmax::short_loss_forward},
                                        {"general", DeviceKind::cuda, softmax::general_loss_forward},
 #endif
                                    }});
@@ -220,6 +221,7 @@ const Operation& CrossEntropyBackward::operation() {
        .engines = {
            {"cpu", DeviceKind::cpu, softmax::cpu_loss_backward},
 #if CORTADO_WITH_CUDA
+           {"short", DeviceKind::cuda, softmax::short_loss_backward},
            {"general", DeviceKind::cuda, softmax::general_loss_backward},
 #endif
        }});

@@ -14,26 +14,6 @@ namespace {
 
 using enum DataType;
 
-// Over the first `outputs` outputs together.
-double relative_error(const ToyNet::Results& got, const ToyNet::Results& want,
-                      size_t outputs = SIZE_MAX) {
-  double difference = 0;
-  double size = 0;
-  for (size_t i = 0; i < std::min(outputs, want.size()); ++i) {
-    for (size_t j = 0; j < want[i].size(); ++j) {
-      difference += std::pow(got[i][j] - want[i][j], 2);
-      size += std::pow(want[i][j], 2);
-    }
-  }
-  return std::sqrt(difference / size);
-}
-
-std::map<std::string, int> launches(const Executable& executable) {
-  std::map<std::string, int> counts;
-  for (const Step& step : executable.steps()) ++counts[step.problem.name()];
-  return counts;
-}
-
 class Graphs : public OnEachDevice {
  protected:
   struct Errors {
@@ -304,7 +284,7 @@ TEST(Graph, OnHopperBatchNormTakesOnePassEachWay) {
   const Tensor inner = net.activate(net.norm(net.conv(x, 64, 3)));
   net.finish(net.activate(net.add(net.norm(net.conv(inner, 64, 3)), x)));
   std::map<std::string, int> counts = launches(Executable(net.graph(), Device::described("h100")));
-  EXPECT_EQ(counts["conv_fprop_fused"], 3);
+  EXPECT_EQ(counts["conv_fprop_fused"], 4);  // the last makes the loss's gradient
   EXPECT_EQ(counts["conv_dgrad_fused"], 3);
   EXPECT_EQ(counts["batch_norm_fwd"], 3);  // the stem's is over the pooled tensor
   EXPECT_EQ(counts["batch_norm_bwd"], 2);

@@ -61,11 +61,14 @@ void ToyNet::on_backward(const Tensor& y, const std::function<void(const Tensor&
   });
 }
 
-Tensor ToyNet::conv(const Tensor& x, int64_t channels, int64_t size, int64_t stride, bool bias) {
-  const double bound = std::sqrt(3.0 / static_cast<double>(x.sizes[1] * size * size));
+Tensor ToyNet::conv(const Tensor& x, int64_t channels, int64_t size, int64_t stride, bool bias,
+                    int64_t groups) {
+  const int64_t inputs = x.sizes[1] / groups;
+  const double bound = std::sqrt(3.0 / static_cast<double>(inputs * size * size));
   const Tensor w =
-      new_input(Tensor::channels_last(x.type, {channels, x.sizes[1], size, size}), -bound, bound);
-  const ConvGeometry geometry{.stride = {stride, stride}, .pad = {size / 2, size / 2}};
+      new_input(Tensor::channels_last(x.type, {channels, inputs, size, size}), -bound, bound);
+  const ConvGeometry geometry{
+      .stride = {stride, stride}, .pad = {size / 2, size / 2}, .groups = groups};
   Tensor y = Tensor::channels_last(x.type, conv_output_sizes(x.sizes, w.sizes, geometry));
   graph_.add(ConvForward{.x = x,
                          .w = w,
@@ -158,15 +161,19 @@ Tensor ToyNet::swish(const Tensor& x) {
   return y;
 }
 
-Tensor ToyNet::concat(const Tensor& a, const Tensor& b) {
-  Dims sizes = a.sizes;
-  sizes[1] += b.sizes[1];
-  Tensor y = Tensor::channels_last(a.type, sizes);
-  graph_.add(assign(y.slice(1, 0, a.sizes[1]), a));
-  graph_.add(assign(y.slice(1, a.sizes[1], b.sizes[1]), b));
+Tensor ToyNet::concat(const std::vector<Tensor>& parts) {
+  Dims sizes = parts[0].sizes;
+  sizes[1] = 0;
+  for (const Tensor& part : parts) sizes[1] += part.sizes[1];
+  Tensor y = Tensor::channels_last(parts[0].type, sizes);
+  const auto for_each_slice = [parts](const Tensor& whole, const auto& visit) {
+    for (int64_t first = 0; const Tensor& part : parts)
+      visit(part, whole.slice(1, std::exchange(first, first + part.sizes[1]), part.sizes[1]));
+  };
+  for_each_slice(y,
+                 [&](const Tensor& part, const Tensor& slice) { graph_.add(assign(slice, part)); });
   on_backward(y, [=, this](const Tensor& dy) {
-    send(a, dy.slice(1, 0, a.sizes[1]));
-    send(b, dy.slice(1, a.sizes[1], b.sizes[1]));
+    for_each_slice(dy, [&](const Tensor& part, const Tensor& slice) { send(part, slice); });
   });
   return y;
 }
@@ -254,25 +261,37 @@ ToyNet::Results ToyNet::run(const Device& device, const GraphOptions& options,
 }
 
 ToyNet::Results ToyNet::reference(const Results& watched, bool as_stored) const {
+  std::vector<Problem> problems;
+  for (const Graph::Entry& node : graph_.nodes()) problems.push_back(node.problem);
+  return evaluate(problems, watched, as_stored);
+}
+
+ToyNet::Results ToyNet::reference_of(const Executable& compiled) const {
+  std::vector<Problem> problems;
+  for (const Step& step : compiled.steps()) problems.push_back(step.problem);
+  return evaluate(problems, {}, false);
+}
+
+ToyNet::Results ToyNet::evaluate(const std::vector<Problem>& problems, const Results& watched,
+                                 bool as_stored) const {
   std::map<uint64_t, std::vector<double>> memory;
   const auto write = [&](const Tensor& tensor, const std::vector<double>& values) {
     std::vector<double>& buffer = memory[tensor.buffer];
-    buffer.resize(std::max<size_t>(buffer.size(), tensor.offset + tensor.extent()));
+    buffer.resize(std::max<size_t>(buffer.size(), tensor.offset + tensor.extent()), NAN);
     const double* value = values.data();
     for (const int64_t place : places(tensor)) buffer[place] = *value++;
   };
   const auto read = [&](const Tensor& tensor) {
     const std::vector<double>& buffer = memory.at(tensor.buffer);
     std::vector<double> values;
-    for (const int64_t place : places(tensor)) values.push_back(buffer[place]);
+    for (const int64_t place : places(tensor)) values.push_back(buffer.at(place));
     return values;
   };
   for (const auto& [tensor, values] : inputs_) write(tensor, values);
   size_t decided = 0;
-  for (size_t i = 0; i < graph_.nodes().size(); ++i) {
-    const Graph::Entry& node = graph_.nodes()[i];
+  for (size_t i = 0; i < problems.size(); ++i) {
     Values values;
-    for (const auto& [name, tensor, access] : node.problem.operands()) {
+    for (const auto& [name, tensor, access] : problems[i].operands()) {
       if (access != Access::write) values[tensor] = read(tensor);
     }
     if (outputs_.size() + decided < watched.size() && decisions_[decided].node == i) {
@@ -287,8 +306,8 @@ ToyNet::Results ToyNet::reference(const Results& watched, bool as_stored) const 
       }
       ++decided;
     }
-    run_reference(node.problem, values);
-    for (const auto& [name, tensor, access] : node.problem.operands()) {
+    run_reference(problems[i], values);
+    for (const auto& [name, tensor, access] : problems[i].operands()) {
       if (access != Access::read) write(tensor, values[tensor]);
       for (size_t j = 0; as_stored && j < decisions_.size(); ++j) {
         if (decisions_[j].by == tensor) write(tensor, watched[outputs_.size() + j]);
@@ -298,6 +317,24 @@ ToyNet::Results ToyNet::reference(const Results& watched, bool as_stored) const 
   Results results;
   for (const Tensor& tensor : outputs_) results.push_back(read(tensor));
   return results;
+}
+
+double relative_error(const ToyNet::Results& got, const ToyNet::Results& want, size_t outputs) {
+  double difference = 0;
+  double size = 0;
+  for (size_t i = 0; i < std::min(outputs, want.size()); ++i) {
+    for (size_t j = 0; j < want[i].size(); ++j) {
+      difference += std::pow(got[i][j] - want[i][j], 2);
+      size += std::pow(want[i][j], 2);
+    }
+  }
+  return std::sqrt(difference / size);
+}
+
+std::map<std::string, int> launches(const Executable& executable) {
+  std::map<std::string, int> counts;
+  for (const Step& step : executable.steps()) ++counts[step.problem.name()];
+  return counts;
 }
 
 }  // namespace cortado::test

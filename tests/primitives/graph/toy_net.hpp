@@ -23,7 +23,7 @@ class ToyNet {
   Tensor input() const { return inputs_[0].first; }
 
   Tensor conv(const Tensor& x, int64_t channels, int64_t size, int64_t stride = 1,
-              bool bias = false);
+              bool bias = false, int64_t groups = 1);
   // Normalises and scales, with batch statistics unless `frozen`.
   // Its shifts lie around `offset`.
   Tensor norm(const Tensor& x, bool frozen = false, double offset = 0);
@@ -31,9 +31,20 @@ class ToyNet {
   Tensor add(const Tensor& a, const Tensor& b);
   Tensor max_pool(const Tensor& x);
   Tensor swish(const Tensor& x);  // as three formulas
-  Tensor concat(const Tensor& a, const Tensor& b);
+  Tensor concat(const std::vector<Tensor>& parts);
+  Tensor concat(const Tensor& a, const Tensor& b) { return concat({a, b}); }
   // A few random blocks of the above.
   Tensor random_blocks(Tensor x);
+
+  // modern_blocks.cpp: what nets after ResNet are made of.
+  Tensor apply(const Tensor& x, const std::string& formula);  // of x
+  Tensor layer_scale(const Tensor& x);
+  Tensor squeeze_excite(const Tensor& x);
+  Tensor layer_norm(const Tensor& x);               // over the channels
+  Tensor linear(const Tensor& x, int64_t outputs);  // the same, as a matrix product
+  // One block of a random kind. With `smooth`, no activation's slope jumps.
+  Tensor modern_block(const Tensor& x, int64_t kind, bool smooth);
+  static constexpr int kModernKinds = 6;
 
   // Makes y an output and, unless `forward_only`, records the backward pass from a random gradient.
   void finish(const Tensor& y, bool forward_only = false);
@@ -47,6 +58,8 @@ class ToyNet {
   // With the results of run_and_watch(), its backward pass decides as that run did. With
   // `as_stored`, its forward pass goes on from that run's activations too.
   Results reference(const Results& watched = {}, bool as_stored = false) const;
+  // The same for the launches that it compiles to, which tests fusion for a card that is not here.
+  Results reference_of(const Executable& compiled) const;
 
  private:
   struct Decision {
@@ -60,6 +73,8 @@ class ToyNet {
 
   Results run(const Device& device, const GraphOptions& options,
               const std::vector<Decision>& watched) const;
+  Results evaluate(const std::vector<Problem>& problems, const Results& watched,
+                   bool as_stored) const;
   void next_node_decides_by(const Tensor& tensor) {
     decisions_.push_back({graph_.nodes().size(), tensor});
   }
@@ -78,5 +93,11 @@ class ToyNet {
   std::vector<std::function<void()>> tape_;
   std::map<uint64_t, std::vector<Tensor>> gradients_;
 };
+
+// Over the first `outputs` outputs together.
+double relative_error(const ToyNet::Results& got, const ToyNet::Results& want,
+                      size_t outputs = SIZE_MAX);
+// How many there are of each operation.
+std::map<std::string, int> launches(const Executable& executable);
 
 }  // namespace cortado::test

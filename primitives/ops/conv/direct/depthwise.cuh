@@ -1,9 +1,10 @@
-// What the depthwise kernels share. A thread keeps one vector of channels for good. Threads along x
-// cover a block of channels, and those along y are lanes that take different pixels.
+// What the depthwise kernels for any shape share. A thread keeps one vector of channels for good.
+// Threads along x cover a block of channels, and those along y are lanes that take different
+// pixels.
 #pragma once
 
 #include "ops/conv/direct/plane.cuh"
-#include "ops/conv/epilogue.cuh"
+#include "ops/conv/target_writer.cuh"
 
 namespace cortado::conv::direct {
 
@@ -11,6 +12,7 @@ constexpr int kDepthwiseThreads = 128;
 constexpr int kDepthwiseTaps = 9;  // whose weights, or sums, a thread keeps in registers
 
 struct ChannelBlocks {
+#ifndef __CUDACC_RTC__
   // Takes the block of at most `most_vectors` that leaves the fewest threads idle.
   ChannelBlocks(int64_t all_channels, int width, int most_vectors) : channels(all_channels) {
     const int64_t all = all_channels / width;
@@ -28,6 +30,7 @@ struct ChannelBlocks {
     }
     blocks = Divisor(ceil_div(all, vectors));
   }
+#endif
 
   unsigned lanes() const { return kDepthwiseThreads / vectors; }
 
@@ -100,10 +103,12 @@ struct ChannelThread {
   uint32_t count;
 };
 
+#ifndef __CUDACC_RTC__
 inline bool images_move_in_vectors(const ConvTask& task, int width) {
   const int64_t channels = task.shape.c;
   return moves_in_vectors(task.x, channels, width) && moves_in_vectors(task.y, channels, width) &&
          moves_in_vectors(task.addend, channels, width);
 }
+#endif
 
 }  // namespace cortado::conv::direct

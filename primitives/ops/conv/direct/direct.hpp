@@ -2,16 +2,14 @@
 // are shaped for memory traffic. Each sees only problems that LineMap can address.
 #pragma once
 
-#include "ops/conv/task.hpp"
+#include "ops/conv/fused_task.hpp"
 #include "plan/engine.hpp"
 
 namespace cortado::conv::direct {
 
-constexpr int kMostStemChannels = 4;
-
 // One input and one output channel a group.
 Offer offer_depthwise(const ConvTask& task, const Device& device);
-Offer offer_depthwise_3x3(const ConvTask& task, const Device& device);
+Offer offer_depthwise_tiles(const FusedTask& task, const Device& device);
 // Groups of a few channels.
 Offer offer_grouped(const ConvTask& task, const Device& device);
 // One group and a few input channels.

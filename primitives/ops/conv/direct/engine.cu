@@ -1,20 +1,23 @@
 // The direct engine: sends each kind of thin layer to its kernels.
 #include "ops/conv/direct/direct.hpp"
+#include "ops/conv/direct/plane.cuh"
 #include "ops/conv/engines.hpp"
 #include "ops/conv/lines.cuh"
 
 namespace cortado::conv {
 
-Offer direct_engine(const ConvTask& task, const Device& device) {
+Offer direct_engine(const FusedTask& task, const Device& device) {
   if (std::string obstacle = LineMap::obstacle(task); !obstacle.empty()) return decline(obstacle);
   const ConvShape& shape = task.shape;
+  const std::string unfit = obstacle_to_target_writer(task);
   if (shape.group_c() == 1 && shape.group_k() == 1) {
+    Offer tiled = direct::offer_depthwise_tiles(task, device);
+    if (!unfit.empty()) return tiled;
     Offer result = direct::offer_depthwise(task, device);
-    for (Candidate& candidate : direct::offer_depthwise_3x3(task, device).candidates) {
-      result.candidates.push_back(std::move(candidate));
-    }
+    for (Candidate& candidate : tiled.candidates) result.candidates.push_back(std::move(candidate));
     return result;
   }
+  if (!unfit.empty()) return decline(unfit);
   if (shape.groups == 1 && shape.c > direct::kMostStemChannels) {
     return decline("neither a stem of 1 to 4 channels nor grouped");
   }

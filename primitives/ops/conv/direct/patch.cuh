@@ -2,7 +2,9 @@
 // patch in shared memory and read every tap from there.
 #pragma once
 
+#ifndef __CUDACC_RTC__
 #include <optional>
+#endif
 
 #include "ops/conv/direct/plane.cuh"
 
@@ -51,8 +53,10 @@ struct PatchLimits {
 };
 
 struct PatchTiling {
+#ifndef __CUDACC_RTC__
   // The tile that takes the least time within the limits, if any fits.
   static std::optional<PatchTiling> choose(const ImplicitGemm& gemm, const PatchLimits& limits);
+#endif
 
   struct Corner {
     uint32_t image;

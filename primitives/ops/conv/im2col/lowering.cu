@@ -1,5 +1,5 @@
-#include "ops/conv/epilogue.cuh"
 #include "ops/conv/im2col/lowering.hpp"
+#include "ops/conv/target_writer.cuh"
 
 namespace cortado::conv {
 namespace {

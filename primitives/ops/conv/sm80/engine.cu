@@ -1,9 +1,9 @@
 // The sm80 engine's host side: which tiles can take a problem, and what each would cost.
 #include "ops/conv/cost.hpp"
 #include "ops/conv/engines.hpp"
-#include "ops/conv/epilogue.cuh"
 #include "ops/conv/sm80/parameters.cuh"
 #include "ops/conv/split.hpp"
+#include "ops/conv/target_writer.cuh"
 
 namespace cortado::conv {
 namespace sm80 {
@@ -45,6 +45,15 @@ struct Tiling {
   double most_steps = 0;
 };
 
+NamedKernel<Parameters> named(const ConvTask& task, const Variant& v) {
+  return {v.kernel, "ops/conv/sm80/kernel.cuh",
+          instance("sm80::sm80_implicit_gemm", task.x.type,
+                   task.pass == ConvPass::dgrad ? "cortado::ConvPass::dgrad"
+                                                : "cortado::ConvPass::fprop",
+                   instance("cortado::conv::sm80::TileShape", v.rows, v.columns, v.row_warps,
+                            v.threads / kWarpSize / v.row_warps, v.resident, v.stages, v.ragged))};
+}
+
 double estimate(const ConvTask& task, const SplitTask& split, const Variant& variant,
                 const Tiling& tiling, const Parameters& p, size_t element_bytes,
                 const Device& device) {
@@ -53,9 +62,12 @@ double estimate(const ConvTask& task, const SplitTask& split, const Variant& var
   const double multiply = 2.0 * variant.rows * variant.columns * (kStepBytes / 2) / rate;
   // The operands come from the L2 cache, at about twice the memory's rate. Narrow loads are slower.
   const auto slowdown = [](int access) { return access == kChunkBytes ? 1 : access == 4 ? 2 : 4; };
+  // So are groups that end in mid-line (H100, groups of 24 in bf16).
+  const double split_runs =
+      task.shape.groups > 1 && split.gemm().channels * element_bytes % 32 != 0 ? 1.5 : 1;
   const double copy =
       (variant.rows * slowdown(p.source_access) + variant.columns * slowdown(p.plain_access)) *
-      kStepBytes / (2 * device.bytes_per_second);
+      kStepBytes / (2 * device.bytes_per_second) * split_runs;
   const double step = std::max(multiply, copy) * device.processors * (variant.ragged ? 1.1 : 1);
   const bool is_wgrad = split.gemm().pass == ConvPass::wgrad;
   const double store_bytes = is_wgrad ? 8 : p.target_in_chunks ? element_bytes : 16;
@@ -84,8 +96,9 @@ double estimate(const ConvTask& task, const SplitTask& split, const Variant& var
 }  // namespace
 }  // namespace sm80
 
-Offer sm80_engine(const ConvTask& task, const Device& device) {
+Offer sm80_engine(const FusedTask& task, const Device& device) {
   using namespace sm80;
+  if (std::string why = obstacle_to_target_writer(task); !why.empty()) return decline(why);
   if (const std::string why = obstacle_to_sm80(device); !why.empty()) return decline(why);
   const DataType type = task.x.type;
   if (type == DataType::f32 && task.math != Math::tf32) return decline("f32 needs math=tf32");
@@ -130,11 +143,13 @@ Offer sm80_engine(const ConvTask& task, const Device& device) {
           std::to_string(variant.rows) + "x" + std::to_string(variant.columns),
           estimate(task, split, variant, tiling, p, size_of(type), device) +
               (maps.size() - 1) * kLaunchSeconds,
-          device, [p, maps, variant, blocks](const ConvOperands& operands, const Stream& stream) {
+          device, named(task, variant),
+          [p, maps, variant, blocks](auto kernel, const ConvOperands& operands,
+                                     const Stream& stream) {
             Parameters part = p;
             for (const LineMap& map : maps) {
               part.map = map;
-              launch(variant.kernel,
+              launch(kernel,
                      {blocks * map.phase_count.value, static_cast<unsigned>(variant.threads),
                       variant.shared_bytes, true},
                      stream, part, operands);

@@ -11,10 +11,12 @@
 //   last step's is free; one once the tables are made, and two around the staging of the sums.
 #pragma once
 
+#ifndef __CUDACC_RTC__
 #include <algorithm>
+#endif
 
-#include "ops/conv/epilogue.cuh"
 #include "ops/conv/sm80/tiles.cuh"
+#include "ops/conv/target_writer.cuh"
 
 namespace cortado::conv::sm80 {
 
@@ -332,11 +334,9 @@ class Block {
     // Threads follow the channels if those are innermost and many, and otherwise the pixels.
     const bool along_columns = p_.target_column_stride == 1 && columns >= 8;
 #pragma unroll 1
-    for (uint32_t i = threadIdx.x; i < kRows * (along_columns ? kColumns : columns);
-         i += kThreads) {
-      const uint32_t row = along_columns ? i / kColumns : i % kRows;
-      const uint32_t column = along_columns ? i % kColumns : i / kRows;
-      if (row >= rows || column >= columns) continue;
+    for (uint32_t i = threadIdx.x; i < rows * columns; i += kThreads) {
+      const uint32_t row = along_columns ? i / columns : i % rows;
+      const uint32_t column = along_columns ? i % columns : i / rows;
       const uint32_t channel = group_ * p_.columns + first_column_ + column;
       const Line& pixel = shared_.rows[row];
       TargetWriter<T, 1>(operands_, channel)
@@ -391,11 +391,13 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResident)
 #endif
 }
 
+#ifndef __CUDACC_RTC__
 template <class T, ConvPass kPass, class... Shapes>
 std::span<const Variant> instantiate() {
   static const Variant table[] = {
       {Shapes::kRows, Shapes::kColumns, Shapes::kThreads, Shapes::kResident, Shapes::kRagged,
-       sizeof(typename Block<T, kPass, Shapes>::Shared), sm80_implicit_gemm<T, kPass, Shapes>}...};
+       sizeof(typename Block<T, kPass, Shapes>::Shared), sm80_implicit_gemm<T, kPass, Shapes>,
+       Shapes::kRows / Shapes::kWarpRows, Shapes::kStages}...};
   return table;
 }
 
@@ -421,5 +423,6 @@ std::span<const Variant> variants(ConvPass pass, size_t shared_bytes) {
   if (pass == ConvPass::dgrad) return pass_variants<T, ConvPass::dgrad>(shared_bytes);
   return pass_variants<T, ConvPass::wgrad>(shared_bytes);
 }
+#endif
 
 }  // namespace cortado::conv::sm80

@@ -1,7 +1,9 @@
 // What the sm80 engine's host side and its kernels agree on.
 #pragma once
 
+#ifndef __CUDACC_RTC__
 #include <span>
+#endif
 
 #include "ops/conv/lines.cuh"
 #include "ops/conv/operands.hpp"
@@ -32,6 +34,7 @@ struct Parameters {
   bool target_in_chunks;
 };
 
+#ifndef __CUDACC_RTC__
 struct Variant {
   int rows;
   int columns;
@@ -40,11 +43,14 @@ struct Variant {
   bool ragged;   // takes any channel count, stride and alignment, through narrower accesses
   size_t shared_bytes;
   void (*kernel)(Parameters, ConvOperands);
+  int row_warps;
+  int stages;
 };
 
 // Those for a card that allows a block this much shared memory. Each type's kernels are compiled in
 // a file of their own.
 template <class T>
 std::span<const Variant> variants(ConvPass pass, size_t shared_bytes);
+#endif
 
 }  // namespace cortado::conv::sm80

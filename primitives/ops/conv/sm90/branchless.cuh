@@ -1,7 +1,7 @@
 // Masks and conditional accesses to global memory, for warps that cannot afford a branch.
 #pragma once
 
-#include "cuda/octets.cuh"
+#include "cuda/words.cuh"
 
 namespace cortado::sm90 {
 

@@ -18,11 +18,6 @@ inline double cycle_seconds(const Device& device) {
   return 4096 * device.processors / device.tensor_flops;
 }
 
-// The time of two activities that overlap, but never perfectly.
-inline double overlapped(double a, double b) {
-  return std::pow(std::pow(a, 5) + std::pow(b, 5), 0.2);
-}
-
 // What share of the windows' pixels lies in the padding. TMA is slower to zero those than to load
 // the others.
 inline double padding_share(const Task& task) {

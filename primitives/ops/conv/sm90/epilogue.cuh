@@ -5,13 +5,14 @@
 //
 //   1. As accumulators, in FP32: scale, bias, addend. Then it is rounded, activated and staged in
 //      the warp's shared memory.
-//   2. As rows, a lane holding 8 channels of one pixel: mask, sums, and a 16-byte store.
+//   2. As rows, a lane holding 8 channels of one pixel: mask or formulas, sums, and 16-byte
+//      stores.
 //
 // A transposed tile has channels for rows and pixels for columns. There each warp stages its 16
 // channels into the slabs of all four warps, so the whole warpgroup synchronises.
 //
 // Rows name their pixels one by one, so tiles may be ragged, two-dimensional or scattered. The
-// addend and batch norm's x are fetched with cp.async several slabs ahead, across tile boundaries.
+// addend and other images are fetched with cp.async several slabs ahead, across tile boundaries.
 //
 // A scheduler has only two of these warps, so speed comes from long runs of independent
 // instructions. Hence no branch depends on a row: its accesses are predicated instead.
@@ -41,9 +42,11 @@ class Epilogue {
   static constexpr int kAcross = kColumns / kWidth;  // slabs side by side
   static constexpr int kOctets = kWidth / 8;         // lanes that share a row
   static constexpr int kPasses = kOctets / 2;        // a warp covers 32 / kOctets rows in each
-  static constexpr bool kFetches = kExtras == Extras::operands;
-  static constexpr bool kMasks = kBackward && kFetches;
-  static constexpr bool kSums = kExtras == Extras::moments || kMasks;
+  using F = conv::Epilogue;
+  static constexpr bool kFormulas = kExtras == Extras::formulas;
+  static constexpr bool kFetches = kExtras == Extras::operands || kFormulas;
+  static constexpr bool kMasks = kBackward && kExtras == Extras::operands;
+  static constexpr bool kSums = kExtras == Extras::moments || kMasks || F::kSums > 0;
 
  public:
   using Place = TilePlace<kBlocks>;
@@ -170,13 +173,15 @@ class Epilogue {
   CORTADO_DEVICE bool scales_addend() const {
     return kFetches && !kBackward && p_.addend_scales != nullptr;
   }
-  CORTADO_DEVICE bool writes_mask() const { return !kBackward && p_.mask.data != nullptr; }
-  CORTADO_DEVICE bool reads_x() const { return kMasks && p_.norm_x.data != nullptr; }
+  CORTADO_DEVICE bool writes_mask() const {
+    return !kBackward && !kFormulas && p_.mask.data != nullptr;
+  }
+  CORTADO_DEVICE bool reads_x() const { return kMasks && p_.images[0].data != nullptr; }
   CORTADO_DEVICE uint32_t staging(int slot) const {
     return slabs_ + (adds() ? slot * kSlabBytes : 0);
   }
-  CORTADO_DEVICE uint32_t x_slab(int slot) const {
-    return slabs_ + p_.warp_bytes - (slot + 1) * kSlabBytes;
+  CORTADO_DEVICE uint32_t image_slab(int image, int slot) const {
+    return slabs_ + p_.warp_bytes - (image * kDepth + slot + 1) * kSlabBytes;
   }
 
   // Rows outside the result get zeros.
@@ -191,7 +196,9 @@ class Epilogue {
           copy_async(to + at.offset, from.at(at.pixel, at.channel * 2), at.inside);
       };
       if (adds()) fetch(p_.addend, staging(slot));
-      if (reads_x()) fetch(p_.norm_x, x_slab(slot));
+      if (reads_x()) fetch(p_.images[0], image_slab(0, slot));
+#pragma unroll
+      for (int i = 0; i != F::kImages; ++i) fetch(p_.images[i], image_slab(i, slot));
       commit_copies();
     }
   }
@@ -292,6 +299,7 @@ class Epilogue {
       spots[pass] = spot(place, slab, pass);
       octets[pass].words[0] = shared_at<uint4>(staging(slot_) + spots[pass].offset);
     }
+    if constexpr (kFormulas) return store_formulas(place, octets, spots, slab % kAcross);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const Spot& at = spots[pass];
@@ -319,6 +327,34 @@ class Epilogue {
     }
   }
 
+  // Registers are too few to hold every slab's channels, so they are prepared again for each.
+  CORTADO_DEVICE void store_formulas(const Place& place, const Octet<T> (&octets)[kPasses],
+                                     const Spot (&spots)[kPasses], int across) {
+    F::Held held[8];
+    conv::prepare_channels<F>(held, p_.formulas, min(spots[0].channel, place.channel_end - 8));
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const Spot& at = spots[pass];
+      conv::EpilogueRun<8> run;
+      octets[pass].unpack(run.x[0]);
+#pragma unroll
+      for (int i = 0; i != F::kImages; ++i)
+        Octet<T>{{shared_at<uint4>(image_slab(i, slot_) + at.offset)}}.unpack(run.x[1 + i]);
+      run.evaluate(held);
+#pragma unroll
+      for (int i = 0; i <= F::kOutputs; ++i) {
+        const Octet<T> y = i == 0 && F::kKeepsResult ? octets[pass] : Octet<T>::pack(run.y[i]);
+        const PixelRows& to = i == 0 ? p_.result : p_.outputs[max(i - 1, 0)];
+        store_if(at.inside, to.at(at.pixel, at.channel * 2), y.words[0]);
+      }
+#pragma unroll
+      for (int i = 0; i != F::kSums * 8; ++i) {
+        float& sum = (i < 8 ? first_ : second_)[across][i % 8];
+        if (at.inside) sum += run.y[run.kFirstSum + i / 8][i % 8];
+      }
+    }
+  }
+
   // The sums of g and g * x. Outside the result both are zero already.
   CORTADO_DEVICE void add_gradient_sums(const Octet<T> (&octets)[kPasses],
                                         const Spot (&spots)[kPasses], int across) {
@@ -331,7 +367,7 @@ class Epilogue {
         for (int i = 0; i < 8; ++i) first_[across][i] += g[i];
         if (!with_x) continue;
         float x[8];
-        Octet<T>{{shared_at<uint4>(x_slab(slot_) + spots[pass].offset)}}.unpack(x);
+        Octet<T>{{shared_at<uint4>(image_slab(0, slot_) + spots[pass].offset)}}.unpack(x);
 #pragma unroll
         for (int i = 0; i < 8; ++i) second_[across][i] = fmaf(g[i], x[i], second_[across][i]);
       }

@@ -1,4 +1,5 @@
-// The epilogue for FP32 results, with the interface of epilogue.cuh and none of its extras.
+// The epilogue for FP32 results, with the interface of epilogue.cuh and, of its extras, the
+// formulas that have no sums.
 //
 // Each warp stages its sums in shared memory, a slab of 16 rows by 32 channels at a time. Then a
 // lane takes 4 channels of one pixel: scale, bias, addend, activation and a 16-byte store.
@@ -61,27 +62,45 @@ class FloatEpilogue {
     float bias[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) bias[i] = __shfl_sync(kAllLanes, bias_[i], column / 4);
+    using F = conv::Epilogue;
+    F::Held held[4];
+    conv::prepare_channels<F>(held, p_.formulas, min(channel, place.channel_end - 4));
     int pixels[kPasses];
+    float4 images[kPasses][F::kImages + 1];
     float4 addends[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int pixel = __shfl_sync(kAllLanes, place.pixel[block], pass * 4 + lane_index() / 8);
       pixels[pass] = channel < place.channel_end ? pixel : -1;
-      addends[pass] = p_.addend.data != nullptr && pixels[pass] >= 0
-                          ? *reinterpret_cast<const float4*>(p_.addend.at(pixel, channel * 4))
-                          : float4{};
+      const auto load = [&](const PixelRows& from) {
+        return from.data != nullptr && pixels[pass] >= 0
+                   ? *reinterpret_cast<const float4*>(from.at(pixel, channel * 4))
+                   : float4{};
+      };
+      addends[pass] = load(p_.addend);
+#pragma unroll
+      for (int i = 0; i != F::kImages; ++i) images[pass][i] = load(p_.images[i]);
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const float4 sum = shared_at<float4>(address(pass * 4 + lane_index() / 8, column % kWidth));
       const float4& addend = addends[pass];
       const auto result = [&](float value, float bias, float addend) {
-        value = fmaf(addend, p_.addend_scale, fmaf(value, p_.alpha, bias));
-        return __float_as_uint(activate(p_.activation, value));
+        return activate(p_.activation, fmaf(addend, p_.addend_scale, fmaf(value, p_.alpha, bias)));
       };
-      store_if(pixels[pass] >= 0, p_.result.at(pixels[pass], channel * 4),
-               {result(sum.x, bias[0], addend.x), result(sum.y, bias[1], addend.y),
-                result(sum.z, bias[2], addend.z), result(sum.w, bias[3], addend.w)});
+      conv::EpilogueRun<4> run = {
+          {{result(sum.x, bias[0], addend.x), result(sum.y, bias[1], addend.y),
+            result(sum.z, bias[2], addend.z), result(sum.w, bias[3], addend.w)}}};
+#pragma unroll
+      for (int i = 0; i != F::kImages; ++i) memcpy(run.x[1 + i], &images[pass][i], sizeof(float4));
+      run.evaluate(held);
+#pragma unroll
+      for (int i = 0; i <= F::kOutputs; ++i) {
+        const PixelRows& to = i == 0 ? p_.result : p_.outputs[max(i - 1, 0)];
+        uint4 words;
+        memcpy(&words, run.y[i], sizeof(words));
+        store_if(pixels[pass] >= 0, to.at(pixels[pass], channel * 4), words);
+      }
     }
   }
 

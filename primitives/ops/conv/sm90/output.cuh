@@ -2,7 +2,11 @@
 #pragma once
 
 #include "cuda/sm90/shared.cuh"
+#include "ops/conv/formulas.cuh"
+#ifndef __CUDACC_RTC__
+#include "ops/conv/channel_sums.hpp"
 #include "ops/conv/sm90/task.hpp"
+#endif
 
 namespace cortado::sm90 {
 
@@ -14,6 +18,7 @@ enum class Extras {
   none,
   moments,   // fprop: the mean and variance of each channel
   operands,  // an addend; in dgrad also a mask and the sums of batch norm or a bias
+  formulas,  // an addend, and conv::Epilogue. NVRTC compiles these
 };
 
 // An image as rows of channels, one row a pixel.
@@ -32,8 +37,9 @@ struct PixelRows {
 
 struct OutputParams {
   PixelRows result;
-  PixelRows addend;  // or the old result, for beta
-  PixelRows norm_x;
+  PixelRows addend;                                      // or the old result, for beta
+  PixelRows images[conv::FormulaOperands::kMostImages];  // batch norm's x, or the formulas'
+  PixelRows outputs[conv::FormulaOperands::kMostOutputs];
   PixelRows mask;  // fprop writes it and dgrad reads it
   const float* bias;
   const float* addend_scales;  // of each channel, in place of addend_scale
@@ -43,6 +49,7 @@ struct OutputParams {
   double2* partial_sums;  // [row][channel], a row for each block that serves the channel
   int channels;
   uint32_t warp_bytes;  // of shared memory
+  conv::FormulaOperands formulas;
 };
 
 // How a warp cuts its share of a tile, `blocks` x 16 rows by `columns`, into slabs of 16 rows.
@@ -57,20 +64,25 @@ struct Slabs {
   constexpr int depth() const { return count() < 3 ? count() : 3; }
 };
 
+#ifndef __CUDACC_RTC__
 // Empty for an absent tensor.
 PixelRows pixel_rows(const Tensor& image, const Arguments& arguments);
 
 Extras extras_of(const Task& task);
 uint32_t epilogue_warp_bytes(const Task& task, Slabs slabs);
-// `rows` is the number of blocks that serve each channel.
-size_t partial_sums_bytes(const Task& task, int64_t rows);
 // The cycles that one warpgroup spends on a tile's epilogue, its waits for memory included.
 double epilogue_cycles(const Task& task, Slabs slabs);
-// What finish_sums() adds.
-double sums_seconds(const Task& task);
 
 OutputParams output_params(const Task& task, Slabs slabs, const Arguments& arguments);
-// Queues the kernel that turns the partial sums into statistics or gradients, if the task has any.
-void finish_sums(const Task& task, int rows, const Arguments& arguments);
+// For Candidate::text: the kernel of this name, whose template arguments are the type, `sizes`, the
+// direction and the extras. Empty if the task has no formulas.
+std::function<KernelText()> text_with_formulas(const Task& task, const char* header,
+                                               const char* kernel, size_t parameter_bytes,
+                                               const std::string& sizes = "");
+
+using conv::finish_sums;
+using conv::partial_sums_bytes;
+using conv::sums_seconds;
+#endif
 
 }  // namespace cortado::sm90

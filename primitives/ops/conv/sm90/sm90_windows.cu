@@ -1,3 +1,4 @@
+#include "ops/conv/sm90/task.hpp"
 #include "ops/conv/sm90/windows.cuh"
 
 namespace cortado::sm90 {

@@ -26,6 +26,9 @@ std::string obstacle(const Task& task, const Device& device, Also also) {
       return "it takes bf16 and f16";
     if (task.math != Math::tf32) return "f32 needs math=tf32";
   }
+  if (task.formulas.has_prologue()) return "it takes no prologue";
+  if (task.formulas.has_epilogue() && (task.mean || task.mask || task.dshift))
+    return "it takes formulas or its ready forms, not both";
   if (shape.unshared) return "it takes shared filters";
   if (task.x.count() == 0 || task.y.count() == 0) return "a tensor is empty";
   const bool narrow =
@@ -40,7 +43,11 @@ std::string obstacle(const Task& task, const Device& device, Also also) {
       task.w.count() > kMostCounted) {
     return "it takes up to 2^30 pixels and filter elements";
   }
-  for (const Tensor* image : {&task.x, &task.y, &task.addend, &task.norm_x, &task.second.source}) {
+  std::vector<const Tensor*> images = {&task.x, &task.y, &task.addend, &task.norm_x,
+                                       &task.second.source};
+  for (const Tensor& image : task.code.images) images.push_back(&image);
+  for (const Tensor& image : task.code.outputs) images.push_back(&image);
+  for (const Tensor* image : images) {
     if (!*image) continue;
     const int64_t pitch = pixel_pitch(*image);
     if (pitch == 0) return "images must be channels last";

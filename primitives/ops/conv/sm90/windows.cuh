@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/tma.cuh"
-#include "ops/conv/sm90/task.hpp"
+#include "ops/conv/shape.hpp"
 
 namespace cortado::sm90 {
 
@@ -29,6 +29,7 @@ struct Windows {
   }
 };
 
+#ifndef __CUDACC_RTC__
 // One for each pixel of y, over x.
 Windows forward_windows(const ConvShape& shape);
 
@@ -43,5 +44,6 @@ CUtensorMap boxes_map(const Tensor& image, const void* data, int columns, int ro
 
 // The filter as (C / groups, taps, K / groups, groups), in boxes of a row of channels x `filters`.
 CUtensorMap filter_map(const ConvShape& shape, DataType type, const void* data, int filters);
+#endif
 
 }  // namespace cortado::sm90

@@ -12,8 +12,6 @@
 // The grid is persistent: at most one block a multiprocessor, each looping over tiles.
 #pragma once
 
-#include <utility>
-
 #include "ops/conv/sm90/float_epilogue.cuh"
 #include "ops/conv/sm90/gemm/gemm.cuh"
 
@@ -292,6 +290,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   }
 }
 
+#ifndef __CUDACC_RTC__
 template <class T, bool kBackward, int kTile = 0>
 GemmKernel find_gemm_kernel(int tile, Extras extras) {
   if constexpr (kTile < std::size(kGemmTiles)) {
@@ -315,5 +314,6 @@ template <class T, bool kBackward>
 GemmKernel gemm_kernel(int tile, Extras extras) {
   return find_gemm_kernel<T, kBackward>(tile, extras);
 }
+#endif
 
 }  // namespace cortado::sm90

@@ -99,10 +99,10 @@ double estimate_seconds(const Task& task, const Device& device, const GemmParams
   const double loading = fitted("gemm.row_load_cycles", 1.74) *
                          (tile.rows() * (1 + fitted("gemm.padding", 0.5) * padding_share(task) +
                                          (p.windows.volume ? fitted("gemm.volume", 0.35) : 0)) +
-                          tile.columns * (ragged_filter ? fitted("gemm.ragged_filter", 1.9) : 1));
+                          tile.columns * (ragged_filter ? fitted("gemm.ragged_filter", 2.6) : 1));
   const double last_loading =
       loading *
-      (p.sources[0].channels * element_bytes % kRowBytes != 0 ? fitted("gemm.ragged_row", 1.9) : 1);
+      (p.sources[0].channels * element_bytes % kRowBytes != 0 ? fitted("gemm.ragged_row", 2.9) : 1);
   const double slice = tile.rows() * tile.columns / 128.0;
   // Over all phases. Only a second source's stride makes a tap serve more than one.
   const double taps = is_matrix_product(task) ? p.phases.value : task.shape.taps();
@@ -173,10 +173,17 @@ void map_source(const Task& task, const Tensor& image, const Tensor& w, const Wi
     source.filter_end = filter_map(shape, w.type, filter, ragged);
 }
 
+std::function<KernelText()> gemm_text(const Task& task, GemmTile tile) {
+  return text_with_formulas(
+      task, "ops/conv/sm90/gemm/gemm_kernel.cuh", "sm90_implicit_gemm", sizeof(GemmParams),
+      std::to_string(tile.blocks) + ", " + std::to_string(tile.columns) + ", ");
+}
+
 Kernel make_kernel(const Task& task, const GemmParams& planned, int tile_index, int blocks,
                    bool counted) {
   const GemmTile tile = kGemmTiles[tile_index];
   const GemmKernel kernel = dispatch_floating(task.x.type, [&]<class T>(T) {
+    if (const auto text = gemm_text(task, tile)) return load_as<GemmKernel>(text(), 90);
     const auto find = task.pass == ConvPass::dgrad ? gemm_kernel<T, true> : gemm_kernel<T, false>;
     return find(tile_index, extras_of(task));
   });
@@ -221,7 +228,8 @@ Offer implicit_gemm(const Task& task, const Device& device) {
   p.last_slices = task.second.source ? 4 : (bytes - 1) % kRowBytes / 32 + 1;
   // The end of a residual block follows a kernel that ran from first to last, and precedes another.
   // Running the other way, it starts on what L2 holds, and leaves there what the next starts on.
-  const bool last_first = !backward && (task.addend || task.second.source);
+  const bool last_first =
+      !backward && (task.addend || task.second.source || !task.code.images.empty());
 
   const Extras extras = extras_of(task);
   Offer offer{.declined = "its fused work needs a multiprocessor for each tile of channels"};
@@ -240,6 +248,7 @@ Offer implicit_gemm(const Task& task, const Device& device) {
     const size_t room = device.shared_bytes - kGemmBarrierBytes -
                         kConsumerWarps * epilogue_warp_bytes(task, {tile.blocks, tile.columns});
     p.stages = std::min<size_t>(room / tile.stage_bytes(), 12);
+    if (p.stages < 3 && extras == Extras::formulas) continue;
     for (const bool counted : {false, true}) {
       if (counted && (extras != Extras::none || tiles < 3 * blocks)) continue;
       offer.candidates.push_back(
@@ -249,7 +258,8 @@ Offer implicit_gemm(const Task& task, const Device& device) {
            .workspace_bytes = transposes_filter(task)
                                   ? task.w.bytes()
                                   : partial_sums_bytes(task, blocks / p.column_tiles.value),
-           .build = [=] { return make_kernel(task, p, index, blocks, counted); }});
+           .build = [=] { return make_kernel(task, p, index, blocks, counted); },
+           .text = gemm_text(task, tile)});
     }
   }
   return offer;

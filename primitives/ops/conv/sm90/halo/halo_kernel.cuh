@@ -214,11 +214,13 @@ __global__ void __launch_bounds__(HaloParams::kThreads, 1)
 }
 
 // The tensor cores hide the epilogue, so the kernels that can take operands also serve without.
+#ifndef __CUDACC_RTC__
 template <class T>
 HaloKernel halo_kernel(bool backward, Extras extras) {
   if (backward) return sm90_halo<T, true, Extras::operands>;
   return extras == Extras::moments ? sm90_halo<T, false, Extras::moments>
                                    : sm90_halo<T, false, Extras::operands>;
 }
+#endif
 
 }  // namespace cortado::sm90

@@ -70,9 +70,16 @@ double estimate_seconds(const Task& task, const Device& device, const HaloParams
                     memory_seconds(task, device));
 }
 
+std::function<KernelText()> halo_text(const Task& task) {
+  return text_with_formulas(task, "ops/conv/sm90/halo/halo_kernel.cuh", "sm90_halo",
+                            sizeof(HaloParams));
+}
+
 Kernel make_kernel(const Task& task, const HaloParams& planned, int blocks) {
   const auto find = task.x.type == DataType::bf16 ? halo_kernel<bf16> : halo_kernel<f16>;
-  const HaloKernel kernel = find(task.pass == ConvPass::dgrad, extras_of(task));
+  const auto text = halo_text(task);
+  const HaloKernel kernel =
+      text ? load_as<HaloKernel>(text(), 90) : find(task.pass == ConvPass::dgrad, extras_of(task));
   return [=](const Arguments& arguments) {
     HaloParams p = planned;
     p.image =
@@ -119,7 +126,8 @@ Offer halo(const Task& task, const Device& device) {
   p.tap_stages += std::min<size_t>((device.shared_bytes - shared_bytes(task, p)) / p.kTapBytes, 6);
   return {{{.seconds = estimate_seconds(task, device, p, blocks),
             .workspace_bytes = partial_sums_bytes(task, blocks / p.channel_tiles.value),
-            .build = [=] { return make_kernel(task, p, blocks); }}}};
+            .build = [=] { return make_kernel(task, p, blocks); },
+            .text = halo_text(task)}}};
 }
 
 }  // namespace cortado::sm90

@@ -14,10 +14,12 @@
 // so they count only if they are infinite or NaN.
 #pragma once
 
+#include "ops/conv/sm90/output.cuh"
+#ifndef __CUDACC_RTC__
 #include <vector>
 
-#include "ops/conv/sm90/output.cuh"
 #include "ops/conv/sm90/partial.cuh"
+#endif
 
 namespace cortado::sm90 {
 
@@ -106,6 +108,7 @@ struct PatchParams : PatchCommon {
 // A block of dy in shared memory: a row of 128 bytes for each pixel, swizzled as TMA would.
 constexpr int kDyBlockBytes = kBlockSide * kBlockSide * 128;
 
+#ifndef __CUDACC_RTC__
 // The product's rows are units, 8 to a bundle; a bundle's units are evenly spaced in the patch.
 struct PatchWgradParams : PatchCommon {
   PixelRows dy;
@@ -140,5 +143,6 @@ template <class T>
 PatchKernel patch_kernel(int columns, bool backward, Extras extras);
 template <class T>
 PatchWgradKernel patch_wgrad_kernel(int columns, int bundles_a_warpgroup);
+#endif
 
 }  // namespace cortado::sm90

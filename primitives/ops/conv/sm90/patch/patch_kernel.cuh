@@ -141,6 +141,7 @@ __global__ void __launch_bounds__(kPatchThreads, 1)
   output.finish(blockIdx.x, next.channel, next.channel_end);
 }
 
+#ifndef __CUDACC_RTC__
 template <class T, int kColumns>
 PatchKernel patch_kernel_of_width(bool backward, Extras extras) {
   if (backward) {
@@ -158,5 +159,6 @@ PatchKernel patch_kernel(int columns, bool backward, Extras extras) {
   return columns == 32 ? patch_kernel_of_width<T, 32>(backward, extras)
                        : patch_kernel_of_width<T, 64>(backward, extras);
 }
+#endif
 
 }  // namespace cortado::sm90

@@ -23,7 +23,8 @@ double estimate_seconds(const Task& task, const Device& device, const PatchParam
   const double loading = patch_load_cycles(p.source) + fitted("patch.load_latency_cycles", 1200);
   const double shared_traffic = multiplying + (p.stage_bytes + 3 * 256 * columns) / 128.0;
   const double job =
-      std::max({shared_traffic, (multiplying + storing) / 2, (loading + multiplying) / p.stages});
+      std::max({shared_traffic, (multiplying + fitted("patch.storing", 0.6) * storing) / 2,
+                (loading + multiplying) / p.stages});
   // A narrow filter is gathered an element at a time.
   const double filter = fitted("patch.filter_start_cycles", 1000) +
                         p.slices * columns *
@@ -40,9 +41,16 @@ double estimate_seconds(const Task& task, const Device& device, const PatchParam
          slack * overlapped(busy * cycle_seconds(device), memory_seconds(task, device));
 }
 
+std::function<KernelText()> patch_text(const Task& task, int columns) {
+  return text_with_formulas(task, "ops/conv/sm90/patch/patch_kernel.cuh", "sm90_patch",
+                            sizeof(PatchParams), std::to_string(columns) + ", ");
+}
+
 Kernel make_kernel(const Task& task, const PatchParams& planned, int columns, dim3 grid) {
   const auto find = task.x.type == DataType::bf16 ? patch_kernel<bf16> : patch_kernel<f16>;
-  const PatchKernel kernel = find(columns, task.pass == ConvPass::dgrad, extras_of(task));
+  const auto text = patch_text(task, columns);
+  const PatchKernel kernel = text ? load_as<PatchKernel>(text(), 90)
+                                  : find(columns, task.pass == ConvPass::dgrad, extras_of(task));
   return [=](const Arguments& arguments) {
     PatchParams p = planned;
     p.source.image = pixel_rows(task.source(), arguments);
@@ -88,7 +96,8 @@ Offer patch(const Task& task, const Device& device) {
     offer.candidates.push_back({.config = std::to_string(columns),
                                 .seconds = estimate_seconds(task, device, p, columns, grid),
                                 .workspace_bytes = partial_sums_bytes(task, grid.x),
-                                .build = [=] { return make_kernel(task, p, columns, grid); }});
+                                .build = [=] { return make_kernel(task, p, columns, grid); },
+                                .text = patch_text(task, columns)});
   }
   return offer;
 }

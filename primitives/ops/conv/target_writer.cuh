@@ -1,11 +1,13 @@
-// Blends finished sums into a convolution's result, an element or a vector at a time.
+// Blends finished sums into a convolution's result, an element or a vector at a time, and applies
+// its epilogue, whose images are laid out as the result is.
 #pragma once
 
-#include "cuda/kernel.cuh"
+#include "ops/conv/formulas.cuh"
 #include "ops/conv/operands.hpp"
 
 namespace cortado::conv {
 
+#ifndef __CUDACC_RTC__
 // Whether each group's channels can be moved `width` elements at a time, in aligned accesses.
 inline bool moves_in_vectors(const Tensor& tensor, int64_t group_channels, int width) {
   if (!tensor || width == 1) return true;
@@ -15,6 +17,7 @@ inline bool moves_in_vectors(const Tensor& tensor, int64_t group_channels, int w
   }
   return tensor.alignment() % (width * size_of(tensor.type)) == 0;
 }
+#endif
 
 // kCount consecutive elements, moved with one access.
 template <class T, int kCount>
@@ -50,6 +53,11 @@ struct alignas(sizeof(T) * kCount) Vector {
   }
 };
 
+// The result, and then the epilogue's other outputs.
+CORTADO_DEVICE void* output_of(const ConvOperands& operands, int i) {
+  return i == 0 ? operands.target : operands.formulas.outputs[i - 1];
+}
+
 // Finishes kCount consecutive channels of the target, at any number of pixels.
 template <class T, int kCount>
 class TargetWriter {
@@ -58,6 +66,7 @@ class TargetWriter {
   struct Inputs {
     Vector<T, kCount> old;
     Vector<T, kCount> addend;
+    Vector<T, kCount> images[Epilogue::kImages + 1];  // the last is unused
   };
 
   CORTADO_DEVICE TargetWriter(const ConvOperands& operands, uint32_t channel)
@@ -66,6 +75,7 @@ class TargetWriter {
     for (int i = 0; i < kCount; ++i) {
       bias_[i] = operands.bias != nullptr ? operands.bias[(channel + i) * operands.bias_stride] : 0;
     }
+    prepare_channels<Epilogue>(held_, operands.formulas, channel);
   }
 
   CORTADO_DEVICE Inputs fetch(uint32_t target_offset, uint32_t addend_offset) const {
@@ -74,6 +84,9 @@ class TargetWriter {
     if (operands_.addend != nullptr) {
       inputs.addend = Vector<T, kCount>::load(operands_.addend, addend_offset);
     }
+#pragma unroll
+    for (int i = 0; i != Epilogue::kImages; ++i)
+      inputs.images[i] = Vector<T, kCount>::load(operands_.formulas.images[i], target_offset);
     return inputs;
   }
 
@@ -91,7 +104,26 @@ class TargetWriter {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = activate(operands_.activation, values[i]);
     }
-    Vector<T, kCount>::pack(values).store(operands_.target, target_offset);
+    const auto result = Vector<T, kCount>::pack(values);
+    if constexpr (Epilogue::kPresent) {
+      store_formulas(target_offset, result, inputs);
+    } else {
+      result.store(operands_.target, target_offset);
+    }
+  }
+
+  CORTADO_DEVICE void store_formulas(uint32_t target_offset, const Vector<T, kCount>& result,
+                                     const Inputs& inputs) const {
+    EpilogueRun<kCount> run;
+#pragma unroll
+    for (int i = 0; i < (1 + Epilogue::kImages) * kCount; ++i)
+      run.x[i / kCount][i % kCount] =
+          (i < kCount ? result : inputs.images[i / kCount - 1])[i % kCount];
+    run.evaluate(held_);
+#pragma unroll
+    for (int i = 0; i <= Epilogue::kOutputs; ++i) {
+      Vector<T, kCount>::pack(run.y[i]).store(output_of(operands_, i), target_offset);
+    }
   }
 
   CORTADO_DEVICE void store(uint32_t target_offset, uint32_t addend_offset,
@@ -102,6 +134,7 @@ class TargetWriter {
  private:
   const ConvOperands& operands_;
   float bias_[kCount];
+  Epilogue::Held held_[kCount];
 };
 
 // One element of the target, of any type.
@@ -111,7 +144,17 @@ CORTADO_DEVICE void store_target(const ConvOperands& o, int64_t offset, int64_t 
   if (o.beta != 0) value += o.beta * load_as_float(o.type, o.target, offset);
   if (o.bias != nullptr) value += o.bias[channel * o.bias_stride];
   if (o.addend != nullptr) value += load_as_float(o.type, o.addend, addend_offset);
-  store_from_float(o.type, o.target, offset, activate(o.activation, value));
+  value = activate(o.activation, value);
+  if (Epilogue::kPresent && o.type == DataType::bf16) value = bf16(value);
+  if (Epilogue::kPresent && o.type == DataType::f16) value = f16(value);
+  EpilogueRun<1> run = {{{value}}};
+#pragma unroll
+  for (int i = 0; i != Epilogue::kImages; ++i)
+    run.x[1 + i][0] = load_as_float(o.type, o.formulas.images[i], offset);
+  run.evaluate({Epilogue::prepare(o.formulas, static_cast<int>(channel))});
+#pragma unroll
+  for (int i = 0; i <= Epilogue::kOutputs; ++i)
+    store_from_float(o.type, output_of(o, i), offset, run.y[i][0]);
 }
 
 // One element of the weight gradient, of any type.

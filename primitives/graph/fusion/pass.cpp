@@ -1,0 +1,244 @@
+#include "graph/fusion/pass.hpp"
+
+#include <algorithm>
+
+#include "cortado/matmul.hpp"
+#include "cortado/pool.hpp"
+#include "formula/canonical.hpp"
+#include "formula/loop_nest.hpp"
+#include "graph/views.hpp"
+#include "ops/conv/fused.hpp"
+#include "ops/pointwise/region.hpp"
+#include "runtime/overlap.hpp"
+
+namespace cortado {
+namespace {
+
+// Counts the formula as a tree, and stops once the budget is spent.
+bool fits(const Expression& formula, int& budget) {
+  if (--budget < 0) return false;
+  return std::ranges::all_of(formula.arguments(),
+                             [&](const Expression& argument) { return fits(argument, budget); });
+}
+
+// Each is written so that what depends on the channel alone stands together.
+struct NormFormulas {
+  template <class P>
+  explicit NormFormulas(const P& p)
+      : rank(p.x.rank()),
+        centred(p.x - along(p.mean)),
+        inverse(formula::rsqrt(along(p.variance) + p.epsilon)) {}
+
+  Tensor along(const Tensor& vector) const { return vector.along(1, rank); }
+  Expression gain(const Tensor& scale) const { return scale ? inverse * along(scale) : inverse; }
+
+  int rank;
+  Expression centred;
+  Expression inverse;
+};
+
+std::optional<Region> norm_region(const Node& node) {
+  if (const auto* p = node.as<BatchNormForward>(); p != nullptr && !p->mask) {
+    const NormFormulas norm(*p);
+    Expression y = norm.centred * norm.gain(p->scale);
+    if (p->shift) y = y + norm.along(p->shift);
+    if (p->addend) y = y + p->addend;
+    return Region{{{p->y, formula::activate(p->activation, y)}}};
+  }
+  if (const auto* p = node.as<BatchNormSums>(); p != nullptr && !p->mask && !p->g) {
+    const NormFormulas norm(*p);
+    return Region{.reductions = {{norm.along(p->dshift), p->dy},
+                                 {norm.along(p->dscale), p->dy * (norm.centred * norm.inverse)}}};
+  }
+  if (const auto* p = node.as<BatchNormBackward>(); p != nullptr && !p->mask) {
+    const NormFormulas norm(*p);
+    const double share = static_cast<double>(p->mean.count()) / static_cast<double>(p->x.count());
+    const Expression slope = norm.along(p->dscale) * norm.inverse * share;
+    return Region{{{p->dx, (p->dy - norm.along(p->dshift) * share - norm.centred * slope) *
+                               norm.gain(p->scale)}}};
+  }
+  return std::nullopt;
+}
+
+// One over the window's size, if that is the whole image and it is averaged.
+std::optional<double> global_share(const PoolGeometry& geometry, const Tensor& image) {
+  const auto is_zero = [](const Dims& pad) { return std::ranges::all_of(pad, std::logical_not()); };
+  if (geometry.mode == PoolMode::max || !is_zero(geometry.pad) || !is_zero(geometry.pad_after) ||
+      geometry.window != Dims(image.sizes.begin() + 2, image.sizes.end())) {
+    return std::nullopt;
+  }
+  return 1 / static_cast<double>(product(geometry.window));
+}
+
+std::optional<Region> pool_region(const Node& node) {
+  if (const auto* p = node.as<PoolForward>()) {
+    if (const auto share = global_share(p->geometry, p->x))
+      return Region{
+          .reductions = {{.y = p->y, .formula = p->x, .alpha = static_cast<float>(*share)}}};
+  } else if (const auto* spread = node.as<PoolBackward>()) {
+    if (const auto share = global_share(spread->geometry, spread->dx))
+      return Region{{{spread->dx, spread->dy * *share}}};
+  }
+  return std::nullopt;
+}
+
+// Calls visit(fused problem) for a convolution of one of the passes `Fused...`, plain or not.
+template <class... Fused, class Visit>
+auto visit_fused(const Problem& problem, const Visit& visit) {
+  std::common_type_t<decltype(visit(Fused{}))...> result;
+  const auto attempt = [&]<class F>(const F* fused) {
+    if (fused != nullptr) result = visit(*fused);
+    if (const auto* plain = problem.as<decltype(F::conv)>()) result = visit(F{.conv = *plain});
+  };
+  (attempt(problem.as<Fused>()), ...);
+  return result;
+}
+
+Tensor& result_of(FusedConvForward& p) { return p.conv.y; }
+Tensor& result_of(FusedConvBackwardData& p) { return p.conv.dx; }
+// Whether it takes something of its result that a formula cannot say.
+bool is_finished(const FusedConvForward& p) { return p.mean || p.mask || p.conv.beta != 0; }
+bool is_finished(const FusedConvBackwardData& p) { return p.dshift || p.mask || p.conv.beta != 0; }
+
+std::optional<FormulaPass> product_pass(const Problem& problem) {
+  return visit_fused<FusedConvForward, FusedConvBackwardData>(
+      problem, [](auto fused) -> std::optional<FormulaPass> {
+        if (is_finished(fused)) return std::nullopt;
+        Region region = fused.formulas.also;
+        region.outputs.insert(region.outputs.begin(), {result_of(fused), fused.formulas.result});
+        return FormulaPass{region, fused};
+      });
+}
+
+std::optional<Tensor> as_pixels(const Tensor& rows) {
+  if (!rows) return rows;
+  const int64_t columns = rows.sizes.back();
+  const auto pixels = rows.reshape({rows.count() / columns, columns, 1, 1});
+  return pixels && (columns == 1 || pixels->strides[1] == 1) ? pixels : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Problem> as_convolution(const Problem& problem) {
+  const auto* p = problem.as<Matmul>();
+  if (p == nullptr || p->c.count() == 0 || p->a.count() == 0) return std::nullopt;
+  const int last = p->c.rank() - 1;
+  const auto transposed = [&](const Tensor& matrix) { return matrix.transpose(last - 1, last); };
+  if (p->b.count() != p->b.sizes[last - 1] * p->b.sizes[last] ||
+      p->a.count() / p->a.sizes[last] != p->c.count() / p->c.sizes[last]) {
+    return std::nullopt;
+  }
+  const auto a = as_pixels(p->a), b = as_pixels(p->b), c = as_pixels(p->c);
+  const auto addend = as_pixels(p->addend);
+  if (!c || !addend) return std::nullopt;
+  if (a && p->c.type == p->a.type) {
+    if (const auto w = as_pixels(transposed(p->b))) {
+      return ConvForward{.x = *a,
+                         .w = *w,
+                         .y = *c,
+                         .math = p->math,
+                         .alpha = p->alpha,
+                         .beta = p->beta,
+                         .bias = p->bias,
+                         .addend = *addend,
+                         .activation = p->activation};
+    }
+    if (b && p->activation == Activation::none) {
+      return ConvBackwardData{.dy = *a,
+                              .w = *b,
+                              .dx = *c,
+                              .math = p->math,
+                              .alpha = p->alpha,
+                              .beta = p->beta,
+                              .bias = p->bias,
+                              .addend = *addend};
+    }
+  }
+  const auto dy = as_pixels(transposed(p->a));
+  if (!dy || !b || p->a.count() != p->a.sizes[last - 1] * p->a.sizes[last] || p->bias ||
+      p->addend || p->activation != Activation::none) {
+    return std::nullopt;
+  }
+  return ConvBackwardFilter{
+      .x = *b, .dy = *dy, .dw = *c, .math = p->math, .alpha = p->alpha, .beta = p->beta};
+}
+
+std::optional<FormulaPass> FormulaPass::of(const Program& program, const Node& node) {
+  if (const auto* p = node.as<Pointwise>()) return FormulaPass{{.outputs = p->outputs}};
+  if (const auto* p = node.as<Reduce>()) return FormulaPass{{.reductions = {*p}}};
+  if (const auto* p = node.as<Region>()) return FormulaPass{*p};
+  // The CPU interprets formulas, which is slower than its own loops for these.
+  if (!program.device().is_cuda()) return std::nullopt;
+  if (const auto region = norm_region(node)) return FormulaPass{*region};
+  if (const auto region = pool_region(node)) return FormulaPass{*region};
+  return product_pass(as_convolution(node.problem).value_or(node.problem));
+}
+
+std::optional<Problem> FormulaPass::problem() const {
+  if (region.outputs.empty() && (product || region.reductions.empty())) return std::nullopt;
+  if (!product) return simplest(region);
+  return visit_fused<FusedConvForward, FusedConvBackwardData>(
+      *product, [&](auto fused) -> std::optional<Problem> {
+        const Assignment& first = region.outputs[0];
+        if (first.y.type != result_of(fused).type) return std::nullopt;
+        result_of(fused) = first.y;
+        fused.formulas.result = first.formula;
+        fused.formulas.also = {{region.outputs.begin() + 1, region.outputs.end()},
+                               region.reductions};
+        return fused;
+      });
+}
+
+Dims FormulaPass::domain() const { return pointwise::formula_sizes(region); }
+
+bool FormulaPass::is_modest() const {
+  // Past this many nodes a merged formula is bound by arithmetic.
+  int budget = 400;
+  constexpr size_t kMostOperands = 14;
+  bool short_enough = true;
+  for_each_formula(region, [&](const Expression& formula) {
+    short_enough = short_enough && fits(formula, budget);
+  });
+  return short_enough && Problem(region).operands().size() <= kMostOperands;
+}
+
+bool FormulaPass::realign(const Tensor& read, const Tensor& written) {
+  if (read == written) return true;
+  bool positional = false;
+  for_each_formula(region, [&](const Expression& e) { positional |= depends_on_position(e); });
+  if (product || positional || read.sizes != domain()) return false;
+  const std::optional<Problem> moved = realigned(Problem(region), read, written);
+  if (moved) region = *moved->as<Region>();
+  return moved.has_value();
+}
+
+void FormulaPass::inline_values(const std::vector<Assignment>& values) {
+  for_each_formula(region, [&](Expression& formula) {
+    formula = formula.substitute([&](const Tensor& input) {
+      const auto found = std::ranges::find(values, input, &Assignment::y);
+      return found == values.end() ? Expression(input) : found->formula;
+    });
+  });
+}
+
+std::optional<Problem> with_prologue(const Problem& problem, const Assignment& value) {
+  const std::vector<Tensor> inputs = value.formula.tensors();
+  const auto image = std::ranges::find(inputs, value.y.sizes, &Tensor::sizes);
+  if (image == inputs.end() || image->type != value.y.type) return std::nullopt;
+  const Expression prologue = value.formula.substitute(
+      [&](const Tensor& input) { return input == *image ? given() : Expression(input); });
+  return visit_fused<FusedConvForward, FusedConvBackwardFilter>(
+      problem, [&](auto fused) -> std::optional<Problem> {
+        if (fused.conv.x != value.y) return std::nullopt;
+        fused.conv.x = *image;
+        fused.formulas.prologue = applied(fused.formulas.prologue, prologue);
+        const Problem changed = fused;
+        const auto is_value = [&](const Operand& operand) {
+          return may_overlap(operand.tensor, value.y);
+        };
+        return std::ranges::none_of(changed.operands(), is_value) ? std::optional(changed)
+                                                                  : std::nullopt;
+      });
+}
+
+}  // namespace cortado
