@@ -132,7 +132,7 @@ class Model {
     return overlapped(misses * issued / 4, shared) * short_runs * kCycleShare;
   }
 
-  // Fitted to eight tilings of each of 36 layers of ConvNeXt, EfficientNet and MobileNet on an
+  // Fitted to eight tilings of each of 34 layers of ConvNeXt, EfficientNet and MobileNet on an
   // H100.
   const double kIdleWarps = fitted("depthwise.idle_warps", 3);
   const double kIdleBlocks = fitted("depthwise.idle_blocks", 0.2);
