@@ -147,19 +147,13 @@ bool Program::inputs_last_until(const Node& node, const Node& later) const {
   return true;
 }
 
-std::optional<double> Program::seconds(const std::vector<Problem>& problems,
-                                       const Labels& labels) const {
-  double total = 0;
+std::optional<double> Program::seconds(const Problem& problem, const Labels& labels) const {
   try {
-    for (const Problem& problem : problems) {
-      const Choice choice = estimate(problem, labels);
-      if (!choice.declined.empty()) return std::nullopt;
-      total += choice.seconds;
-    }
+    const Choice choice = estimate(problem, labels);
+    return choice.declined.empty() ? std::optional(choice.seconds) : std::nullopt;
   } catch (const Error&) {
     return std::nullopt;
   }
-  return total;
 }
 
 const std::string& Program::preferred_engine(const Labels& labels) const {

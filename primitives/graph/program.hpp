@@ -95,8 +95,8 @@ class Program {
                    const std::string& what) const {
     return make_room(nodes, problems, what).has_value();
   }
-  // The estimate of these problems together; nothing if one is invalid or has no engine.
-  std::optional<double> seconds(const std::vector<Problem>& problems, const Labels& labels) const;
+  // The problem's estimate; nothing if it is invalid or has no engine.
+  std::optional<double> seconds(const Problem& problem, const Labels& labels) const;
   // Changes one node's problem, with none of those checks.
   void edit(Node& node, const Problem& problem);
   // Moves `second`, and what must follow it, behind `first`, if it is not. They can_meet().

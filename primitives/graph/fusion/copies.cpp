@@ -100,12 +100,12 @@ Moments moments_before(Program& program, const Tensor& x, const Node& next) {
 // A plain copy, as into one slice of a concatenation, goes away if its source is written straight
 // to where the copy would put it.
 bool write_copy_in_place(Program& program, Node& node) {
-  const Assignment* copy = single_assignment(&node);
+  const Assignment* copy = plain_copy(&node);
   if (copy == nullptr) return false;
   const Tensor from = leaf(copy->formula);
   const Tensor to = copy->y;
-  if (!same_type_and_sizes(from, to) || from.buffer == to.buffer || !program.is_private(from) ||
-      program.is_external(to) || overlaps_itself(from)) {
+  if (from.buffer == to.buffer || !program.is_private(from) || program.is_external(to) ||
+      overlaps_itself(from)) {
     return false;
   }
   // The destination must hold this one value all along, and the source must be final by now.

@@ -26,12 +26,6 @@ bool aliases_safely(const Problem& problem) {
   return true;
 }
 
-bool uses_positions(const Region& region) {
-  bool found = false;
-  for_each_formula(region, [&](const Expression& e) { found |= depends_on_position(e); });
-  return found;
-}
-
 bool shows_the_same(const Tensor& a, const Tensor& b) {
   return a == b || (a.buffer == b.buffer && a.offset == b.offset && a.type == b.type &&
                     a.count() == b.count() && a.is_dense() && b.is_dense());
@@ -87,7 +81,7 @@ std::optional<Problem> joined(const Program& program, FormulaPass first, Formula
 
 // A kernel of the operation's own is kept unless formulas do better.
 bool gains(const Program& program, const Nodes& nodes, const Problem& problem) {
-  const std::optional<double> seconds = program.seconds({problem}, nodes[0]->labels);
+  const std::optional<double> seconds = program.seconds(problem, nodes[0]->labels);
   return seconds &&
          *seconds < program.estimate(*nodes[0]).seconds + program.estimate(*nodes[1]).seconds;
 }
@@ -149,10 +143,7 @@ std::optional<Problem> computing(const Program& program, const Node& reader,
   std::optional<FormulaPass> pass = FormulaPass::of(program, reader);
   if (!pass || !take_in(*pass, {value})) return std::nullopt;
   const std::optional<Problem> problem = checked(*pass, value.y.sizes);
-  const auto is_value = [&](const Operand& operand) {
-    return may_overlap(operand.tensor, value.y);
-  };
-  return problem && std::ranges::none_of(problem->operands(), is_value) ? problem : std::nullopt;
+  return problem && !has_operand_over(*problem, value.y) ? problem : std::nullopt;
 }
 
 // The bytes of the pass's inputs that would have to live longer, were it run again by `last`.
@@ -216,7 +207,7 @@ bool compute_in_readers(Program& program, Node& node) {
   }
   double gain = program.estimate(node).seconds;
   for (size_t i = 0; i < readers.size(); ++i) {
-    const std::optional<double> seconds = program.seconds({changed[i]}, readers[i]->labels);
+    const std::optional<double> seconds = program.seconds(changed[i], readers[i]->labels);
     if (!seconds) return false;
     gain += program.estimate(*readers[i]).seconds - *seconds;
   }
@@ -247,7 +238,7 @@ bool store_again_later(Program& program, Node& node) {
   const Assignment* value = only_value(program, node, pass);
   const Nodes readers = value == nullptr ? Nodes() : program.readers(value->y);
   if (readers.size() < 2 || program.can_meet(*readers[readers.size() - 2], *readers.back()) ||
-      readers.back()->as<Call>() != nullptr || uses_positions(pass->region)) {
+      readers.back()->as<Call>() != nullptr || pass->uses_positions()) {
     return false;
   }
   // A tensor that takes less than a launch to write is not worth the trouble.
@@ -271,7 +262,7 @@ bool store_again_later(Program& program, Node& node) {
     });
     // It may cost what it takes to write the tensor, and little more.
     const std::optional<double> seconds =
-        problem ? program.seconds({*problem}, host->labels) : std::nullopt;
+        problem ? program.seconds(*problem, host->labels) : std::nullopt;
     if (!seconds || again.strides != value->y.strides || value->y.offset != 0 ||
         *seconds > program.estimate(*host).seconds + 2 * writing + kLaunchSeconds) {
       continue;

@@ -202,11 +202,15 @@ bool FormulaPass::is_modest() const {
   return short_enough && Problem(region).operands().size() <= kMostOperands;
 }
 
+bool FormulaPass::uses_positions() const {
+  bool found = false;
+  for_each_formula(region, [&](const Expression& e) { found |= depends_on_position(e); });
+  return found;
+}
+
 bool FormulaPass::realign(const Tensor& read, const Tensor& written) {
   if (read == written) return true;
-  bool positional = false;
-  for_each_formula(region, [&](const Expression& e) { positional |= depends_on_position(e); });
-  if (product || positional || read.sizes != domain()) return false;
+  if (product || uses_positions() || read.sizes != domain()) return false;
   const std::optional<Problem> moved = realigned(Problem(region), read, written);
   if (moved) region = *moved->as<Region>();
   return moved.has_value();
@@ -218,6 +222,12 @@ void FormulaPass::inline_values(const std::vector<Assignment>& values) {
       const auto found = std::ranges::find(values, input, &Assignment::y);
       return found == values.end() ? Expression(input) : found->formula;
     });
+  });
+}
+
+bool has_operand_over(const Problem& problem, const Tensor& tensor) {
+  return std::ranges::any_of(problem.operands(), [&](const Operand& operand) {
+    return may_overlap(operand.tensor, tensor);
   });
 }
 
@@ -233,11 +243,7 @@ std::optional<Problem> with_prologue(const Problem& problem, const Assignment& v
         fused.conv.x = *image;
         fused.formulas.prologue = applied(fused.formulas.prologue, prologue);
         const Problem changed = fused;
-        const auto is_value = [&](const Operand& operand) {
-          return may_overlap(operand.tensor, value.y);
-        };
-        return std::ranges::none_of(changed.operands(), is_value) ? std::optional(changed)
-                                                                  : std::nullopt;
+        return has_operand_over(changed, value.y) ? std::nullopt : std::optional(changed);
       });
 }
 

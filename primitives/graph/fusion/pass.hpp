@@ -20,6 +20,8 @@ struct FormulaPass {
   Dims domain() const;
   // Whether it is short enough to gain by being one pass, and to compile quickly.
   bool is_modest() const;
+  // Whether a formula depends on where its element is.
+  bool uses_positions() const;
   // Takes `written`, a view of the same memory, wherever it read `read`, and moves its other
   // operands to match. False if no strides can.
   bool realign(const Tensor& read, const Tensor& written);
@@ -35,6 +37,9 @@ struct FormulaPass {
 // A product of rows with one matrix of weights, or such a product's weight gradient, as a 1x1
 // convolution.
 std::optional<Problem> as_convolution(const Problem& problem);
+
+// Whether an operand of the problem may share memory with the tensor.
+bool has_operand_over(const Problem& problem, const Tensor& tensor);
 
 // The convolution with `value.formula` as its prologue, if `value.y` is its source and no more.
 std::optional<Problem> with_prologue(const Problem& problem, const Assignment& value);

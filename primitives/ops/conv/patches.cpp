@@ -4,8 +4,7 @@
 // with such runs as its pixels, and another engine takes that.
 #include "ops/conv/patches.hpp"
 
-#include <algorithm>
-
+#include "ops/conv/delegation.hpp"
 #include "ops/conv/engines.hpp"
 
 namespace cortado::conv {
@@ -49,15 +48,7 @@ Offer patches_engine(const FusedTask& task, const Device& device) {
   seen.w = *w;
   seen.y = *y;
   seen.addend = *addend;
-  Offer offered = decline("no tensor-core convolution takes these runs");
-  for (const Engine<FusedTask>& engine : task_engines()) {
-    if (!engine.serves_matmul) continue;
-    const std::vector<Candidate> all = engine.offer(seen, device).candidates;
-    if (all.empty()) continue;
-    offered.candidates.emplace_back(std::ranges::min(all, {}, &Candidate::seconds)).config =
-        engine.name;
-  }
-  return offered;
+  return delegate(task_engines(), seen, device, "no tensor-core convolution takes these runs");
 }
 
 }  // namespace cortado::conv

@@ -1,8 +1,7 @@
 // Rows times one matrix of weights is a 1x1 convolution. The convolution engines add the bias and
 // the addend and activate while the sums are in registers, where cuBLASLt needs a second pass.
-#include <algorithm>
-
 #include "cortado/conv.hpp"
+#include "ops/conv/delegation.hpp"
 #include "ops/matmul/engines.hpp"
 #include "plan/operation.hpp"
 
@@ -32,16 +31,8 @@ Offer convolution_matmul(const Matmul& p, const Device& device) {
                                 .bias = p.bias,
                                 .addend = *addend,
                                 .activation = p.activation};
-  // Asking every engine would come back here, through im2col.
-  Offer offered = decline("no tensor-core convolution takes these strides");
-  for (const Engine<Problem>& engine : ConvForward::operation().engines) {
-    if (!engine.serves_matmul) continue;
-    const std::vector<Candidate> all = engine.offer(convolution, device).candidates;
-    if (all.empty()) continue;
-    offered.candidates.emplace_back(std::ranges::min(all, {}, &Candidate::seconds)).config =
-        engine.name;
-  }
-  return offered;
+  return conv::delegate(ConvForward::operation().engines, Problem(convolution), device,
+                        "no tensor-core convolution takes these strides");
 }
 
 }  // namespace cortado::matmul
