@@ -22,7 +22,7 @@ struct Flags {
   std::vector<std::string> files;
   std::vector<std::string> sets;
   std::string type;
-  int64_t batch = 0;
+  SetOptions set;
   std::vector<std::string> only;
   bool cpu = false;
   int gpu = -1;
@@ -46,8 +46,13 @@ void declare(CLI::App& app, Flags& flags) {
       ->allow_extra_args(false);
   app.add_option("--type", flags.type, "The sets' type; bf16 unless -cpu is given, then fp32")
       ->check(CLI::IsMember({"bf16", "fp16", "tf32", "fp32"}));
-  app.add_option("--batch", flags.batch, "The sets' batch size, in place of their own")
+  app.add_option("--batch", flags.set.batch, "The sets' batch size, in place of their own")
       ->check(CLI::Range(1, 1 << 20));
+  app.add_option("--seed", flags.set.seed, "Which layers the random set draws")
+      ->capture_default_str();
+  app.add_option("--layers", flags.set.layers, "How many layers the random set draws")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 5000));
   app.add_option("--only", flags.only, "Keep the problems whose name or line holds one of these")
       ->delimiter(',')
       ->allow_extra_args(false);
@@ -56,8 +61,9 @@ void declare(CLI::App& app, Flags& flags) {
                   ->check(CLI::Range(0, 1023))
                   ->excludes(cpu);
   auto* list = app.add_flag("--list", flags.list, "Print the candidates and refusals; run nothing");
-  app.add_option("--card", flags.card,
-                 "List for h100, h200, a100, l4 or t4, which need not be present")
+  app.add_option(
+         "--card", flags.card,
+         "List for t4, a100, l4, rtx4090, h100, h200, b200 or rtx5090, which need not be present")
       ->needs(list)
       ->excludes(cpu)
       ->excludes(gpu);
@@ -112,7 +118,7 @@ void read_lines(std::istream& input, const std::string& source, std::vector<Entr
 }
 
 std::vector<Entry> gather_entries(const Flags& flags) {
-  require(!flags.sets.empty() || (flags.type.empty() && flags.batch == 0),
+  require(!flags.sets.empty() || (flags.type.empty() && flags.set.batch == 0),
           "-type and -batch apply to -set; a problem line holds its own type and sizes");
   std::vector<Entry> entries;
   std::istringstream arguments(fmt::format("{}", fmt::join(flags.lines, "\n")));
@@ -125,10 +131,9 @@ std::vector<Entry> gather_entries(const Flags& flags) {
   }
 
   const std::string type = !flags.type.empty() ? flags.type : flags.cpu ? "fp32" : "bf16";
-  const SetOptions options = {type == "bf16"   ? DataType::bf16
-                              : type == "fp16" ? DataType::f16
-                                               : DataType::f32,
-                              type == "tf32" ? Math::tf32 : Math::exact, flags.batch};
+  SetOptions options = flags.set;
+  options.type = type == "bf16" ? DataType::bf16 : type == "fp16" ? DataType::f16 : DataType::f32;
+  options.math = type == "tf32" ? Math::tf32 : Math::exact;
   for (const std::string& given : flags.sets) {
     for (const std::string& name : given == "all" ? set_names() : std::vector{given}) {
       std::ranges::copy(list_set(name, options), std::back_inserter(entries));

@@ -23,7 +23,10 @@ std::string size_text(size_t bytes) {
 
 std::string label(const Json& row) { return text(row, "name") + " " + text(row, "operation"); }
 
-// The geometric mean of some ratios, and the row whose ratio is lowest.
+// A ratio of times from which two are taken to be level.
+constexpr double kLevel = 0.95;
+
+// The geometric mean of some ratios, the share that are level or better, and the lowest one's row.
 class Ratios {
  public:
   void add(double ratio, const Json& row) {
@@ -34,11 +37,13 @@ class Ratios {
     }
     logs_ += std::log(ratio);
     ++count_;
+    level_ += ratio >= kLevel ? 1 : 0;
   }
 
   void write(Json& summary, const char* field) const {
     if (count_ == 0) return;
     summary[field] = {{"geometric_mean", std::exp(logs_ / count_)},
+                      {"share_level", static_cast<double>(level_) / count_},
                       {"worst", worst_},
                       {"worst_problem", worst_name_}};
   }
@@ -46,6 +51,7 @@ class Ratios {
  private:
   double logs_ = 0;
   int count_ = 0;
+  int level_ = 0;
   double worst_ = 0;
   std::string worst_name_;
 };
@@ -64,9 +70,9 @@ struct PeerTotal {
 void print_ratios(const Json& summary, const char* field, const char* title) {
   if (!summary.contains(field)) return;
   const Json& ratios = summary[field];
-  fmt::print("  {}: geometric mean {:.3f}, worst {:.2f} ({})\n", title,
-             ratios["geometric_mean"].get<double>(), ratios["worst"].get<double>(),
-             text(ratios, "worst_problem"));
+  fmt::print("  {}: geometric mean {:.3f}, {:.1f}% at {} or better, worst {:.2f} ({})\n", title,
+             ratios["geometric_mean"].get<double>(), 100 * ratios["share_level"].get<double>(),
+             kLevel, ratios["worst"].get<double>(), text(ratios, "worst_problem"));
 }
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <random>
+#include <set>
 
 #include "cortado/attention.hpp"
 #include "cortado/conv.hpp"
@@ -217,39 +219,116 @@ Layers merge_repeats(const Layers& layers) {
   return merged;
 }
 
-// A vision transformer's, a small language model's, and long sequences.
+void add_passes(const std::string& set, const Layer& layer, int64_t batch, bool first_layer,
+                const SetOptions& options, std::vector<Entry>& entries) {
+  const auto tensor = [&](int64_t outer, int64_t channels, Dims sizes) {
+    sizes.insert(sizes.begin(), {outer, channels});
+    return Tensor::channels_last(options.type, sizes);
+  };
+  const ConvGeometry& geometry = layer.geometry;
+  const Tensor x = tensor(batch, layer.c, layer.input);
+  const Tensor w = tensor(layer.k, layer.c / geometry.groups, layer.filter);
+  const Tensor y = Tensor::channels_last(x.type, conv_output_sizes(x.sizes, w.sizes, geometry));
+  const auto add = [&](const Problem& problem) {
+    entries.push_back({set, layer.name, problem.to_string(), layer.count, first_layer});
+  };
+  add(ConvForward{x, w, y, geometry, options.math});
+  if (!first_layer) add(ConvBackwardData{y, w, x, geometry, options.math});
+  add(ConvBackwardFilter{x, y, w, geometry, options.math});
+}
+
+// The standard fixes what this generator gives, but not what its distributions make of that.
+template <class T>
+T pick(std::mt19937_64& random, std::initializer_list<T> values) {
+  return values.begin()[random() % values.size()];
+}
+
+// As in real nets, channels grow as maps shrink, and large filters have fewer of them.
+Layer random_layer(std::mt19937_64& random) {
+  const int64_t size = pick(random, {7, 7, 8, 13, 14, 14, 17, 28, 28, 35, 56, 56, 64, 112, 224});
+  const int64_t filter = pick(random, {1, 1, 1, 1, 3, 3, 3, 3, 3, 5, 5, 7});
+  const auto channels = [&] {
+    const int64_t usual = (filter == 1 ? 7168 : filter == 3 ? 3584 : 1792) / size;
+    for (;;) {
+      const int64_t count = pick(random, {16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512,
+                                          768, 1024, 1280, 2048});
+      if (count >= usual / 4 && count <= usual * 2) return count;
+    }
+  };
+  const int64_t c = channels();
+  const int64_t k = channels();
+  const int64_t stride = size > 8 ? pick(random, {1, 1, 1, 2}) : 1;
+  const uint64_t kind = random() % 10;
+  if (size == 224 && filter > 1 && kind < 5) return shaped(3, size, 2 * k, filter, 2);
+  if (filter > 1 && kind == 0) return shaped(c, size, c, filter, stride, c);
+  if (filter == 3 && kind == 1) return shaped(c, size, c, 3, stride, pick(random, {2, 4, 8}));
+  if (filter < 7 || kind < 4) return shaped(c, size, k, filter, stride);
+  const Dims line = kind < 7 ? Dims{1, 7} : Dims{7, 1};
+  return {fmt::format("{}_{}_{}@{}", to_string(line), c, k, size),
+          c,
+          {size, size},
+          k,
+          line,
+          {.pad = {line[0] / 2, line[1] / 2}}};
+}
+
+std::vector<Entry> random_set(const SetOptions& options) {
+  constexpr int64_t kMostElements = int64_t{1} << 28;  // in an image
+  std::mt19937_64 random(options.seed);
+  std::vector<Entry> entries;
+  std::set<std::string> names;
+  while (std::ssize(names) < options.layers) {
+    Layer layer = random_layer(random);
+    int64_t batch = int64_t{1} << random() % 9;
+    while (batch * std::max(layer.c, layer.k) * layer.input[0] * layer.input[1] > kMostElements)
+      batch /= 2;
+    layer.name += fmt::format("_b{}", batch);
+    if (!names.insert(layer.name).second) continue;
+    if (options.batch > 0) batch = options.batch;
+    add_passes("random", layer, batch, layer.c == 3, options, entries);
+  }
+  return entries;
+}
+
+// A vision transformer's, a small language model's, and long sequences. Each comes plain, with
+// dropout, and with an additive mask that a sample's heads share.
 std::vector<Entry> attention(const SetOptions& options) {
   const std::pair<Dims, Causal> shapes[] = {{{256, 12, 197, 64}, Causal::none},
                                             {{16, 16, 1024, 64}, Causal::top_left},
                                             {{4, 16, 4096, 128}, Causal::none},
                                             {{4, 16, 4096, 128}, Causal::top_left}};
   std::vector<Entry> entries;
-  for (const auto& [sizes, causal] : shapes) {
+  for (const auto& shape : shapes) {
+    const auto& [sizes, causal] = shape;
     const int64_t batch = options.batch > 0 ? options.batch : sizes[0];
     const Tensor log_sums = Tensor::packed(DataType::f32, {batch, sizes[1], sizes[2]});
     const Tensor x = Tensor::packed(options.type, {batch, sizes[1], sizes[2], sizes[3]});
     const std::string name =
         fmt::format("{}x{}{}", sizes[2], sizes[3], causal == Causal::none ? "" : "_causal");
-    const auto add = [&](const Problem& problem) {
-      entries.push_back({"attention", name, problem.to_string()});
+    const auto add = [&](const char* suffix, AttentionSettings settings) {
+      settings.causal = shape.second;
+      settings.math = options.math;
+      const Problem forward = AttentionForward{x, x, x, x, log_sums, settings};
+      const Problem backward = AttentionBackward{x, x, x, x, log_sums, x, x, x, x, settings};
+      entries.push_back({"attention", name + suffix, forward.to_string()});
+      entries.push_back({"attention", name + suffix, backward.to_string()});
     };
-    add(AttentionForward{x, x, x, x, log_sums, {.causal = causal}});
-    add(AttentionBackward{x, x, x, x, log_sums, x, x, x, x, {.causal = causal}});
+    add("", {});
+    add("_dropout", {.dropout = 0.1F, .random_key = Tensor::packed(DataType::i32, {4})});
+    add("_mask", {.mask = Tensor::packed(options.type, {batch, 1, sizes[2], sizes[2]})});
   }
   return entries;
 }
 
-// The sets that are not of convolutions.
+// The sets that are not a fixed list of convolutions.
 struct OtherSet {
   const char* name;
   std::vector<Entry> (*entries)(const SetOptions&);
 };
 
-constexpr OtherSet kOtherSets[] = {{"attention", attention},
-                                   {"rnn", rnn_set},
-                                   {"norm", norm_set},
-                                   {"softmax", softmax_set},
-                                   {"matmul", matmul_set}};
+constexpr OtherSet kOtherSets[] = {{"random", random_set},   {"attention", attention},
+                                   {"rnn", rnn_set},         {"norm", norm_set},
+                                   {"softmax", softmax_set}, {"matmul", matmul_set}};
 
 }  // namespace
 
@@ -269,21 +348,9 @@ std::vector<Entry> list_set(const std::string& name, const SetOptions& options) 
           fmt::format("{}", fmt::join(set_names(), ", ")));
   std::vector<Entry> entries;
   for (const Layer& layer : merge_repeats(set->layers())) {
-    const auto tensor = [&](int64_t outer, int64_t channels, Dims sizes) {
-      sizes.insert(sizes.begin(), {outer, channels});
-      return Tensor::channels_last(options.type, sizes);
-    };
-    const ConvGeometry& geometry = layer.geometry;
-    const Tensor x = tensor(options.batch > 0 ? options.batch : set->batch, layer.c, layer.input);
-    const Tensor w = tensor(layer.k, layer.c / geometry.groups, layer.filter);
-    const Tensor y = Tensor::channels_last(x.type, conv_output_sizes(x.sizes, w.sizes, geometry));
     const bool first_layer = entries.empty() && set->starts_at_input;
-    const auto add = [&](const Problem& problem) {
-      entries.push_back({name, layer.name, problem.to_string(), layer.count, first_layer});
-    };
-    add(ConvForward{x, w, y, geometry, options.math});
-    if (!first_layer) add(ConvBackwardData{y, w, x, geometry, options.math});
-    add(ConvBackwardFilter{x, y, w, geometry, options.math});
+    add_passes(name, layer, options.batch > 0 ? options.batch : set->batch, first_layer, options,
+               entries);
   }
   return entries;
 }

@@ -21,6 +21,9 @@ struct SetOptions {
   DataType type = DataType::bf16;
   Math math = Math::exact;
   int64_t batch = 0;  // 0 for the set's own
+  // Of the random set.
+  uint64_t seed = 1;
+  int layers = 100;
 };
 
 std::vector<std::string> set_names();

@@ -83,6 +83,7 @@ GraphOptions parse_options(const char* text, bool for_graph) {
     given.setting("fuse", options.fuse);
     given.setting("reuse_memory", options.reuse_memory);
     given.setting("overlap", options.overlap);
+    given.setting("recompute", options.recompute);
     given.bytes("arena_limit", options.arena_limit);
   }
   given.require_all_used("option");

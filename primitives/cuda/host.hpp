@@ -20,8 +20,8 @@ inline cudaStream_t cuda_stream(const Stream& stream) {
 constexpr int kStreamCounters = 4096;
 unsigned* stream_counters(const Stream& stream);
 
-// Why kernels that use Ampere's copies and mma.sync cannot run on the device, or "" if they can.
-std::string obstacle_to_sm80(const Device& device);
+// Why mma.sync cannot multiply this type on the device, or "" if it can.
+std::string obstacle_to_mma(const Device& device, DataType type);
 
 // A function of the driver API, found at run time so that programs start with no driver.
 void* driver_function(const char* name);

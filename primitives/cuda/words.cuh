@@ -49,14 +49,22 @@ struct Words {
       CORTADO_ON_PAIRS(__hmul2, "mul");
     }
   }
-  // For 16-bit types. NaN stays NaN.
+  // NaN stays NaN.
   CORTADO_DEVICE static uint32_t at_least(uint32_t a, float floor) {
     const uint32_t b = splat(floor);
-    CORTADO_ON_PAIRS(__hmax2_nan, "max.NaN");
+    if constexpr (sizeof(T) == 4) {
+      return __uint_as_float(a) < floor ? b : a;
+    } else {
+      CORTADO_ON_PAIRS(__hmax2_nan, "max.NaN");
+    }
   }
   CORTADO_DEVICE static uint32_t at_most(uint32_t a, float ceiling) {
     const uint32_t b = splat(ceiling);
-    CORTADO_ON_PAIRS(__hmin2_nan, "min.NaN");
+    if constexpr (sizeof(T) == 4) {
+      return __uint_as_float(a) > ceiling ? b : a;
+    } else {
+      CORTADO_ON_PAIRS(__hmin2_nan, "min.NaN");
+    }
   }
   // All ones in each channel where a > b or either is NaN.
   CORTADO_DEVICE static uint32_t above(uint32_t a, uint32_t b) {

@@ -21,21 +21,37 @@ namespace {
 // leaves about twice the room of the one before.
 constexpr std::array kLiveShares = {1.0, 0.995, 0.988, 0.975, 0.95, 0.9, 0.8, 0.6, 0.0};
 
+// Of the bytes that keeping every layer's result takes, which is what other frameworks need.
+constexpr double kUsualShare = 0.75;
+
 Schedule compile(const Graph& graph, const Device& device, const GraphOptions& options) {
   Program whole(graph, device, options);
   whole.drop_dead_nodes();
-  if (options.fuse) fuse(whole);
+  if (options.fuse) fuse_layers(whole);
+  const bool thrifty = options.recompute && options.reuse_memory && device.is_cuda();
+  const auto usual_bytes =
+      static_cast<size_t>(thrifty ? kUsualShare * static_cast<double>(peak_live_bytes(whole)) : 0);
+  if (options.fuse) fuse_across_layers(whole);
   split_vectors(whole);
-  Schedule best = make_schedule(whole);
+  const Winners winners = time_what_matters(whole);
+  Schedule best = make_schedule(whole, winners);
   if (!options.reuse_memory) return best;
+  const auto consider = [&](Program& recomputing) {
+    if (options.fuse) fuse_recomputations(recomputing);
+    Schedule smaller = make_schedule(recomputing, winners);
+    if (smaller.arena_bytes < best.arena_bytes) best = std::move(smaller);
+  };
+  if (thrifty && best.arena_bytes > usual_bytes) {
+    Program program = whole;
+    recompute_cheaply(program, usual_bytes);
+    consider(program);
+  }
   for (const double share : kLiveShares) {
     if (best.arena_bytes <= options.arena_limit) break;
     const auto live_limit = static_cast<size_t>(share * static_cast<double>(options.arena_limit));
     Program program = whole;
     const bool reached = recompute_to_fit(program, live_limit);
-    if (options.fuse) fuse_recomputations(program);
-    Schedule smaller = make_schedule(program);
-    if (smaller.arena_bytes < best.arena_bytes) best = std::move(smaller);
+    consider(program);
     if (!reached) break;
   }
   // The second stream holds its steps' tensors for longer, so giving it up is the last resort.

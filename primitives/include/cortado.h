@@ -131,7 +131,7 @@ cortado_status cortado_graph_cut(cortado_graph* graph);
 void cortado_graph_destroy(cortado_graph* graph);
 
 typedef struct cortado_executable cortado_executable;
-/* `options` takes a plan's, and "fuse=0 reuse_memory=0 overlap=0 arena_limit=BYTES". */
+/* `options` takes a plan's, and "fuse=0 reuse_memory=0 overlap=0 recompute=0 arena_limit=BYTES". */
 cortado_status cortado_executable_create(const cortado_graph* graph, int device,
                                          const char* options, cortado_executable** executable);
 cortado_status cortado_executable_arena_bytes(const cortado_executable* executable, size_t* bytes);

@@ -1,6 +1,7 @@
 // From the engines' offers to the one candidate that a plan runs.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "cortado/plan.hpp"
@@ -28,5 +29,8 @@ Option choose(const Problem& problem, const Device& device, const PlanOptions& o
 // The index of the fastest of these usable options, from the cache or by timing them.
 size_t fastest_option(const Problem& problem, const Device& device,
                       const std::vector<Option>& usable);
+// The same from the cache alone.
+std::optional<size_t> remembered_fastest(const Problem& problem, const Device& device,
+                                         const std::vector<Option>& usable);
 
 }  // namespace cortado

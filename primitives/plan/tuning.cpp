@@ -78,22 +78,33 @@ size_t time_options(const Problem& problem, const Device& device,
   return std::ranges::min_element(seconds) - seconds.begin();
 }
 
-}  // namespace
-
-size_t fastest_option(const Problem& problem, const Device& device,
-                      const std::vector<Option>& usable) {
-  // The line holds the alignments. The candidates stand for the limits that narrowed them.
+// The line holds the alignments. The candidates stand for the limits that narrowed them.
+std::string tuning_key(const Problem& problem, const Device& device,
+                       const std::vector<Option>& usable) {
   std::string key = version() + "\n" + device.name + " x" + std::to_string(device.processors) +
                     "\n" + problem.to_string() + "\n";
   for (const Option& option : usable) key += option.choice.name() + " ";
-  if (const auto winner = read_cache("tuning", key)) {
+  return key;
+}
+
+}  // namespace
+
+std::optional<size_t> remembered_fastest(const Problem& problem, const Device& device,
+                                         const std::vector<Option>& usable) {
+  if (const auto winner = read_cache("tuning", tuning_key(problem, device, usable))) {
     for (size_t i = 0; i < usable.size(); ++i) {
       if (usable[i].choice.name() == *winner) return i;
     }
   }
+  return std::nullopt;
+}
+
+size_t fastest_option(const Problem& problem, const Device& device,
+                      const std::vector<Option>& usable) {
+  if (const auto winner = remembered_fastest(problem, device, usable)) return *winner;
   try {
     const size_t fastest = time_options(problem, device, usable);
-    write_cache("tuning", key, usable[fastest].choice.name());
+    write_cache("tuning", tuning_key(problem, device, usable), usable[fastest].choice.name());
     return fastest;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::out_of_memory) throw;

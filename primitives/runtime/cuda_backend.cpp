@@ -169,8 +169,9 @@ void check_cuda(cudaError_t status, const char* what) {
               status == cudaErrorMemoryAllocation ? ErrorKind::out_of_memory : ErrorKind::device);
 }
 
-std::string obstacle_to_sm80(const Device& device) {
-  if (device.architecture < 80) return "it needs Ampere or later";
+std::string obstacle_to_mma(const Device& device, DataType type) {
+  if (type == DataType::f16) return "";
+  if (device.architecture < 80) return "before Ampere, tensor cores take only f16";
   if (device.code_architecture >= 80) return "";
   return fmt::format(
       "this build has only sm_{} code for the GPU; add 80 to "

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <semaphore>
+#include <tuple>
 
 #include "cortado/require.hpp"
 #include "cuda/host.hpp"
@@ -54,13 +55,22 @@ void load_builtins(int major, int minor) {
   dlopen((folder / fmt::format("libnvrtc-builtins.so.{}.{}", major, minor)).c_str(), RTLD_NOW);
 }
 
-}  // namespace
+int current_architecture() {
+  int index = 0;
+  int major = 0;
+  int minor = 0;
+  check_cuda(cudaGetDevice(&index), "cudaGetDevice");
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index);
+  return 10 * major + minor;
+}
 
-CompiledKernel compile(const KernelText& kernel, int architecture) {
-  const bool native = is_known(architecture);
+// Machine code if it is `native`, and otherwise PTX, which the driver compiles for any later card.
+CompiledKernel compile_for(const KernelText& kernel, int architecture, bool native) {
+  if (!is_known(architecture)) return compile_for(kernel, 80, false);
   const std::string target =
       native ? fmt::format("-arch=sm_{}{}", architecture, architecture == 90 ? "a" : "")
-             : "-arch=compute_80";
+             : fmt::format("-arch=compute_{}", architecture);
   int major = 0;
   int minor = 0;
   check_nvrtc(nvrtcVersion(&major, &minor));
@@ -101,6 +111,12 @@ CompiledKernel compile(const KernelText& kernel, int architecture) {
   return compiled;
 }
 
+}  // namespace
+
+CompiledKernel compile(const KernelText& kernel, int architecture) {
+  return compile_for(kernel, architecture, true);
+}
+
 const void* load_kernel(const KernelText& kernel, int architecture) {
   struct Entry {
     std::mutex mutex;         // its own, so that different kernels can be compiled at once
@@ -108,14 +124,15 @@ const void* load_kernel(const KernelText& kernel, int architecture) {
     cudaKernel_t kernel = nullptr;
   };
   static std::mutex mutex;
-  static std::map<std::pair<int, std::string>, Entry> entries;
+  static std::map<std::tuple<int, bool, std::string>, Entry> entries;
+  const bool native = architecture == current_architecture();  // unless the GPU is limited
   std::unique_lock lock(mutex);
-  Entry& entry = entries[{architecture, kernel.name + kernel.text}];
+  Entry& entry = entries[{architecture, native, kernel.name + kernel.text}];
   lock.unlock();
 
   const std::lock_guard entry_lock(entry.mutex);
   if (entry.kernel == nullptr) {
-    entry.compiled = compile(kernel, architecture);
+    entry.compiled = compile_for(kernel, architecture, native);
     cudaLibrary_t library = nullptr;
     check_cuda(cudaLibraryLoadData(&library, entry.compiled.code.data(), nullptr, nullptr, 0,
                                    nullptr, nullptr, 0),

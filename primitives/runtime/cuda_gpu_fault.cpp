@@ -1,5 +1,7 @@
 #include <fmt/core.h>
 
+#include <cstdlib>
+
 #include "runtime/gpu_fault.hpp"
 
 namespace cortado {
@@ -11,6 +13,10 @@ std::string cure(cudaError_t status, int architecture) {
   switch (status) {
     case cudaErrorNoKernelImageForDevice:
     case cudaErrorInvalidDeviceFunction:
+      if (architecture >= 75 && driver_ignores_machine_code()) {
+        return "this build has no PTX for it, so unset CUDA_FORCE_PTX_JIT, or build again with 80 "
+               "in CORTADO_CUDA_ARCHITECTURES";
+      }
       return architecture < 75 ? "Cortado needs compute capability 7.5 or later"
                                : "this build has no code for it, so " + rebuild;
     case cudaErrorUnsupportedPtxVersion:
@@ -42,6 +48,11 @@ std::string cure(cudaError_t status, int architecture) {
 }
 
 }  // namespace
+
+bool driver_ignores_machine_code() {
+  const char* forced = std::getenv("CUDA_FORCE_PTX_JIT");
+  return forced != nullptr && std::string(forced) == "1";
+}
 
 Error gpu_fault(const std::string& what, cudaError_t status, int architecture) {
   return Error(fmt::format("{}: {} (CUDA error {}); {}", what, cudaGetErrorString(status),

@@ -72,38 +72,6 @@ Backend& backend(const Device& device) {
   return device.is_cuda() ? cuda_backend() : cpu_backend();
 }
 
-Device Device::described(const std::string& card) {
-  constexpr size_t kKiB = 1024;
-  constexpr size_t kMiB = kKiB * kKiB;
-  const auto gpu = DeviceKind::cuda;
-  const std::pair<const char*, Device> cards[] = {
-      {"h100",
-       {gpu, -1, "NVIDIA H100", 90, 132, 227 * kKiB, 50 * kMiB, 81000 * kMiB, 3e12, 53.5e12, 787e12,
-        90}},
-      {"h200",
-       {gpu, -1, "NVIDIA H200", 90, 132, 227 * kKiB, 60 * kMiB, 143000 * kMiB, 4.3e12, 53.5e12,
-        787e12, 90}},
-      {"a100",
-       {gpu, -1, "NVIDIA A100", 80, 108, 163 * kKiB, 40 * kMiB, 81000 * kMiB, 1.8e12, 15.6e12,
-        230e12, 80}},
-      {"l4",
-       {gpu, -1, "NVIDIA L4", 89, 58, 99 * kKiB, 48 * kMiB, 22500 * kMiB, 0.27e12, 24.2e12, 89e12,
-        80}},
-      {"t4",
-       {gpu, -1, "NVIDIA T4", 75, 40, 64 * kKiB, 4 * kMiB, 15000 * kMiB, 0.28e12, 6.5e12, 48e12,
-        75}}};
-  for (const auto& [name, device] : cards) {
-    if (card != name) continue;
-    constexpr bool kLacksHopper = CORTADO_WITH_CUDA != 0 && CORTADO_WITH_HOPPER == 0;
-    require(device.architecture != 90 || !kLacksHopper,
-            "this build has none of the {}'s own engines; add 90a-real to "
-            "CORTADO_CUDA_ARCHITECTURES, as tests/run does, and build again",
-            card);
-    return device;
-  }
-  fail("no card is called '{}'; choose h100, h200, a100, l4 or t4", card);
-}
-
 size_t Device::free_bytes() const {
   return index < 0 ? memory_bytes : DeviceScope(*this)->free_bytes();
 }

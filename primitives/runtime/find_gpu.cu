@@ -1,9 +1,11 @@
 // Finds GPUs, and says exactly why when there is none that this build can use.
 #include <algorithm>
+#include <cstdlib>
 #include <string>
 
 #include "cuda/host.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/cards.hpp"
 #include "runtime/gpu_fault.hpp"
 
 namespace cortado {
@@ -22,11 +24,6 @@ int attribute(cudaDeviceAttr which, int index) {
   return value;
 }
 
-// Dense 16-bit operations that one multiprocessor's tensor cores do in a cycle, with FP32 sums.
-double tensor_flops_per_cycle(int architecture) {
-  return architecture == 90 ? 4096 : architecture == 80 || architecture / 10 == 10 ? 2048 : 1024;
-}
-
 void require_driver() {
   int driver = 0;
   cudaDriverGetVersion(&driver);
@@ -38,6 +35,17 @@ void require_driver() {
                     "; " + needed,
                 ErrorKind::device);
   }
+}
+
+Device within_limits(Device gpu) {
+  if (const char* card = std::getenv("CORTADO_AS_CARD"); card != nullptr && *card != 0) {
+    try {
+      gpu = limited_to_card(gpu, card);
+    } catch (const Error& error) {
+      throw Error(std::string("CORTADO_AS_CARD: ") + error.what(), error.kind());
+    }
+  }
+  return driver_ignores_machine_code() ? limited_to_ptx(gpu) : gpu;
 }
 
 constexpr int kOldestCode = std::min({__CUDA_ARCH_LIST__}) / 10;
@@ -74,11 +82,6 @@ Device Device::cuda(int index) {
   cudaDeviceProp properties{};
   check_cuda(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
   const int architecture = properties.major * 10 + properties.minor;
-  const double cycles =
-      1e3 * attribute(cudaDevAttrClockRate, index) * properties.multiProcessorCount;
-  const double peak_bytes =
-      2e3 * attribute(cudaDevAttrMemoryClockRate, index) * properties.memoryBusWidth / 8;
-  // The shares of the peak rates are what an H100 sustains in a copy and in cuBLAS's products.
   Device device{.kind = DeviceKind::cuda,
                 .index = index,
                 .name = properties.name,
@@ -86,10 +89,9 @@ Device Device::cuda(int index) {
                 .processors = properties.multiProcessorCount,
                 .shared_bytes = properties.sharedMemPerBlockOptin,
                 .cache_bytes = static_cast<size_t>(properties.l2CacheSize),
-                .memory_bytes = properties.totalGlobalMem,
-                .bytes_per_second = 0.895 * peak_bytes,
-                .fp32_flops = 0.8 * cycles * (architecture <= 80 ? 128 : 256),
-                .tensor_flops = 0.735 * cycles * tensor_flops_per_cycle(architecture)};
+                .memory_bytes = properties.totalGlobalMem};
+  set_rates(device, 1e3 * attribute(cudaDevAttrClockRate, index),
+            2e3 * attribute(cudaDevAttrMemoryClockRate, index) * properties.memoryBusWidth / 8);
 
   const auto require_success = [&](cudaError_t status) {
     if (status == cudaSuccess) return;
@@ -106,7 +108,7 @@ Device Device::cuda(int index) {
   cudaFuncAttributes attributes{};
   require_success(cudaFuncGetAttributes(&attributes, probe));
   device.code_architecture = std::min(attributes.ptxVersion, architecture);
-  return device;
+  return within_limits(device);
 }
 
 }  // namespace cortado

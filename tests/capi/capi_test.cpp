@@ -142,7 +142,8 @@ TEST_P(CApi, RefusesAnOutputThatIsBoundOverAnotherTensor) {
 TEST_P(CApi, AnAddendMayBeBoundToTheOutput) {
   Caller c(index());
   const cortado_problem* sum = c.problem("matmul a=f32[2x2] b=f32[2x2] c=f32[2x2] addend=f32[2x2]");
-  for (const char* options : {"", device().is_cuda() ? "engine=cublas" : "workspace_limit=0"}) {
+  const bool has_cublas = device().is_cuda() && !device().name.ends_with("from PTX");
+  for (const char* options : {"", has_cublas ? "engine=cublas" : "workspace_limit=0"}) {
     const cortado_binding result = c.upload("c", {100, 200, 300, 400});
     EXPECT_EQ(c.run(c.plan(sum, options), {c.upload("a", {1, 2, 3, 4}),
                                            c.upload("b", {5, 6, 7, 8}),

@@ -86,6 +86,20 @@ TEST_F(Opbench, ListsEverySetWithoutRunningIt) {
   EXPECT_EQ(count(", floor "), 23 * 3 - 1);
 }
 
+TEST_F(Opbench, TheRandomSetFollowsItsSeed) {
+  const auto listing = [&](const std::string& flags) {
+    EXPECT_EQ(run("-list -cpu -set random " + flags), 0) << output_;
+    return output_;
+  };
+  const std::string first = listing("-seed 7 -layers 200");
+  EXPECT_EQ(count("\nconv_fprop "), 200);
+  EXPECT_EQ(count("\nconv_wgrad "), 200);
+  for (const char* kind : {"# 1x1_", "# 3x3s2_", "# 5x5_", "# 7x7", "# 3x3g_", "_b1,", "_b256,"})
+    EXPECT_GT(count(kind), 0) << kind;
+  EXPECT_TRUE(first.starts_with(listing("-seed 7 -layers 20")));
+  EXPECT_FALSE(first.starts_with(listing("-seed 8 -layers 20")));
+}
+
 TEST_F(Opbench, ExplainsWrongArguments) {
   const std::pair<std::string, std::string> cases[] = {
       {"", "nothing to measure"},
@@ -93,7 +107,7 @@ TEST_F(Opbench, ExplainsWrongArguments) {
       {"-set lenet -type int8", "int8"},
       {"-set lenet -only nothing", "-only"},
       {"-file missing", "cannot read missing"},
-      {"-list -card b200 -set lenet", "b200"},
+      {"-list -card b300 -set lenet", "b300"},
       {"-type fp16 '" + kSmall + "'", "apply to -set"},
       {"-cpu -json no/folder '" + kSmall + "'", "cannot write no/folder"},
   };

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
-#include "cortado/pointwise.hpp"
 #include "support/sampler.hpp"
 
 namespace cortado::test {
@@ -73,8 +73,12 @@ class Attention : public OnEachDevice {
  protected:
   // Tensor cores take the probabilities and the scores' gradients rounded to the operands' type.
   void expect_both_directions_match(const AttentionBackward& p, Fillers fillers = {}) const {
-    const bool rounds = device().is_cuda() && p.q.type != f32;
-    const double tolerance = !rounds ? 2e-5 : p.q.type == f16 ? 1e-3 : 8e-3;
+    const bool rounds = device().is_cuda() && (p.q.type != f32 || p.settings.math == Math::tf32);
+    // TF32 has f16's precision, but rounds the operands too.
+    const double tolerance = !rounds           ? 2e-5
+                             : p.q.type == f16 ? 1e-3
+                             : p.q.type == f32 ? 2e-3
+                                               : 8e-3;
     fillers["q"] = uniform(-4, 4);
     const verify::Case forward = {forward_of(p), fillers, tolerance};
     expect_matches_reference(forward);
@@ -84,6 +88,38 @@ class Attention : public OnEachDevice {
       if (operand.name != "y") fillers[operand.name] = listed(trial.expected(operand.name));
     }
     expect_matches_reference({p, fillers, tolerance});
+  }
+
+  // With any masks, and in a layout that tensor cores take.
+  void expect_any_settings_match(Sampler& s, const Sizes& sizes, DataType type) const {
+    Fillers fillers;
+    AttentionSettings settings = any_settings(s, sizes, type, fillers);
+    settings.math = Math::tf32;
+    // Heads side by side in a longer row, as one projection leaves them, or each on its own.
+    const auto make = [&](const Dims& of) {
+      if (s.one_in(2)) return Tensor::packed(type, of);
+      return Tensor::packed(type, {of[0], of[2], of[1] + 1, of[3]})
+          .transpose(1, 2)
+          .slice(1, 1, of[1]);
+    };
+    expect_both_directions_match(backward_of(sizes, settings, make), fillers);
+  }
+
+  // Which probabilities dropout keeps. With equal scores and v the identity, y shows them.
+  std::vector<double> kept(int64_t batch, int64_t queries, int64_t keys, float rate,
+                           const std::vector<double>& key, int64_t salt = 0) const {
+    const AttentionForward p =
+        forward_of(packed(f32, {batch, 1, 1, queries, keys, 1, keys},
+                          {.dropout = rate, .random_key = Tensor::packed(i32, {4}), .salt = salt}));
+    const auto identity = [=](int64_t index, std::mt19937_64&) {
+      return index / keys % keys == index % keys;
+    };
+    verify::Trial trial(
+        {p, {{"q", listed({0})}, {"v", identity}, {"random_key", listed(key)}}, 1e-6}, device());
+    EXPECT_EQ(trial.run(Plan(p, device())), "");
+    std::vector<double> y = trial.result("y");
+    for (double& value : y) value = std::round(value * keys * (1 - rate) * 1e4) / 1e4;
+    return y;
   }
 };
 CORTADO_ON_EACH_DEVICE(Attention);
@@ -136,18 +172,38 @@ TEST_P(Attention, NanReachesOnlyItsOwnQuery) {
   }
 }
 
-// With equal scores and v the identity, y is the dropout mask itself.
-TEST_P(Attention, DropsWhatTheUniformFormulaWould) {
-  const Tensor key = Tensor::packed(i32, {4}), draws = Tensor::packed(f32, {2, 3, 5, 8});
-  const auto key_values = listed({7, -1, 3, 2});
-  verify::Trial formula(
-      {assign(draws, (formula::uniform(key, 11) >= 0.5) * 0.25), {{"in0", key_values}}},
-      Device::cpu());
-  const auto identity = [](int64_t index, std::mt19937_64&) { return index / 8 % 8 == index % 8; };
-  const AttentionBackward p =
-      packed(bf16, {2, 3, 1, 5, 8, 8}, {.dropout = 0.5, .random_key = key, .salt = 11});
-  expect_values({forward_of(p), {{"q", listed({0})}, {"v", identity}, {"random_key", key_values}}},
-                device(), "y", formula.expected("y"));
+// Each figure is held to six standard deviations of what independent draws would give.
+TEST_P(Attention, DropoutIsLikeIndependentDraws) {
+  constexpr int kSide = 32, kPlaces = kSide * kSide, kSamples = 1024;
+  for (const float rate : {0.003F, 0.1F, 0.5F}) {
+    std::vector<double> z = kept(kSamples, kSide, kSide, rate, {7, -1, 3, 2});
+    ASSERT_TRUE(std::ranges::all_of(z, [](double value) { return value == 0 || value == 1; }));
+    for (double& value : z) value = (value - (1 - rate)) / std::sqrt(rate * (1 - rate));
+    const double deviation = 1 / std::sqrt(z.size());
+    EXPECT_NEAR(std::accumulate(z.begin(), z.end(), 0.0) / z.size(), 0, 6 * deviation) << rate;
+    if (rate < 0.1F) continue;  // pairs are too rare
+
+    // Along a row, down a column, diagonally, and from block to block and sample to sample.
+    for (const int distance : {1, 2, 3, 4, 8, 16, 31, 32, 33, 64, 128, 256, 264, 512, kPlaces}) {
+      const double sum = std::inner_product(z.begin() + distance, z.end(), z.begin(), 0.0);
+      EXPECT_NEAR(sum / z.size(), 0, 6 * deviation) << rate << ", " << distance;
+    }
+    // Any correlation within a sample would change the variance of its sum.
+    double squares = 0;
+    for (auto first = z.begin(); first != z.end(); first += kPlaces) {
+      squares += std::pow(std::accumulate(first, first + kPlaces, 0.0), 2);
+    }
+    EXPECT_NEAR(squares / z.size(), 1, 6 * std::sqrt(2.0 / kSamples)) << rate;
+  }
+}
+
+// The key's last word is the batch's first sample, so ranks that split a batch drop what one would.
+TEST_P(Attention, DropoutFollowsTheKeyAndTheSalt) {
+  const std::vector<double> all = kept(3, 5, 20, 0.5, {7, -1, 3, 0});
+  EXPECT_EQ(kept(1, 5, 20, 0.5, {7, -1, 3, 2}), std::vector(all.begin() + 200, all.end()));
+  EXPECT_NE(kept(3, 5, 20, 0.5, {8, -1, 3, 0}), all);
+  EXPECT_NE(kept(3, 5, 20, 0.5, {7, -1, 4, 0}), all);
+  EXPECT_NE(kept(3, 5, 20, 0.5, {7, -1, 3, 0}, 1), all);
 }
 
 // The log sum of such a row is the mask alone, so its gradients are rough in any precision.
@@ -170,6 +226,7 @@ TEST_P(TensorCoreAttention, MatchesReferenceOnWholeTiles) {
   for (const int64_t head_size : {64, 128}) {
     expect_both_directions_match(packed(bf16, {1, 1, 1, 128, 128, head_size}));
     expect_both_directions_match(packed(f16, {1, 2, 2, 256, 640, head_size}));
+    expect_both_directions_match(packed(f32, {1, 1, 1, 128, 192, head_size}, {.math = Math::tf32}));
     expect_both_directions_match(
         packed(f16, {1, 1, 1, 384, 384, head_size}, {.causal = Causal::top_left}));
   }
@@ -183,17 +240,31 @@ TEST_P(TensorCoreAttention, MatchesReferenceOnRaggedTiles) {
         s.between(1, 2),           key_heads * s.between(1, 2), key_heads,
         s.pick({1, 50, 129, 270}), s.pick({1, 64, 197, 290}),   s.pick({8, 40, 64, 72, 128})};
     if (s.one_in(4)) sizes.value_size = s.pick({16, 64, 96});
-    const DataType type = s.pick({f16, bf16});
-    Fillers fillers;
-    const AttentionSettings settings = any_settings(s, sizes, type, fillers);
-    // Heads side by side in a longer row, as one projection leaves them, or each on its own.
-    const auto make = [&](const Dims& of) {
-      if (s.one_in(2)) return Tensor::packed(type, of);
-      return Tensor::packed(type, {of[0], of[2], of[1] + 1, of[3]})
-          .transpose(1, 2)
-          .slice(1, 1, of[1]);
-    };
-    expect_both_directions_match(backward_of(sizes, settings, make), fillers);
+    expect_any_settings_match(s, sizes, s.pick({f16, bf16, f32}));
+  }
+}
+
+// Dropout takes new seeds every 512 columns, and a mask's stage is used again at every step.
+TEST_P(TensorCoreAttention, MatchesReferenceOnLongRowsWithDropoutAndAMask) {
+  for (const auto& [type, mask_type] : {std::pair{bf16, bf16}, {f16, f32}, {f32, f32}}) {
+    for (const int64_t head_size : {8, 72}) {
+      expect_both_directions_match(
+          packed(type, {1, 2, 1, 650, 700, head_size, 8},
+                 {.causal = head_size == 8 ? Causal::top_left : Causal::none,
+                  .mask = Tensor::packed(mask_type, {1, 2, 650, 700}),
+                  .dropout = 0.2F,
+                  .random_key = Tensor::packed(i32, {4}),
+                  .math = Math::tf32}));
+    }
+  }
+}
+
+TEST_P(TensorCoreAttention, MatchesReferenceWithEveryBroadcastOfAMask) {
+  for (int axes = 0; axes < 16; ++axes) {
+    const Sizes sizes = axes % 3 == 0 ? Sizes{2, 2, 2, 140, 270, 8} : Sizes{2, 2, 2, 140, 70, 8};
+    Dims mask = {sizes.batch, sizes.heads, sizes.queries, sizes.keys};
+    for (int axis = 0; axis < 4; ++axis) mask[axis] = (axes >> axis & 1) != 0 ? 1 : mask[axis];
+    expect_both_directions_match(packed(f16, sizes, {.mask = Tensor::packed(f16, mask)}));
   }
 }
 
@@ -211,6 +282,20 @@ TEST_P(TensorCoreAttention, MatchesReferenceOnShortSequences) {
   expect_both_directions_match(packed(f16, {1, 1, 1, 5, 144, 64, 16}));
   // More heads than blocks.
   expect_both_directions_match(packed(bf16, {2 * device().processors + 9, 1, 1, 17, 113, 8}));
+  expect_both_directions_match(packed(f16, {3 * device().processors + 9, 1, 1, 33, 197, 8},
+                                      {.mask = Tensor::packed(f16, {1, 1, 33, 197}),
+                                       .dropout = 0.2F,
+                                       .random_key = Tensor::packed(i32, {4})}));
+}
+
+TEST_P(TensorCoreAttention, MatchesReferenceOnShortSequencesWithAnyMasks) {
+  Sampler s(3);
+  for (int i = 0; i < 40; ++i) {
+    const auto length = [&] { return s.pick({2, 16, 17, 49, 65, 81, 128, 145, 197, 208, 256}); };
+    const Sizes sizes{
+        2, 2, s.pick({2, 2, 2, 1}), length(), length(), s.pick({8, 32, 64}), s.pick({8, 64})};
+    expect_any_settings_match(s, sizes, s.pick({f16, bf16}));
+  }
 }
 
 TEST_P(TensorCoreAttention, RepeatsBitForBitOnRequest) {
@@ -252,10 +337,16 @@ TEST(AttentionPlans, UseTensorCoresAndLinearMemory) {
   EXPECT_EQ(choose("h100", bf16, 4096).config, "one_pass");
   EXPECT_EQ(choose("h100", bf16, 4096, {.deterministic = true}).config, "two_pass");
   const Problem many_short = packed(bf16, {256, 12, 12, 197, 197, 64});
-  EXPECT_EQ(list_choices(many_short, Device::described("h100"))[0].engine, "whole_head");
+  EXPECT_EQ(list_choices(many_short, Device::described("h100"))[0].engine, "sm90_whole_head");
+  for (const char* card : {"h100", "a100", "l4"}) {
+    const AttentionBackward p = packed(f32, {4, 16, 16, 512, 512, 128}, {.math = Math::tf32});
+    EXPECT_EQ(list_choices(p, Device::described(card))[0].engine, "sm80") << card;
+    EXPECT_EQ(list_choices(forward_of(p), Device::described(card))[0].engine, "sm80") << card;
+  }
   EXPECT_EQ(choose("a100", f16, 4096).engine, "sm80");
   EXPECT_EQ(choose("h100", f32, 4096).engine, "general");
-  EXPECT_EQ(choose("t4", f16, 4096).engine, "general");
+  EXPECT_EQ(choose("t4", f16, 4096).name(), "sm80:narrow");
+  EXPECT_EQ(choose("t4", bf16, 4096).engine, "general");
   EXPECT_EQ(choose("h100", bf16, 65536).workspace_bytes,
             16 * choose("h100", bf16, 4096).workspace_bytes);
 }

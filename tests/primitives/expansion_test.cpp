@@ -19,9 +19,10 @@ TEST_P(Expansions, MatchTheirReference) {
   Sampler s(1);
   const Dims shapes[] = {{8, 8},      {144, 24}, {256, 64}, {264, 136},
                          {1024, 256}, {72, 248}, {2048, 8}};
-  for (const Dims& sizes : shapes) {
+  for (size_t run = 0; run < 2 * std::size(shapes); ++run) {
+    const Dims& sizes = shapes[run / 2];
     const int64_t wide = sizes[0], narrow = sizes[1];
-    const Tensor w = Tensor::packed(s.pick({bf16, f16}), sizes);
+    const Tensor w = Tensor::packed(run % 2 == 0 ? s.pick({bf16, f16}) : f32, sizes);
     const ExpansionState state{w,
                                floats({narrow}),
                                s.maybe(floats({wide})),
@@ -46,7 +47,8 @@ TEST_P(Expansions, MatchTheirReference) {
              (i % (narrow + 1) == 0 ? 2.0 * static_cast<double>(narrow) : 0);
     };
     // The bias and the offsets sum rounded values times u, and one may round the other way.
-    for (const auto& [u, tolerance] : {std::pair(listed({0}), 1e-5), {uniform(-1, 1), 0x1p-8}}) {
+    for (const auto& [u, tolerance] :
+         {std::pair(listed({0}), 1e-5), {uniform(-1, 1), w.type == f32 ? 1e-5 : 0x1p-8}}) {
       expect_matches_reference({forward, {{"u", u}, {"products", products}}, tolerance});
       expect_matches_reference({backward, {{"u", u}, {"variance", uniform(0.5, 2)}}, tolerance});
     }
@@ -55,13 +57,15 @@ TEST_P(Expansions, MatchTheirReference) {
 
 // Here a' a / m, rounded to f32, has lost the covariance of the channels with a large mean.
 TEST_P(Expansions, CentreTheRowsWhoseMeanIsLarge) {
-  for (const int64_t narrow : {8, 24, 64, 136, 256}) {
+  for (const auto& [type, channels] :
+       {std::pair(f16, 8), {f16, 24}, {f16, 64}, {f16, 136}, {f16, 256}, {f32, 24}, {f32, 256}}) {
     constexpr int64_t kWide = 24;
+    const int64_t narrow = channels;
     const int64_t pixels = 3 * (600'000 / narrow / 3) + 3;  // more than one run, and ragged
-    const Tensor w = Tensor::packed(f16, {kWide, narrow});
+    const Tensor w = Tensor::packed(type, {kWide, narrow});
     const ExpansionForward forward{
         {w, floats({narrow}), {}, 1e-5F, floats({kWide}), floats(w.sizes), Tensor::like(w)},
-        Tensor::channels_last(f16, {1, narrow, 3, pixels / 3}),
+        Tensor::channels_last(type, {1, narrow, 3, pixels / 3}),
         floats({narrow, narrow}),
         {},
         floats({kWide}),

@@ -9,6 +9,9 @@
 
 #include "cortado/pointwise.hpp"
 #include "cuda/host.hpp"
+#include "runtime/backend.hpp"
+#include "runtime/cards.hpp"
+#include "runtime/gpu_fault.hpp"
 #include "runtime/scratch.hpp"
 #include "support/devices.hpp"
 #include "support/gpu.hpp"
@@ -70,9 +73,47 @@ CORTADO_ON_GPU(Driver);
 
 TEST_P(Driver, TellsWhichCodeWasLoaded) {
   const std::string built = CORTADO_CUDA_ARCHITECTURES;
-  EXPECT_NE(built.find(std::to_string(device().code_architecture)), std::string::npos);
-  if (built.find(std::to_string(device().architecture)) != std::string::npos) {
-    EXPECT_EQ(device().code_architecture, device().architecture);
+  const Device gpu = unlimited(device());
+  EXPECT_NE(built.find(std::to_string(gpu.code_architecture)), std::string::npos);
+  if (built.find(std::to_string(gpu.architecture)) != std::string::npos &&
+      !driver_ignores_machine_code()) {
+    EXPECT_EQ(gpu.code_architecture, gpu.architecture);
+  }
+  EXPECT_LE(device().code_architecture, device().architecture);
+}
+
+TEST_P(Driver, ALimitedGpuRunsTheLesserCardsCode) {
+  const Device t4 = limited_to_card(device(), "t4");
+  const DeviceScope scope(t4);
+  const void* kernel = load_kernel(
+      {"__global__ void tell(int* architecture) { *architecture = __CUDA_ARCH__; }", "tell"},
+      t4.architecture);
+  Stream stream(t4);
+  const Buffer result(t4, sizeof(int));
+  void* address = result.data();
+  void* arguments[] = {static_cast<void*>(&address)};
+  check_cuda(cudaLaunchKernel(kernel, {1}, {1}, arguments, 0, cuda_stream(stream)), "launch");
+  int architecture = 0;
+  stream.copy(&architecture, address, sizeof(int));
+  stream.synchronize();
+  EXPECT_EQ(architecture, 750);
+}
+
+TEST_P(Driver, ALaunchCannotExceedTheCardsSharedMemory) {
+  const Problem problem = Problem::parse("softmax_fwd x=f32[4x20000] y=f32[4x20000]");
+  if (device().code_architecture < 80) GTEST_SKIP() << "needs code for Ampere or later";
+  const Plan plan(problem, device(), {.engine = "rows"});  // it keeps a row of 80,000 bytes
+  const std::vector<Operand> operands = problem.operands();
+  const Buffer x(device(), operands[0].tensor.bytes()), y(device(), operands[1].tensor.bytes());
+  const Bindings bindings{{operands[0].tensor, x.data()}, {operands[1].tensor, y.data()}};
+  Stream whole(device()), limited(limited_to_card(device(), "t4"));
+  plan.run(bindings, nullptr, whole);
+  whole.synchronize();
+  try {
+    plan.run(bindings, nullptr, limited);
+    ADD_FAILURE() << "it was launched";
+  } catch (const Error& error) {
+    EXPECT_NE(std::string(error.what()).find("as T4 has 65536"), std::string::npos) << error.what();
   }
 }
 

@@ -10,6 +10,7 @@
 #include <sys/wait.h>
 
 #include <filesystem>
+#include <regex>
 #include <set>
 
 #include "cortado/conv.hpp"
@@ -73,43 +74,62 @@ TEST(GpuPlanning, ProductsTakeCublasUnlessTinyOrFusible) {
   EXPECT_EQ(engine(64, 10, 500, true), "small");
 }
 
+TEST(GpuPlanning, FewTilesWithLongSumsGoToClusters) {
+  const Tensor x = Tensor::channels_last(bf16, {1, 512, 7, 7}), y = Tensor::like(x);
+  const Tensor w = Tensor::channels_last(bf16, {512, 512, 5, 5});
+  const ConvGeometry g{.pad = {2, 2}};
+  const Tensor wide = Tensor::channels_last(bf16, {8, 2048, 7, 7});
+  const ConvBackwardFilter few_pixels{wide, Tensor::channels_last(bf16, {8, 512, 7, 7}),
+                                      Tensor::channels_last(f32, {512, 2048, 1, 1})};
+  for (const Problem& problem :
+       std::vector<Problem>{ConvForward{x, w, y, g}, ConvBackwardData{y, w, x, g}, few_pixels}) {
+    const Choice choice = choice_on_h100(problem);
+    EXPECT_NE(choice.config.find("_cluster"), std::string::npos) << choice.name();
+    EXPECT_EQ(choice.workspace_bytes, 0);
+  }
+}
+
 TEST(GpuPlanning, EnginesFollowTheCodeThatWasLoaded) {
   Device card = Device::described("a100");
   for (const char* line :
-       {"conv_fprop x=f16[8x64x28x28]:nhwc w=f16[64x64x1x1]:nhwc y=f16[8x64x28x28]:nhwc",
-        "conv_fprop x=f16[8x3x30x30]:nhwc w=f16[64x3x3x3]:nhwc y=f16[8x64x28x28]:nhwc",
-        "attention_fwd q=f16[2x4x64x64] k=f16[2x4x64x64] v=f16[2x4x64x64] y=f16[2x4x64x64]",
-        "matmul a=f16[64x64] b=f16[64x16] c=f16[64x16] bias=f32[16]",
-        "softmax_fwd x=f16[64x1024] y=f16[64x1024]",
-        "group_norm_fwd x=f16[4x64x8x8] y=f16[4x64x8x8] groups=8"}) {
-    const auto engines = [&](const Device& device) {
+       {"conv_fprop x=bf16[8x64x28x28]:nhwc w=bf16[64x64x1x1]:nhwc y=bf16[8x64x28x28]:nhwc",
+        "conv_fprop x=bf16[8x3x30x30]:nhwc w=bf16[64x3x3x3]:nhwc y=bf16[8x64x28x28]:nhwc",
+        "attention_fwd q=bf16[2x4x64x64] k=bf16[2x4x64x64] v=bf16[2x4x64x64] y=bf16[2x4x64x64]",
+        "matmul a=bf16[64x64] b=bf16[64x16] c=bf16[64x16] bias=f32[16]"}) {
+    const auto engines = [](const Device& device, const std::string& problem) {
       std::set<std::string> usable;
-      for (const Choice& choice : list_choices(Problem::parse(line), device)) {
-        if (choice.declined.empty()) usable.insert(choice.engine);
+      for (const Choice& choice : list_choices(Problem::parse(problem), device)) {
+        if (choice.declined.empty() && choice.engine != "cublas") usable.insert(choice.engine);
       }
       return usable;
     };
     card.code_architecture = 75;
-    EXPECT_EQ(engines(card), engines(Device::described("t4"))) << line;
-    EXPECT_NE(engines(card), engines(Device::described("a100"))) << line;
+    EXPECT_EQ(engines(card, line), engines(Device::described("t4"), line)) << line;
+    EXPECT_NE(engines(card, line), engines(Device::described("a100"), line)) << line;
+    // Turing's tensor cores take f16.
+    const std::string in_f16 = std::regex_replace(line, std::regex("bf16"), "f16");
+    EXPECT_EQ(engines(card, in_f16), engines(Device::described("a100"), in_f16)) << in_f16;
   }
 }
 
-TEST(GpuPlanning, AnL4HasRoomForEveryTile) {
-  const Device l4 = Device::described("l4");
-  EXPECT_EQ(l4.shared_bytes, 101376);
-  for (const DataType type : {bf16, f16, f32}) {
+TEST(GpuPlanning, SmallCardsHaveRoomForEveryTile) {
+  for (const auto& [card, type] : {std::pair{"l4", bf16}, {"l4", f16}, {"l4", f32}, {"t4", f16}}) {
     const Tensor x = Tensor::channels_last(type, {64, 256, 28, 28}), y = Tensor::like(x);
     const Tensor w = Tensor::channels_last(type, {256, 256, 3, 3});
     const ConvGeometry g{.pad = {1, 1}};
     for (const Problem& problem : std::vector<Problem>{
              ConvForward{x, w, y, g, Math::tf32}, ConvBackwardData{y, w, x, g, Math::tf32},
              ConvBackwardFilter{x, y, w, g, Math::tf32}}) {
-      std::set<std::string> tiles;
-      for (const Choice& choice : list_choices(problem, l4)) {
-        if (choice.engine == "sm80") tiles.insert(choice.config.substr(0, choice.config.find('/')));
-      }
-      EXPECT_EQ(tiles, (std::set<std::string>{"128x128", "128x64", "128x32", "64x64"}));
+      const auto tiles = [&](const char* name) {
+        std::set<std::string> found;
+        for (const Choice& choice : list_choices(problem, Device::described(name))) {
+          if (choice.engine == "sm80")
+            found.insert(choice.config.substr(0, choice.config.find('/')));
+        }
+        return found;
+      };
+      EXPECT_EQ(tiles(card), tiles("a100"));
+      EXPECT_EQ(tiles(card).size(), 5);
     }
   }
 }

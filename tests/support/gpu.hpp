@@ -11,6 +11,8 @@ namespace cortado::test {
 
 // With no GPU the test skips, or fails if CORTADO_REQUIRE_GPU=1.
 inline void need_gpu() {
+  // Tests compare the plans and bits of several graphs, which only the cost model makes alike.
+  setenv("CORTADO_NO_TIMING", "1", /*replace=*/0);
   static const std::string kObstacle = why_no_cuda();
   if (kObstacle.empty()) return;
   const char* required = std::getenv("CORTADO_REQUIRE_GPU");

@@ -8,6 +8,7 @@ namespace {
 constexpr int kMaxAxes = 5;
 
 CUtensorMapDataType element(DataType type) {
+  if (type == DataType::i32) return CU_TENSOR_MAP_DATA_TYPE_INT32;
   return type == DataType::f32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
 }
 

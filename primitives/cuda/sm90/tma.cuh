@@ -18,7 +18,7 @@ constexpr int kRowElements = 64;  // of 16 bits
 
 #ifndef __CUDACC_RTC__
 // `strides` are those of the axes after the first, in elements. Making a map takes about 0.1 us.
-// bf16 and f16 are moved alike; f32 is rounded to TF32 on the way.
+// bf16 and f16 are moved alike; f32 is rounded to TF32 on the way, unless it is called i32.
 CUtensorMap tiled_map(const void* data, const Dims& sizes, const Dims& strides, const Dims& box,
                       DataType type = DataType::bf16);
 

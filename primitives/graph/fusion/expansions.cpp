@@ -45,14 +45,19 @@ bool is_plain_1x1(const ConvForward& conv) {
 }
 
 // S is quick to find while a's mean is not far beyond its spread, as is usual in what batch norm
-// made. Its FP32 sums are enough for 16-bit results.
+// made.
 bool is_normalized(const Program& program, const Tensor& a) {
   const Node* producer = program.writer(a);
-  if (producer == nullptr || a.type == DataType::f32) return false;
+  if (producer == nullptr) return false;
   if (const auto* pool = producer->as<PoolForward>()) return is_normalized(program, pool->x);
   const auto* norm = producer->as<BatchNormForward>();
   const Node* statistics = norm == nullptr || norm->addend ? nullptr : program.writer(norm->mean);
   return statistics != nullptr && statistics->as<Moments>() != nullptr;
+}
+
+// The FP32 sums behind S are enough for 16-bit operands and for TF32, but not for exact f32.
+bool rounds_operands(const ConvForward& conv, const Device& device) {
+  return conv.x.type != DataType::f32 || (conv.math == Math::tf32 && device.architecture >= 80);
 }
 
 bool saves_time(const ConvForward& conv, const Device& device) {
@@ -63,7 +68,8 @@ bool saves_time(const ConvForward& conv, const Device& device) {
 std::optional<Expansion> find_expansion(const Program& program, Node& node) {
   Expansion e{.forward_nodes = {&node}, .conv = node.as<ConvForward>()};
   if (e.conv == nullptr || !is_plain_1x1(*e.conv) || e.conv->y.sizes[1] < 2 * e.conv->x.sizes[1] ||
-      !saves_time(*e.conv, program.device()) || !is_normalized(program, e.conv->x)) {
+      !rounds_operands(*e.conv, program.device()) || !saves_time(*e.conv, program.device()) ||
+      !is_normalized(program, e.conv->x)) {
     return std::nullopt;
   }
   const Tensor& x = e.conv->y;
@@ -86,7 +92,8 @@ std::optional<Expansion> find_expansion(const Program& program, Node& node) {
            step.epsilon == e.norm->epsilon && !step.mask;
   };
   const auto of_this_filter = [&](const auto& pass) {
-    return pass.dy == dx && pass.geometry == e.conv->geometry && pass.alpha == 1;
+    return pass.dy == dx && pass.geometry == e.conv->geometry && pass.alpha == 1 &&
+           pass.math == e.conv->math;
   };
   const bool consistent =
       of_this_batch(*e.norm) && of_this_batch(*e.sums) && of_this_batch(*e.backward) &&
@@ -107,14 +114,20 @@ class Rewriter {
   std::vector<Problem> forward() const {
     const Tensor products = filter(DataType::f32, narrow_);
     const Tensor bias = floats({wide_});
-    std::vector<Problem> steps = {
-        Reduce{state_.u.along(1, a_.rank()), a_, Reduction::sum, share_},
-        ConvBackwardFilter{.x = a_, .dy = a_, .dw = products, .alpha = share_}};
-    append(steps,
-           ExpansionForward{state_, a_, matrix(products), e_.norm->shift, e_.moments->mean, bias});
+    const ConvBackwardFilter square{
+        .x = a_, .dy = a_, .dw = products, .math = math_, .alpha = share_};
+    const ExpansionForward statistics{
+        state_, a_, matrix(products), e_.norm->shift, e_.moments->mean, bias, math_};
+    std::vector<Problem> steps = {Reduce{state_.u.along(1, a_.rank()), a_, Reduction::sum, share_},
+                                  square};
+    // In TF32, u and the products must come from one rounding of a.
+    if (a_.type == DataType::f32 && has_engine(statistics))
+      steps = {FusedConvBackwardFilter{square, state_.u}};
+    append(steps, statistics);
     steps.emplace_back(ConvForward{.x = a_,
                                    .w = scaled_w_,
                                    .y = e_.norm->y,
+                                   .math = math_,
                                    .bias = bias,
                                    .addend = e_.norm->addend,
                                    .activation = e_.norm->activation});
@@ -132,13 +145,18 @@ class Rewriter {
     dgrad.w = scaled_w_;
     dgrad.addend = Tensor::like(a_);
 
-    std::vector<Problem> steps = {Reduce{sum.along(1, g.rank()), g},
-                                  ConvBackwardFilter{.x = a_, .dy = g, .dw = products}};
+    std::vector<Problem> steps = {
+        Reduce{sum.along(1, g.rank()), g},
+        ConvBackwardFilter{.x = a_, .dy = g, .dw = products, .math = math_}};
     append(steps, ExpansionBackward{state_, matrix(products), sum, share_, e_.sums->dscale,
                                     e_.sums->dshift, matrix(e_.wgrad->dw), e_.wgrad->beta,
                                     matrix(mixing), offsets});
-    steps.emplace_back(ConvBackwardData{
-        .dy = a_, .w = mixing, .dx = dgrad.addend, .bias = offsets, .addend = e_.dgrad->addend});
+    steps.emplace_back(ConvBackwardData{.dy = a_,
+                                        .w = mixing,
+                                        .dx = dgrad.addend,
+                                        .math = math_,
+                                        .bias = offsets,
+                                        .addend = e_.dgrad->addend});
     steps.emplace_back(dgrad);
     return steps;
   }
@@ -150,15 +168,20 @@ class Rewriter {
     return Tensor::channels_last(type, sizes);
   }
 
+  bool has_engine(const Problem& problem) const {
+    return program_.estimate(problem).declined.empty();
+  }
+
   template <class P>
   void append(std::vector<Problem>& steps, const P& whole) const {
-    if (program_.estimate(whole).declined.empty()) return steps.push_back(whole);
+    if (has_engine(whole)) return steps.push_back(whole);
     for (const Problem& part : whole.parts()) steps.push_back(part);
   }
 
   const Program& program_;
   const Expansion& e_;
   const Tensor a_ = e_.conv->x;
+  const Math math_ = e_.conv->math;
   const int64_t wide_ = e_.conv->w.sizes[0];
   const int64_t narrow_ = e_.conv->w.sizes[1];
   const float share_ =

@@ -24,13 +24,16 @@ void apply_until_stable(Program& program, std::initializer_list<Rule> rules) {
 
 }  // namespace
 
-void fuse(Program& program) {
+void fuse_layers(Program& program) {
   make_canonical(program);
   // Scale's gradient reads the normalised tensor. Until that is rewritten, the tensor must be
   // stored.
   apply_until_stable(program, {absorb_scale_gradient});
   apply_until_stable(program,
                      {absorb_scale, absorb_bias, absorb_addend, absorb_activation, split_stages});
+}
+
+void fuse_across_layers(Program& program) {
   // Last to first, which is the order of the backward pass.
   for (const Nodes nodes = program.nodes(); Node * node : std::views::reverse(nodes)) {
     if (node->position >= 0) skip_expanded_output(program, *node);

@@ -8,8 +8,11 @@
 
 namespace cortado {
 
-// Applies every rule, in the order that lets each find what it needs.
-void fuse(Program& program);
+// Makes each layer one launch, as any framework has it: a product with its bias, batch norm with
+// its scale, and either with an activation that works in place.
+void fuse_layers(Program& program);
+// Then every other rule, in the order that lets each find what it needs.
+void fuse_across_layers(Program& program);
 // The rules for what recompute_to_fit() has added. They change no bit.
 void fuse_recomputations(Program& program);
 // Whether fuse_recomputations() is likely to absorb a recomputation of `original` that is made for

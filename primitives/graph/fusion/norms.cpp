@@ -137,18 +137,17 @@ bool normalize_after_pooling(Program& program, Node& node) {
 }
 
 // Batch norm that adds a convolution's result: the convolution can add batch norm's instead.
-// Folding the mean into the bias costs less than the rounding of a 16-bit x.
+// Folding the mean into the bias costs less than the rounding of a 16-bit x, or of TF32.
 bool normalize_addend_in_convolution(Program& program, Node& node) {
   const auto* norm = node.as<BatchNormForward>();
   if (norm == nullptr || !norm->addend || norm->addend == norm->x ||
-      norm->x.type == DataType::f32 || program.only_reader(norm->addend) != &node ||
-      may_overlap(norm->y, norm->x)) {
+      program.only_reader(norm->addend) != &node || may_overlap(norm->y, norm->x)) {
     return false;
   }
   Node* producer = program.writer(norm->addend);
   const auto* conv = producer->as<ConvForward>();
   if (conv == nullptr || conv->addend || conv->activation != Activation::none ||
-      may_overlap(norm->y, conv->x))
+      (norm->x.type == DataType::f32 && conv->math == Math::exact) || may_overlap(norm->y, conv->x))
     return false;
 
   FusedConvForward fused{
@@ -247,8 +246,8 @@ std::optional<NormalizingConvBackwardFilter> normalizing(const BatchNormForward&
   ConvBackwardFilter conv = gradient->conv;
   const float alpha = std::exchange(conv.alpha, 1);
   if (!is_matrix_product(ConvTask(conv))) return std::nullopt;
-  return NormalizingConvBackwardFilter{norm, conv.dy == norm.y ? Tensor{} : conv.dy, conv.dw,
-                                       gradient->dshift, alpha};
+  return NormalizingConvBackwardFilter{
+      norm, conv.dy == norm.y ? Tensor{} : conv.dy, conv.dw, gradient->dshift, alpha, conv.math};
 }
 
 // skip_expanded_output() multiplies batch norm's result by itself as soon as it is made.

@@ -81,7 +81,7 @@ bool absorb_second(Program& program, Node& node) {
   if (producer->as<Conv>() == nullptr) return false;
   const ConvTask first(*producer->as<Conv>());
   const ConvTask last(fused.conv);
-  if (!can_share_sums(last, first) || first.x.type == DataType::f32 ||
+  if (!can_share_sums(last, first) || first.math != last.math ||
       first.activation != Activation::none || may_overlap(first.source(), last.result())) {
     return false;
   }

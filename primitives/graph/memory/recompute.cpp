@@ -30,6 +30,7 @@ struct Value {
 // up to the price of a few passes over memory, where most candidates are, and end with any price.
 constexpr std::array kPrices = {1.3, 1.8, 2.2, 2.6, 3.6, 5.0, 8.0, 16.0, 64.0, 1e9, 1e9};
 constexpr double kSideOutputPrice = 5;  // the first at which a mask is dropped
+constexpr double kCheapPrice = 3.6;
 
 class Planner {
  public:
@@ -37,9 +38,10 @@ class Planner {
       : program_(program), nodes_(program.nodes()), steps_(nodes_.size()), timeline_(survey()) {}
 
   // Drops first the values that free the most for the least work.
-  void drop_until(size_t limit) {
+  void drop_until(size_t limit, double highest_price) {
     const std::vector<int> order = cheapest_first();
     for (const double price : kPrices) {
+      if (price > highest_price) return;
       for (const int v : order) {
         if (peak() <= limit) return;
         if (timeline_.is_dropped(v) || (price < kSideOutputPrice && is_side_output(v))) continue;
@@ -196,15 +198,23 @@ class Planner {
   Timeline timeline_;
 };
 
-}  // namespace
-
-bool recompute_to_fit(Program& program, size_t limit) {
+bool recompute(Program& program, size_t limit, double highest_price) {
   Planner planner(program);
-  planner.drop_until(limit);
+  planner.drop_until(limit, highest_price);
   const bool fits = planner.peak() <= limit;
   if (fits) planner.keep_what_fits(limit);
   planner.rewrite();
   return fits;
 }
+
+}  // namespace
+
+bool recompute_to_fit(Program& program, size_t limit) {
+  return recompute(program, limit, kPrices.back());
+}
+
+void recompute_cheaply(Program& program, size_t limit) { recompute(program, limit, kCheapPrice); }
+
+size_t peak_live_bytes(Program& program) { return Planner(program).peak(); }
 
 }  // namespace cortado

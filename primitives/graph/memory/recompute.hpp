@@ -10,5 +10,10 @@ namespace cortado {
 // pass, is freed, and the node that made it runs again. No result changes by a bit.
 // Returns whether it reached the limit.
 bool recompute_to_fit(Program& program, size_t limit);
+// The same, with only such recomputations as cost a pass or two over what they free.
+void recompute_cheaply(Program& program, size_t limit);
+
+// The most bytes that are live at any one step.
+size_t peak_live_bytes(Program& program);
 
 }  // namespace cortado

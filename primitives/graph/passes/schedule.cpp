@@ -77,7 +77,7 @@ void place_buffers(const Program& program, Schedule& schedule) {
 
 }  // namespace
 
-Schedule make_schedule(Program& program) {
+Schedule make_schedule(Program& program, const Winners& winners) {
   Schedule schedule;
   for (Node* node : program.nodes()) {
     Choice choice = program.estimate(*node);
@@ -90,6 +90,12 @@ Schedule make_schedule(Program& program) {
     notes.reserve(node->fusions.size() + node->refusals.size() + 1);
     for (const std::string& what : node->fusions) notes.push_back("fused " + what);
     for (const std::string& what : node->refusals) notes.push_back("did not fuse " + what);
+    if (const auto winner =
+            winners.empty() ? winners.end() : winners.find(contest_key(program, *node));
+        winner != winners.end()) {
+      choice = winner->second;
+      notes.emplace_back("chosen by timing");
+    }
     if (!choice.warning.empty()) notes.push_back(choice.warning);
     schedule.steps.push_back({.problem = node->problem,
                               .choice = choice,

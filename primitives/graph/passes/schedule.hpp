@@ -3,7 +3,7 @@
 
 #include <unordered_map>
 
-#include "graph/program.hpp"
+#include "graph/passes/timing.hpp"
 
 namespace cortado {
 
@@ -19,6 +19,6 @@ struct Schedule {
 };
 
 // Chooses engines and streams, and packs the arena.
-Schedule make_schedule(Program& program);
+Schedule make_schedule(Program& program, const Winners& winners);
 
 }  // namespace cortado

@@ -31,11 +31,12 @@ struct AttentionSettings {
   Tensor key_lengths;
   // Optional: [batch, heads, queries, keys], or 1 along any of these. -inf hides a key.
   Tensor mask;
-  // A probability is dropped where formula::uniform(random_key, salt), drawn over [batch, heads,
-  // queries, keys], is below `dropout`. The others are divided by 1 - dropout.
+  // This share of the probabilities is dropped, and the others are divided by 1 - dropout. Which
+  // ones depends on the key and salt, as in formula::uniform, and on the position alone.
   float dropout = 0;
   Tensor random_key;
   int64_t salt = 0;
+  Math math = Math::exact;
 };
 
 struct AttentionForward {

@@ -31,8 +31,8 @@ struct Device {
   static Device cpu();
   // Opens this GPU and no other. Throws, naming the cause and the cure, if it cannot be used.
   static Device cuda(int index = 0);
-  // A card by name: "h100", "h200", "a100", "l4" or "t4". Engines can be chosen for it; nothing can
-  // run.
+  // A card by name: "t4", "a100", "l4", "rtx4090", "h100", "h200", "b200" or "rtx5090". Engines can
+  // be chosen for it; nothing can run. CORTADO_AS_CARD limits what cuda() gives to one of these.
   static Device described(const std::string& card);
 
   bool is_cuda() const { return kind == DeviceKind::cuda; }

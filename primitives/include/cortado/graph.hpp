@@ -82,6 +82,9 @@ struct GraphOptions {
   // If the arena would be larger, activations are dropped and recomputed as far as needed. If even
   // that is too large, Executable::arena_bytes() gives the least that was found.
   size_t arena_limit = SIZE_MAX;
+  // With no need to, a GPU still recomputes what is nearly free, until the arena is a quarter under
+  // what keeping every layer's result would take.
+  bool recompute = true;
 };
 
 // One launch of a compiled graph.

@@ -30,6 +30,7 @@ void settings_fields(AttentionSettings& s, Fields& f) {
   f.setting("dropout", s.dropout);
   f.input("random_key", s.random_key);
   f.setting("salt", s.salt);
+  f.setting("math", s.math);
 }
 
 void fields(AttentionForward& p, Fields& f) {
@@ -123,26 +124,28 @@ Operation define_direction(const char* name, void (*reference)(const P&, Values&
     return [=](const P& p, const Device& device) { return engine(Task(p), device); };
   };
   const auto flop_rate = [](const P& p, const Device& device) {
-    return matrix_flop_rate(device, p.q.type, Math::exact);
+    return matrix_flop_rate(device, p.q.type, p.settings.math);
   };
-  return define<P>({.name = name,
-                    .fields = [](P& p, Fields& f) { fields(p, f); },
-                    .validate = [](const P& p) { validate(p); },
-                    .flops = [](const P& p) { return Task(p).flops(); },
-                    .flop_rate = flop_rate,
-                    .reference = reference,
-                    .engines =
-                        {
-                            {"cpu", DeviceKind::cpu, on_task(attention::cpu_engine)},
+  return define<P>(
+      {.name = name,
+       .fields = [](P& p, Fields& f) { fields(p, f); },
+       .validate = [](const P& p) { validate(p); },
+       .flops = [](const P& p) { return Task(p).flops(); },
+       .flop_rate = flop_rate,
+       .reference = reference,
+       .engines =
+           {
+               {"cpu", DeviceKind::cpu, on_task(attention::cpu_engine)},
 #if CORTADO_WITH_CUDA
-                            {"general", DeviceKind::cuda, on_task(attention::general_engine)},
-                            {"sm80", DeviceKind::cuda, on_task(attention::sm80_engine)},
-                            {"whole_head", DeviceKind::cuda, on_task(attention::whole_head_engine)},
+               {"general", DeviceKind::cuda, on_task(attention::general_engine)},
+               {"sm80", DeviceKind::cuda, on_task(attention::sm80_engine)},
+               {"whole_head", DeviceKind::cuda, on_task(attention::whole_head_engine)},
 #endif
 #if CORTADO_WITH_HOPPER
-                            {"sm90", DeviceKind::cuda, on_task(attention::sm90_engine)},
+               {"sm90", DeviceKind::cuda, on_task(attention::sm90_engine)},
+               {"sm90_whole_head", DeviceKind::cuda, on_task(attention::sm90_whole_head_engine)},
 #endif
-                        }});
+           }});
 }
 
 }  // namespace

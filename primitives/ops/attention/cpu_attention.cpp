@@ -84,7 +84,6 @@ class Worker {
   void forward(int sample, int head, int first_query) {
     load_keys(sample, head / p_.group);
     const Rows rows = find_scores(sample, head, first_query);
-    const Dropout dropout = p_.dropout_of(sample, head);
     float factors[kStrip];
     for (int i = 0; i < rows.count; ++i) {
       float* row = scores_.data() + i * width_;
@@ -92,9 +91,8 @@ class Worker {
       const float sum = exponentiate(row, width_, peak == -INFINITY ? 0 : peak);
       if (p_.log_sums.data != nullptr) p_.log_sum(sample, head, rows.first + i) = peak + logf(sum);
       factors[i] = sum == 0 ? 0 : p_.kept_scale / sum;
-      for (int j = 0; p_.dropout > 0 && j < width_; ++j) {
-        if (!dropout.keeps(rows.first + i, j)) row[j] = 0;
-      }
+      if (p_.dropout == 0) continue;
+      for_each_key(rows, i, [&](int j, bool kept) { row[j] = kept ? row[j] : 0; });
     }
     const int64_t size = p_.value_size;
     set_product(rows.count, size, width_, plain(scores_, width_), plain(v_, size), y_);
@@ -126,6 +124,19 @@ class Worker {
     load(p_.v, keys_, p_.value_size, v_);
   }
 
+  // Calls visit(key, whether it survives dropout) along one row of the strip.
+  template <class F>
+  void for_each_key(const Rows& rows, int row, const F& visit) const {
+    const Dropout dropout = p_.draws();
+    uint32_t number = 0;
+    for (int key = 0; key < width_; ++key, number *= Dropout::kMultiplier) {
+      if (key % Dropout::kBlock == 0) {
+        number = dropout.number(rows.sample, rows.head, rows.first + row, key);
+      }
+      visit(key, dropout.keeps(number));
+    }
+  }
+
   // Fills scores_ for the strip that starts at `first`, as far as any of its queries sees.
   Rows find_scores(int sample, int head, int first) {
     const Rows rows{sample, head, first, std::min(kStrip, p_.queries - first)};
@@ -152,7 +163,6 @@ class Worker {
     load(p_.dy, rows, value_size, dy_);
     set_product(rows.count, width_, value_size, plain(dy_, value_size), transposed(v_, value_size),
                 dscores_);
-    const Dropout dropout = p_.dropout_of(rows.sample, rows.head);
     const float scale = p_.scale;
     for (int i = 0; i < rows.count; ++i) {
       float* row = scores_.data() + i * width_;
@@ -165,11 +175,11 @@ class Worker {
         for (int j = 0; j < width_; ++j) drow[j] = scale * row[j] * (drow[j] - mean);
         continue;
       }
-      for (int j = 0; j < width_; ++j) {
-        const float factor = dropout.keeps(rows.first + i, j) ? p_.kept_scale : 0;
+      for_each_key(rows, i, [&](int j, bool kept) {
+        const float factor = kept ? p_.kept_scale : 0;
         drow[j] = scale * row[j] * (factor * drow[j] - mean);
         row[j] *= factor;
-      }
+      });
     }
     add_product(width_, value_size, rows.count, transposed(scores_, width_), plain(dy_, value_size),
                 dv_);

@@ -10,5 +10,6 @@ Offer general_engine(const Task& task, const Device& device);
 Offer sm80_engine(const Task& task, const Device& device);
 Offer whole_head_engine(const Task& task, const Device& device);
 Offer sm90_engine(const Task& task, const Device& device);
+Offer sm90_whole_head_engine(const Task& task, const Device& device);
 
 }  // namespace cortado::attention

@@ -123,7 +123,7 @@ struct Head {
   const Operands& p;
   int sample, head;
   Extent extent = p.extent(sample);
-  Dropout dropout = p.dropout_of(sample, head);
+  Dropout dropout = p.draws();
 
   CORTADO_DEVICE Rows queries(const View& view, int first, int width) const {
     return {view, sample, head, first, extent.queries, width};
@@ -142,7 +142,8 @@ struct Head {
            load_as_float(p.mask.type, p.mask.data, p.mask.at(sample, head, query, key));
   }
   __device__ __noinline__ float kept(int query, int key) const {
-    return p.dropout == 0 || dropout.keeps(query, key) ? p.kept_scale : 0;
+    return p.dropout == 0 || dropout.keeps(dropout.number(sample, head, query, key)) ? p.kept_scale
+                                                                                     : 0;
   }
   CORTADO_DEVICE float probability(float product, int query, int key) const {
     const float log_sum = query < extent.queries ? p.log_sum(sample, head, query) : -INFINITY;

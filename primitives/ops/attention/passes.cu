@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/attention/passes.cuh"
+#include "ops/attention/packed_mask.cuh"
 
 namespace cortado::attention {
 namespace {
@@ -51,14 +51,16 @@ __global__ void __launch_bounds__(kRowThreads, 1)
     }
     if (lane != i) continue;
     const int64_t at = terms.at(p, sample, head, query_of(i));
-    terms.log_sums[at] = log_sum * kLog2e == -INFINITY ? INFINITY : log_sum * kLog2e;
-    terms.means[at] = log_sum == -INFINITY ? 0 : means[i];
+    const QueryTerms found = QueryTerms::of(p, log_sum, means[i]);
+    terms.log_sums[at] = found.log_sum;
+    terms.means[at] = found.mean;
   }
 }
 
 bool has_aligned_rows(const Tensor& tensor) {
   for (int axis = 0; axis < 3; ++axis) {
-    if (tensor.sizes[axis] > 1 && tensor.strides[axis] % 8 != 0) return false;
+    if (tensor.sizes[axis] > 1 && tensor.strides[axis] * size_of(tensor.type) % 16 != 0)
+      return false;
   }
   return tensor.strides[3] == 1 && tensor.alignment() >= 16;
 }
@@ -67,10 +69,11 @@ bool has_aligned_rows(const Tensor& tensor) {
 
 std::string tensor_core_obstacle(const Task& task) {
   const DataType type = task.q.type;
+  if (type == DataType::f32 && task.settings.math != Math::tf32) return "f32 needs math=tf32";
   for (const Tensor* tensor :
        {&task.q, &task.k, &task.v, &task.y, &task.dy, &task.dq, &task.dk, &task.dv}) {
     if (!*tensor) continue;
-    if (type == DataType::f32 || tensor->type != type) return "it takes all bf16 or all f16";
+    if (tensor->type != type) return "its tensors must have one type";
     if (tensor->count() == 0) return "a tensor is empty";
     if (tensor->sizes[3] % 8 != 0 || tensor->sizes[3] > 128) {
       return "head sizes must be multiples of 8, up to 128";
@@ -82,7 +85,15 @@ std::string tensor_core_obstacle(const Task& task) {
   if (mask && mask.type != type && mask.type != DataType::f32) {
     return "the mask must be f32 or of q's type";
   }
+  if (mask && PackedMask(task, Sweep::forward, PackedMask::kMostColumns).bytes() > size_t{1}
+                                                                                       << 36) {
+    return "the mask's copy would pass 64 GiB";
+  }
   return "";
+}
+
+int extra_flops(const Task& task) {
+  return (task.settings.mask ? 150 : 0) + (task.settings.dropout > 0 ? 120 : 0);
 }
 
 double pass_seconds(const Task& task, const Device& device, Sweep pass, int rows, int columns,
@@ -98,8 +109,8 @@ double pass_seconds(const Task& task, const Device& device, Sweep pass, int rows
   constexpr std::pair<int, int> kWork[] = {{2, 160}, {3, 130}, {4, 230}, {5, 440}};
   constexpr double kSecondsPerRow = 1.1e-6 / 128;
   const auto [products, other_flops] = kWork[static_cast<int>(pass)];
-  const int score_flops =
-      2 * products * tile_depth(task) + other_flops + (task.has_extras() ? 1024 : 0);
+  const int width = size_of(task.q.type) / 2;  // TF32 runs at half the rate
+  const int score_flops = 2 * products * tile_depth(task) * width + other_flops + extra_flops(task);
   const double rate = efficiency * device.tensor_flops / device.processors;
   const double job_seconds = rows * (steps * columns * score_flops / rate + kSecondsPerRow);
   return kLaunchSeconds + std::max(std::ceil(jobs / device.processors) * job_seconds,
@@ -121,7 +132,7 @@ RowTerms RowTerms::find(const Operands& p, const Arguments& args) {
   const int64_t count = int64_t{p.batch} * p.heads * pitch;
   auto* memory = static_cast<float*>(args.workspace);
   const RowTerms terms{memory, memory + count, pitch};
-  launch(p.y.type == DataType::bf16 ? find_row_terms<bf16> : find_row_terms<f16>,
+  launch(dispatch_floating(p.y.type, []<class T>(T) { return &find_row_terms<T>; }),
          {.grid = static_cast<unsigned>(count / kPadding), .block = kRowThreads, .early = true},
          args.stream, p, terms);
   return terms;

@@ -34,16 +34,33 @@ inline int tile_depth(const Task& task) {
   return task.q.sizes[3] <= 64 && task.v.sizes[3] <= 64 ? 64 : 128;
 }
 
+// How many flops on tensor cores take as long as a score's additive mask and dropout.
+int extra_flops(const Task& task);
+
 // The time of one pass in tiles of this size, if the tensor cores reach this share of their rate.
 double pass_seconds(const Task& task, const Device& device, Sweep pass, int rows, int columns,
                     double efficiency);
 
-// What the backward passes need of each query, in the workspace. Each head's are padded to whole
-// tiles. Padding, and a query that sees no key, have a log sum of +inf: their probabilities are 0.
+// What the backward passes need of a query.
+struct QueryTerms {
+  float log_sum;  // to base 2; +inf if it sees no key, so that its probabilities are 0
+  float mean;     // of the probabilities' gradients, under them, without dropout's scale
+
+  // From the forward pass's log sum, which is -inf for padding, and dot(y, dy).
+  CORTADO_DEVICE static QueryTerms of(const Operands& p, float log_sum, float dot) {
+    log_sum *= kLog2e;
+    if (log_sum == -INFINITY) return {INFINITY, 0};
+    // A row that a huge finite mask covers has a log sum too coarse to cancel its scores. Raising
+    // it by its rounding errors keeps the powers from overflowing.
+    return {log_sum < -0x1p20F ? log_sum * (1 - 0x1p-21F) : log_sum, dot * (1 - p.dropout)};
+  }
+};
+
+// Every query's terms, in the workspace. Each head's are padded to whole tiles.
 struct RowTerms {
   static constexpr int kPadding = 128;
-  float* log_sums;  // to base 2
-  float* means;     // dot(y, dy): the mean, under the probabilities, of their gradients
+  float* log_sums;
+  float* means;
   int pitch;
 
   static size_t bytes(const Task& task);

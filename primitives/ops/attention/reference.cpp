@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "formula/random.hpp"
+#include "ops/attention/dropout.hpp"
 
 namespace cortado::attention {
 namespace {
@@ -40,6 +40,13 @@ int64_t broadcast_index(const Dims& sizes, const int64_t (&place)[4]) {
   return index;
 }
 
+// The number, from 0 to 1, at one place of a block: see dropout.hpp.
+double draw(uint64_t origin, int64_t block, int64_t place) {
+  uint32_t number = pointwise::scramble(origin + block * pointwise::kGoldenRatio) >> 32;
+  for (int64_t i = 0; i < place; ++i) number *= Dropout::kMultiplier;
+  return number * 0x1p-32;
+}
+
 template <class P, class F>
 void for_each_row(const P& p, Values& values, const F& visit) {
   const AttentionSettings& s = p.settings;
@@ -49,7 +56,9 @@ void for_each_row(const P& p, Values& values, const F& visit) {
   uint32_t key[4] = {};
   std::ranges::transform(values[s.random_key], key,
                          [](double word) { return static_cast<int32_t>(word); });
-  const uint64_t origin = pointwise::random_origin(key, s.salt, heads * queries * keys);
+  constexpr int64_t kSide = Dropout::kBlock;
+  const int64_t down = ceil_div(queries, kSide), across = ceil_div(keys, kSide);
+  const uint64_t origin = pointwise::random_origin(key, s.salt, heads * down * across);
 
   for (int64_t index = 0; index < p.q.sizes[0] * heads * queries; ++index) {
     const int64_t i = index % queries, head = index / queries % heads, n = index / queries / heads;
@@ -63,7 +72,9 @@ void for_each_row(const P& p, Values& values, const F& visit) {
       double score = scale_of(p.q, s) * dot(&q[index * size], &k[(row.first_key + j) * size], size);
       if (s.mask) score += mask[broadcast_index(s.mask.sizes, {n, head, i, j})];
       row.scores.push_back(hidden ? -HUGE_VAL : score);
-      const bool dropped = pointwise::random_at(origin, index * keys + j) < s.dropout;
+      const int64_t block = ((n * heads + head) * down + i / kSide) * across + j / kSide;
+      const bool dropped =
+          s.dropout > 0 && draw(origin, block, i % kSide * kSide + j % kSide) < s.dropout;
       row.dropout.push_back(dropped ? 0 : 1 / (1.0 - s.dropout));
     }
     visit(row);

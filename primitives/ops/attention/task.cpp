@@ -43,6 +43,7 @@ Operands::Operands(const Task& task, const Arguments& args)
       causal(task.settings.causal),
       dropout(task.settings.dropout),
       kept_scale(1 / (1 - dropout)),
+      dropout_threshold(Dropout::threshold_of(dropout)),
       salt(task.settings.salt),
       random_key(args.data<uint32_t>(task.settings.random_key)),
       q(task.q, args),

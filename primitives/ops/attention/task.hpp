@@ -4,7 +4,7 @@
 #include <string>
 
 #include "cortado/attention.hpp"
-#include "formula/random.hpp"
+#include "ops/attention/dropout.hpp"
 #include "plan/engine.hpp"
 #include "runtime/numeric.hpp"
 
@@ -55,17 +55,6 @@ struct Extent {
   }
 };
 
-// Which probabilities of one head survive dropout.
-struct Dropout {
-  uint64_t origin;
-  int keys;
-  float rate;
-
-  CORTADO_HOST_DEVICE bool keeps(int query, int key) const {
-    return pointwise::random_at(origin, int64_t{query} * keys + key) >= rate;
-  }
-};
-
 // A task with its addresses: plain data, which kernels take by value.
 struct Operands {
   int batch, heads, key_heads, queries, keys, head_size, value_size;
@@ -74,6 +63,7 @@ struct Operands {
   Causal causal;
   float dropout;
   float kept_scale;  // 1 / (1 - dropout)
+  uint32_t dropout_threshold;
   int64_t salt;
   const uint32_t* random_key;
   View q, k, v, y, log_sums, dy, dq, dk, dv, mask, query_lengths, key_lengths;
@@ -88,13 +78,14 @@ struct Operands {
     return {rows, columns, causal == Causal::top_left ? 0 : columns - rows};
   }
 
-  CORTADO_HOST_DEVICE Dropout dropout_of(int sample, int head) const {
-    if (dropout == 0) return {};
-    const uint32_t key[] = {random_key[0], random_key[1], random_key[2], random_key[3]};
-    const uint64_t scores = uint64_t{1} * queries * keys;
-    const uint64_t earlier = (uint64_t{1} * sample * heads + head) * scores;
-    return {pointwise::random_origin(key, salt, heads * scores) + earlier * pointwise::kGoldenRatio,
-            keys, dropout};
+  CORTADO_HOST_DEVICE Dropout draws() const {
+    const int down = ceil_div(queries, Dropout::kBlock), across = ceil_div(keys, Dropout::kBlock);
+    uint64_t origin = 0;
+    if (dropout > 0) {
+      const uint32_t key[] = {random_key[0], random_key[1], random_key[2], random_key[3]};
+      origin = pointwise::random_origin(key, salt, uint64_t{1} * heads * down * across);
+    }
+    return {origin, heads, down, across, dropout_threshold};
   }
 
   CORTADO_HOST_DEVICE float& log_sum(int sample, int head, int query) const {

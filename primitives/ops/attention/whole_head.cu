@@ -69,8 +69,7 @@ class Head {
   CORTADO_DEVICE std::byte* ds(int key, int query) const {
     return unit(kTiles, 0, 0) + key * ds_pitch(rows_) + 2 * query;
   }
-  // Each query's log sum to base 2, and dot(y, dy).
-  CORTADO_DEVICE float2* terms() const { return reinterpret_cast<float2*>(ds(rows_, 0)); }
+  CORTADO_DEVICE QueryTerms* terms() const { return reinterpret_cast<QueryTerms*>(ds(rows_, 0)); }
 
   CORTADO_DEVICE const T* row_of(const View& view, int job, int row) const {
     return static_cast<const T*>(view.data) + view.at(job / p_.heads, job % p_.heads, row);
@@ -129,10 +128,7 @@ class Head {
       for (int i = 0; i < 8; ++i) mean = fmaf(a[i], b[i], mean);
       for (int distance = 1; distance < 8; distance *= 2)
         mean += __shfl_xor_sync(kAllLanes, mean, distance);
-      const float log_sum = log_sums[quarter] * kLog2e;
-      if (column == 0)
-        terms()[own_row(quarter)] =
-            log_sum == -INFINITY ? float2{INFINITY, 0} : float2{log_sum, mean};
+      if (column == 0) terms()[own_row(quarter)] = QueryTerms::of(p_, log_sums[quarter], mean);
     }
   }
 
@@ -162,8 +158,8 @@ class Head {
                             float factor) const {
     float flat[kHeadDepth / 2];
     memcpy(flat, sums, sizeof(flat));
-    ResultRows{job / p_.heads, job % p_.heads, first_, length, length}.store<T>(view, width, flat,
-                                                                                {factor, factor});
+    ResultRows<>{job / p_.heads, job % p_.heads, first_, length, length}.store<T>(view, width, flat,
+                                                                                  {factor, factor});
   }
 
   CORTADO_DEVICE void sum_key_gradients(int job) const {
@@ -222,7 +218,7 @@ class Head {
 template <class T>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1)
     whole_head_backward(const __grid_constant__ Operands p) {
-  Head<T>(p).run();
+  if constexpr (warp::kMultiplies<T>) Head<T>(p).run();
 }
 
 }  // namespace
@@ -230,8 +226,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 1)
 
 Offer whole_head_engine(const Task& task, const Device& device) {
   using namespace whole_head;
-  if (const std::string why = obstacle_to_sm80(device); !why.empty()) return decline(why);
+  if (const std::string why = obstacle_to_mma(device, task.q.type); !why.empty())
+    return decline(why);
   if (std::string why = tensor_core_obstacle(task); !why.empty()) return decline(why);
+  if (task.q.type == DataType::f32) return decline("it takes bf16 or f16");
   const AttentionSettings& s = task.settings;
   if (!task.backward() || task.has_extras() || s.causal != Causal::none || s.query_lengths ||
       s.key_lengths || task.k.sizes[1] != task.q.sizes[1]) {

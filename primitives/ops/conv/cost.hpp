@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "plan/engine.hpp"
+#include "runtime/cards.hpp"
 
 namespace cortado::conv {
 
@@ -29,7 +30,7 @@ inline double launch_seconds(const BlockWork& work, const Device& device) {
 
 // One cycle of a multiprocessor, in which shared memory moves 128 bytes.
 inline double cycle_seconds(const Device& device) {
-  const int lanes = device.architecture <= 80 ? 64 : 128;
+  const int lanes = unlimited(device).architecture <= 80 ? 64 : 128;
   return 2.0 * lanes * device.processors / device.fp32_flops;
 }
 

@@ -1,6 +1,5 @@
 #include "ops/conv/engines.hpp"
 
-#include "ops/conv/patches.hpp"
 #include "ops/conv/sm90/task.hpp"
 #include "runtime/build_config.hpp"
 

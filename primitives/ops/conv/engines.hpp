@@ -12,6 +12,7 @@ Offer cpu_engine(const ConvTask& task, const Device& device);
 Offer im2col_engine(const ConvTask& task, const Device& device);
 Offer general_engine(const FusedTask& task, const Device& device);
 Offer sm80_engine(const FusedTask& task, const Device& device);
+Offer patches_engine(const FusedTask& task, const Device& device);
 Offer direct_engine(const FusedTask& task, const Device& device);
 
 // Why a kernel that stores through TargetWriter (target_writer.cuh) cannot run the task, or "".

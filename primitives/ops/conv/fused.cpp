@@ -32,7 +32,8 @@ std::vector<Problem> convolutions(const P& p) {
   if (!p.second.source && !p.second.w) return {p.conv};
   auto last = p.conv;
   last.addend = Tensor::like(ConvTask(p.conv).result());
-  decltype(last) first{p.second.source, p.second.w, last.addend, {.stride = p.second.stride}};
+  decltype(last) first{
+      p.second.source, p.second.w, last.addend, {.stride = p.second.stride}, last.math};
   first.addend = p.conv.addend;
   return {first, last};
 }
@@ -235,6 +236,7 @@ void normalizing_fields(NormalizingConvBackwardFilter& p, Fields& fields) {
   fields.output("dw", p.dw);
   fields.output("dshift", p.dshift);
   fields.setting("alpha", p.alpha);
+  fields.setting("math", p.math);
 }
 
 void validate_normalizing(const NormalizingConvBackwardFilter& p) {

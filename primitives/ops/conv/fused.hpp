@@ -56,7 +56,9 @@ struct FusedConvBackwardData {
 
 struct FusedConvBackwardFilter {
   ConvBackwardFilter conv;
-  Tensor dshift;          // optional: the sum of each channel of dy, times alpha
+  // Optional: the sum of each channel of dy, times alpha. Where the product rounds dy to TF32, the
+  // sum is of those values, as a covariance needs (ops/norm/expansion.hpp).
+  Tensor dshift;
   ConvFormulas formulas;  // a prologue alone, on x
 
   static const Operation& operation();
@@ -69,9 +71,10 @@ struct NormalizingConvBackwardFilter {
   Tensor dw;
   Tensor dshift;
   float alpha = 1;
+  Math math = Math::exact;
 
   FusedConvBackwardFilter gradient() const {
-    return {{.x = norm.y, .dy = dy ? dy : norm.y, .dw = dw, .alpha = alpha}, dshift};
+    return {{.x = norm.y, .dy = dy ? dy : norm.y, .dw = dw, .math = math, .alpha = alpha}, dshift};
   }
   static const Operation& operation();
 };

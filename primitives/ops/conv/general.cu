@@ -77,7 +77,8 @@ Offer general_engine(const FusedTask& task, const Device& device) {
                           .resident = kResident,
                           .busy_seconds = (block_steps + 3) * step_seconds,
                           .latency_seconds = 3e-6 + (block_steps + 3) * (0.4e-6 + step_seconds),
-                          .bytes = split.bytes()},
+                          // Moving single elements, it cannot keep memory as busy as sm80 does.
+                          .bytes = 1.5 * split.bytes()},
                          device);
       const Launch how = {.grid = static_cast<unsigned>(std::min<int64_t>(p.items, 1 << 24)),
                           .block = kThreads,
@@ -90,8 +91,8 @@ Offer general_engine(const FusedTask& task, const Device& device) {
               variant.kernel, "ops/conv/general_kernel.cuh",
               instance("general::general_implicit_gemm", variant.wide ? "uint64_t" : "uint32_t",
                        variant.rows, variant.columns)},
-          [p, how](auto kernel, const ConvOperands& operands, const Stream& stream) {
-            launch(kernel, how, stream, p, operands);
+          [p, how](auto kernel, const ConvOperands& operands, const Arguments& arguments) {
+            launch(kernel, how, arguments.stream, p, operands);
           }));
     }
   }

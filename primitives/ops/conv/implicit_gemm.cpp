@@ -26,4 +26,12 @@ ImplicitGemm::ImplicitGemm(const ConvTask& task) : pass(task.pass), shape(task.s
   }
 }
 
+void ImplicitGemm::number_pixels() {
+  target.outer = 1;
+  for (int axis = kConvAxes - 1; axis >= 0; --axis) {
+    target.spatial[axis] = target.outer;
+    target.outer *= pass == ConvPass::dgrad ? shape.input[axis] : shape.output[axis];
+  }
+}
+
 }  // namespace cortado::conv

@@ -51,6 +51,9 @@ struct ImplicitGemm {
   explicit ImplicitGemm(const ConvTask& task);
 #endif
 
+  // From here on, a pixel's offset in the target is its number.
+  void number_pixels();
+
   CORTADO_HOST_DEVICE int64_t phase_count() const { return phases[0] * phases[1] * phases[2]; }
 
   // No phase has more rows than the first.

@@ -37,7 +37,17 @@ std::string LineMap::obstacle(const ConvTask& task) {
   return "";
 }
 
-std::vector<LineMap> LineMap::cover(const ImplicitGemm& gemm, int chunk_channels) {
+std::vector<LineMap> LineMap::cover(const ImplicitGemm& gemm, int chunk_channels,
+                                    const ImplicitGemm* other) {
+  const bool follows = other != nullptr && other->phase_count() > gemm.phase_count();
+  const int64_t phase_count = (follows ? *other : gemm).phase_count();
+  const auto phase_at = [&](int64_t index) {
+    Phase phase = (follows ? *other : gemm).phase(index);
+    for (PhaseAxis& a : phase.axis) {
+      if (follows) a = {a.rows, 1, a.first, a.spacing, 0, a.first, a.spacing};
+    }
+    return phase;
+  };
   LineMap common = {
       .image_step = make_line(gemm.source.outer, 0, gemm.target.outer, gemm.addend.outer),
       .channel_step = make_line(gemm.source.channel, 0, gemm.filter_channel_stride, 0),
@@ -56,16 +66,16 @@ std::vector<LineMap> LineMap::cover(const ImplicitGemm& gemm, int chunk_channels
     common.mirror += 2 * sign + (gemm.source_size[axis] - 1) * unit;
     source_steps[axis] = make_line(gemm.source.spatial[axis], unit, 0, 0);
     target_steps[axis] = make_line(0, 0, gemm.target.spatial[axis], gemm.addend.spatial[axis]);
-    const PhaseAxis a = gemm.phase_axis(axis, 0);  // the steps are the same in every phase
+    const PhaseAxis a = phase_at(0).axis[axis];  // the steps are the same in every phase
     common.row_steps[axis].add(a.step, source_steps[axis]);
     common.row_steps[axis].add(a.spacing, target_steps[axis]);
     common.tap_steps[axis].add(a.tap_step, source_steps[axis]);
     common.tap_steps[axis].other = a.filter_stride;
   }
 
-  std::vector<LineMap> maps(ceil_div(gemm.phase_count(), kMostPhases), common);
-  for (int64_t index = 0; index < gemm.phase_count(); ++index) {
-    const Phase phase = gemm.phase(index);
+  std::vector<LineMap> maps(ceil_div(phase_count, kMostPhases), common);
+  for (int64_t index = 0; index < phase_count; ++index) {
+    const Phase phase = phase_at(index);
     LineMap& map = maps[index / kMostPhases];
     map.phase_count = Divisor(index % kMostPhases + 1);
     PhaseLines& lines = map.phases[index % kMostPhases];

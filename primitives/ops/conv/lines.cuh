@@ -47,8 +47,10 @@ struct LineMap {
 #ifndef __CUDACC_RTC__
   // Why the task cannot be addressed this way, or "".
   static std::string obstacle(const ConvTask& task);
-  // As many maps as the phases need; each is one launch.
-  static std::vector<LineMap> cover(const ImplicitGemm& gemm, int chunk_channels);
+  // As many maps as the phases need; each is one launch. A matrix product can be dealt into the
+  // phases of `other`, which has the same target.
+  static std::vector<LineMap> cover(const ImplicitGemm& gemm, int chunk_channels,
+                                    const ImplicitGemm* other = nullptr);
 #endif
 
   CORTADO_DEVICE Line pixel(const PhaseLines& phase, uint32_t index) const {

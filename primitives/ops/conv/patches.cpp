@@ -2,8 +2,6 @@
 // 16x16 at stride 16. Three channels are too few for a tensor core, but in a channels-last image
 // one row of a window is a run of 48 values. So each row of windows is seen as an image of its own,
 // with such runs as its pixels, and another engine takes that.
-#include "ops/conv/patches.hpp"
-
 #include "ops/conv/delegation.hpp"
 #include "ops/conv/engines.hpp"
 

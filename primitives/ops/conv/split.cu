@@ -73,7 +73,7 @@ Candidate SplitTask::candidate(std::string config, double seconds, const Device&
             .seconds = seconds,
             .build = [=]() -> Kernel {
               return [=, launcher = build()](const Arguments& arguments) {
-                launcher(operands_of(arguments), arguments.stream);
+                launcher(operands_of(arguments), arguments);
               };
             },
             .text = std::move(text)};
@@ -101,7 +101,7 @@ Candidate SplitTask::candidate(std::string config, double seconds, const Device&
               partial.filter_type = DataType::f32;
               partial.alpha = 1;
               partial.beta = 0;
-              launcher(partial, arguments.stream);
+              launcher(partial, arguments);
               launch(merge_filter_splits, how, arguments.stream, merge,
                      static_cast<const float*>(arguments.workspace), operands);
             };

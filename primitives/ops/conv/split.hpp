@@ -23,7 +23,7 @@ struct NamedKernel {
 
 class SplitTask {
  public:
-  using Launcher = std::function<void(const ConvOperands&, const Stream&)>;
+  using Launcher = std::function<void(const ConvOperands&, const Arguments&)>;
 
   // With one split, which is all that the other passes have, the kernel sees the task itself.
   explicit SplitTask(const ConvTask& task, int64_t splits = 1);
@@ -35,27 +35,27 @@ class SplitTask {
   // The kernel's least memory traffic.
   double bytes() const { return task_.bytes() + static_cast<double>(workspace_bytes()); }
 
-  // `seconds` is the estimate for the kernel alone. `start(kernel, operands, stream)` launches it.
+  // `seconds` is the estimate for the kernel alone. `start(kernel, operands, arguments)` launches
+  // it.
   template <class Parameters, class Start>
   Candidate candidate(std::string config, double seconds, const Device& device,
                       const NamedKernel<Parameters>& named, Start start) const {
     std::function<KernelText()> text;
     if (task_.formulas.any()) {
-      text = [task = task_, named] {
-        return FormulaCode(task).kernel(named.header, "cortado::conv::" + named.name,
-                                        sizeof(Parameters) + sizeof(ConvOperands));
+      const FormulaCode code(task_);
+      text = [code, named] {
+        return code.kernel(named.header, "cortado::conv::" + named.name,
+                           sizeof(Parameters) + sizeof(ConvOperands));
       };
+      seconds += issue_seconds(code.epilogue.instructions * task_.target().count(), device);
     }
-    if (text)
-      seconds +=
-          issue_seconds(FormulaCode(task_).epilogue.instructions * task_.target().count(), device);
     return candidate(std::move(config), seconds, device, text,
                      [=, architecture = device.architecture]() -> Launcher {
                        const auto kernel =
                            text ? load_as<decltype(named.ahead)>(text(), architecture)
                                 : named.ahead;
-                       return [=](const ConvOperands& operands, const Stream& stream) {
-                         start(kernel, operands, stream);
+                       return [=](const ConvOperands& operands, const Arguments& arguments) {
+                         start(kernel, operands, arguments);
                        };
                      });
   }

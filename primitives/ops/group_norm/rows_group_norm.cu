@@ -4,6 +4,7 @@
 // Backward, a block stays on its multiprocessor and goes down the rows. Each thread keeps its own
 // channels' sums for dscale and dshift in registers, and a second kernel adds the blocks' sums.
 #include "cuda/octets.cuh"
+#include "cuda/sm80/warp.cuh"
 #include "ops/group_norm/sums.cuh"
 
 namespace cortado::group_norm {
@@ -117,6 +118,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const RowTeam<kOctets> team{team_size, static_cast<int>(s.shape.channels / 8)};
   const int64_t rows = s.shape.samples, leap = gridDim.x * team.teams;
   float2 channel_sums[kOctets][8] = {};
+  // Each thread's addends wait here. At the end it takes the channels' sums.
+  __shared__ __align__(16) float2 scratch[kMaxThreads * 8];
+  const auto staged = [&](int k, int word) {
+    return reinterpret_cast<uint4*>(scratch) + (k * sizeof(T) / 2 + word) * kMaxThreads +
+           threadIdx.x;
+  };
   wait_for_previous_kernel();
   int turn = 0;
   for (int64_t first = blockIdx.x * team.teams; first < rows; first += leap, turn ^= 1) {
@@ -128,13 +135,21 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     team.share(active, [&](int k, int column) {
       held_x[k] = xs.load(row, column);
       held_dy[k] = dys.load(row, column);
+#pragma unroll
+      for (int word = 0; word < int{sizeof(T) / 2}; ++word) {
+        if (addends)
+          warp::copy_async<16>(staged(k, word), addends.at(row, column) + 4 * word, true);
+      }
     });
+    warp::commit_copies();
     // The registers are full, so the next rows wait in L2, which keeps memory busy meanwhile.
-    team.share(active, [&](int /*k*/, int column) {
-      if (addends) prefetch_to_l2(addends.at(row, column));
-      if (row + leap >= rows) return;
+    team.share(row + leap < rows, [&](int k, int column) {
       prefetch_to_l2(xs.at(row + leap, column));
       prefetch_to_l2(dys.at(row + leap, column));
+      if (addends) prefetch_to_l2(addends.at(row + leap, column));
+      const PerGroup& statistic = team.member == 0 ? s.inverse_deviation : s.mean;
+      if (k == 0 && team.member < 2 && statistic.data != nullptr)
+        prefetch_to_l2(statistic.data + (row + leap) * statistic.sample_step);
     });
     const auto unpack = [&](int k, int column, float(&x)[8], float(&dy)[8], float(&scale)[8]) {
       held_x[k].unpack(x);
@@ -157,17 +172,21 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     });
     const float2 means = team.mean(row_sums, turn);
     const float level = s.centred ? means.x : 0;
+    warp::wait_for_copies<0>();
     team.share(active, [&](int k, int column) {
       float x[8], dy[8], scale[8];
       unpack(k, column, x, dy, scale);
 #pragma unroll
       for (int i = 0; i < 8; ++i) dy[i] = (dy[i] * scale[i] - level - x[i] * means.y) * inverse;
-      dxs.store(row, column, addends ? plus(dy, addends.load(row, column)) : Octet<T>::pack(dy));
+      Octet<T> addend;
+#pragma unroll
+      for (int word = 0; word < int{sizeof(T) / 2}; ++word) addend.words[word] = *staged(k, word);
+      dxs.store(row, column, addends ? plus(dy, addend) : Octet<T>::pack(dy));
     });
   }
 
   if (!s.wants_channel_sums()) return;
-  __shared__ float2 scratch[kMaxThreads * 8];
+  __syncthreads();
 #pragma unroll
   for (int k = 0; k < kOctets; ++k) {
 #pragma unroll

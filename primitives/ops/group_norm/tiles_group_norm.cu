@@ -409,7 +409,6 @@ Offer offer_tiles(const P& p, const Device& device, std::initializer_list<Tensor
                   bool sums_channels) {
   const Shape s(p);
   const int inputs = static_cast<int>(operands.size()) - 1;
-  if (const std::string why = obstacle_to_sm80(device); !why.empty()) return decline(why);
   if (s.samples == 0) return decline("the input is empty");
   if (std::max({s.samples, s.channels, s.pixels}) > 1 << 30) return decline("an axis is too long");
   if (!std::ranges::all_of(operands, [](const Tensor& t) { return t.alignment() == 16; })) {

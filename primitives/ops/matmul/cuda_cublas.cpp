@@ -18,6 +18,7 @@
 #include "plan/choice.hpp"
 #include "plan/operation.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/gpu_fault.hpp"
 #include "runtime/recently_used.hpp"
 
 namespace cortado::matmul {
@@ -231,6 +232,8 @@ Kernel build(const Matmul& p, const Device& device, const Call& call,
 Offer cublas_matmul(const Matmul& p, const Device& device) {
   const Shape s(p);
   if (s.k == 0) return decline("the sum is empty");
+  if (device.index >= 0 && driver_ignores_machine_code())
+    return decline("cuBLASLt cannot start under CUDA_FORCE_PTX_JIT");
   if (s.batch > 65535) return decline("the batch is larger than 65535");
   if (p.a.type == DataType::bf16 && device.architecture < 80) return decline("bf16 needs Ampere");
   // Any addend may turn out to be bound to c's address.

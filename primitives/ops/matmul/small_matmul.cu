@@ -119,7 +119,7 @@ Kernel small_kernel_for(const Matmul& p, int steps, bool whole_words) {
 
 Offer small_matmul(const Matmul& p, const Device& device) {
   const Shape s(p);
-  if (const std::string why = obstacle_to_sm80(device); !why.empty()) return decline(why);
+  if (const std::string why = obstacle_to_mma(device, p.a.type); !why.empty()) return decline(why);
   if (p.a.type == DataType::f32 && p.math != Math::tf32) return decline("f32 needs math=tf32");
   if (s.batch != 1) return decline("it takes no batch");
   if (std::max({s.m, s.n, s.k}) > 65535 || std::max(p.a.extent(), p.b.extent()) > INT32_MAX) {

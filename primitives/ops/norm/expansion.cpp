@@ -32,6 +32,7 @@ void expansion_fields(ExpansionForward& p, Fields& f) {
   f.input("shift", p.shift);
   f.output("mean", p.mean);
   f.output("bias", p.bias);
+  f.setting("math", p.math);
 }
 
 void expansion_backward_fields(ExpansionBackward& p, Fields& f) {
@@ -49,7 +50,7 @@ void expansion_backward_fields(ExpansionBackward& p, Fields& f) {
 
 void validate_state(const ExpansionState& state) {
   const Tensor& w = state.w;
-  require(w && w.rank() == 2 && (w.type == bf16 || w.type == f16), "w must be a 16-bit matrix");
+  require(w && w.rank() == 2 && is_floating(w.type), "w must be a floating matrix");
   require_tensor("u", state.u, f32, {w.sizes[1]});
   require_optional("scale", state.scale, f32, {w.sizes[0]});
   require_tensor("variance", state.variance, f32, {w.sizes[0]});
@@ -210,7 +211,7 @@ std::vector<Problem> ExpansionForward::parts() const {
       Reduce{column(mean), w * row(u)},
       assign(centre, u),
       assign(centred, a - centre.along(1, a.rank())),
-      ConvBackwardFilter{.x = centred, .dy = centred, .dw = moments, .alpha = share},
+      ConvBackwardFilter{.x = centred, .dy = centred, .dw = moments, .math = math, .alpha = share},
       assign(covariance, *moments.reshape(products.sizes) -
                              (column(u) - column(centre)) * (row(u) - row(centre))),
       Matmul{w_floats, covariance, state.ws},

@@ -13,6 +13,10 @@
 // of W S unless its two terms nearly cancel(), and a row where they do is summed from a - u
 // instead.
 //
+// In TF32, u must be the mean of a as the product rounds it. Otherwise a bias in that rounding
+// would be magnified as the two terms cancel. The rounding of s W is left in y's mean, where it
+// costs no more than that of a does.
+//
 // Convolutions make the passes over a and g (graph/fusion/expansions.cpp). The operations here do
 // the rest, on matrices of W's size. Matrices are [wide, narrow] and f32 unless they say otherwise.
 // Where no engine takes them, the graph runs their parts().
@@ -33,7 +37,7 @@ CORTADO_HOST_DEVICE bool cancels(float mean, float squares, float variance, floa
 
 // What the forward step leaves for the backward one, with the inputs that both read.
 struct ExpansionState {
-  Tensor w;  // 16-bit
+  Tensor w;
   Tensor u;
   Tensor scale;  // optional
   float epsilon = 1e-5F;
@@ -48,7 +52,8 @@ struct ExpansionForward {
   Tensor products;  // a' a / m, [narrow, narrow]
   Tensor shift;     // optional
   Tensor mean;
-  Tensor bias;  // from scaled_w as it is stored, so that y's mean is exactly the shift
+  Tensor bias;              // from scaled_w as it is stored, so that y's mean is exactly the shift
+  Math math = Math::exact;  // of the product over a in parts()
 
   std::vector<Problem> parts() const;
   static const Operation& operation();

@@ -50,6 +50,12 @@ struct alignas(16) Quad {
   CORTADO_DEVICE void store(float* to) const { *reinterpret_cast<Quad*>(to) = *this; }
 };
 
+template <class T>
+struct alignas(2 * sizeof(T)) Pair {
+  T first;
+  T second;
+};
+
 // Calls use(i, load(i), true) for every step-th i from `first` on, with the loads of a batch going
 // out together. The last batch is filled up with use(0, load(0), false): behind a branch, the
 // compiler would wait for each load in turn.
@@ -281,7 +287,8 @@ __global__ void __launch_bounds__(kMixingThreads, 1) expansion_mixing(State<T> p
   const int j = blockIdx.x * kMixingColumns;
   const int n = p.narrow;
   const auto pair_at = [&](const T* matrix, int k) {
-    return unpack_pair<T>(*reinterpret_cast<const uint32_t*>(matrix + k * n + j));
+    const Pair<T> pair = *reinterpret_cast<const Pair<T>*>(matrix + k * n + j);
+    return float2{pair.first, pair.second};
   };
   wait_for_previous_kernel();
   float2 offset{};
@@ -302,14 +309,15 @@ __global__ void __launch_bounds__(kMixingThreads, 1) expansion_mixing(State<T> p
   if (way < ways) {
     float2 sums[8] = {};
     const auto load = [&](int k) { return Octet<T>::load(p.w + k * n + first); };
-    for_each_loaded(way, p.wide, ways, load, [&](int k, const Octet<T>& octet, bool present) {
-      float w[8];
-      octet.unpack(w);
-      const float2 factor = present ? bw[k] : float2{};
+    for_each_loaded<32 / sizeof(T)>(
+        way, p.wide, ways, load, [&](int k, const Octet<T>& octet, bool present) {
+          float w[8];
+          octet.unpack(w);
+          const float2 factor = present ? bw[k] : float2{};
 #pragma unroll
-      for (int c = 0; c < 8; ++c)
-        sums[c] = {sums[c].x + w[c] * factor.x, sums[c].y + w[c] * factor.y};
-    });
+          for (int c = 0; c < 8; ++c)
+            sums[c] = {sums[c].x + w[c] * factor.x, sums[c].y + w[c] * factor.y};
+        });
 #pragma unroll
     for (int c = 0; c < 8; ++c) shares[way * n + first + c] = sums[c];
   }
@@ -321,10 +329,10 @@ __global__ void __launch_bounds__(kMixingThreads, 1) expansion_mixing(State<T> p
 #pragma unroll 8
     for (int other = 0; other < ways; ++other)
       sum = {sum.x + shares[other * n + i].x, sum.y + shares[other * n + i].y};
-    const uint32_t pair = pack_pair<T>(sum.x, sum.y);
-    *reinterpret_cast<uint32_t*>(g.mixing + i * n + j) = pair;
-    offset.x -= unpack_pair<T>(pair).x * u;
-    offset.y -= unpack_pair<T>(pair).y * u;
+    const Pair<T> pair{sum.x, sum.y};
+    *reinterpret_cast<Pair<T>*>(g.mixing + i * n + j) = pair;
+    offset.x -= static_cast<float>(pair.first) * u;
+    offset.y -= static_cast<float>(pair.second) * u;
   }
   offsets[threadIdx.x / kWarpSize] = {warp_sum(offset.x), warp_sum(offset.y)};
   __syncthreads();
@@ -388,14 +396,14 @@ void run_backward(const ExpansionBackward& p, const Arguments& args) {
 
 Offer expansion_forward(const ExpansionForward& p, const Device& device) {
   if (const std::string why = obstacle(p, p.state.w); !why.empty()) return decline(why);
-  const auto run = p.state.w.type == DataType::bf16 ? run_forward<bf16> : run_forward<f16>;
+  const auto run = dispatch_floating(p.state.w.type, []<class T>(T) { return &run_forward<T>; });
   return offer(product_seconds(p.state.w, device), [=](const Arguments& args) { run(p, args); });
 }
 
 Offer expansion_backward(const ExpansionBackward& p, const Device& device) {
   if (const std::string why = obstacle(p, p.state.w); !why.empty()) return decline(why);
   if (p.dw.type != DataType::f32) return decline("dw must be f32");
-  const auto run = p.state.w.type == DataType::bf16 ? run_backward<bf16> : run_backward<f16>;
+  const auto run = dispatch_floating(p.state.w.type, []<class T>(T) { return &run_backward<T>; });
   return offer(kLaunchSeconds + product_seconds(p.state.w, device),
                [=](const Arguments& args) { run(p, args); });
 }

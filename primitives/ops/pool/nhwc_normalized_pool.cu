@@ -9,6 +9,7 @@ namespace {
 
 // Blocks a multiprocessor. Told this, the compiler spends registers on loading a window at once.
 constexpr int kBlocksEach = 5;
+constexpr int kFloatBlocksEach = 3;  // in the backward pass, which would spill with more
 
 template <class T, int kWindow>
 __global__ __launch_bounds__(kThreads,
@@ -36,9 +37,16 @@ __global__ __launch_bounds__(kThreads,
 }
 
 template <class T, int kWindow>
-__global__ __launch_bounds__(kThreads, kBlocksEach) void normalized_pool_backward(
-    Plane g, Sites cells, OctetRows<T> x, OctetRows<T> dy, OctetRows<uint8_t> indices,
-    norm::InputGradient<norm::Nhwc<T>> input_gradient, OctetRows<T> dx) {
+__global__ __launch_bounds__(
+    kThreads,
+    sizeof(T) == 2
+        ? kBlocksEach
+        : kFloatBlocksEach) void normalized_pool_backward(Plane g, Sites cells, OctetRows<T> x,
+                                                          OctetRows<T> dy,
+                                                          OctetRows<uint8_t> indices,
+                                                          norm::InputGradient<norm::Nhwc<T>>
+                                                              input_gradient,
+                                                          OctetRows<T> dx) {
   const Site cell = cells[thread_number()];
   wait_for_previous_kernel();
   if (thread_number() >= cells.count) return;

@@ -325,7 +325,8 @@ Offer persistent(const P& p, const Device& device) {
   constexpr bool kForward = std::is_same_v<P, RnnForward>;
   const Shape s(p.rnn);
   if (p.rnn.x.type == DataType::f32) return decline("it takes only f16 and bf16");
-  if (const std::string why = obstacle_to_sm80(device); !why.empty()) return decline(why);
+  if (const std::string why = obstacle_to_mma(device, p.rnn.x.type); !why.empty())
+    return decline(why);
   if (s.steps * s.batch * s.units == 0) return decline("there is nothing to step");
   Offer offered{.declined = "u does not fit in the multiprocessors' shared memory"};
   for (const int row_tiles : {1, 2}) {

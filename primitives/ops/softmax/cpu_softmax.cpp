@@ -17,6 +17,7 @@ constexpr int64_t kElementsPerThread = 4096;
 struct Normalizer {
   float peak;
   float sum;
+  float log_sum;  // from the sum before it was rounded, which may lie just above 1
 };
 
 // Also leaves exp(x - peak) in `powers`.
@@ -29,7 +30,8 @@ CORTADO_VECTORIZED Normalizer exponentiate(int64_t n, const float* x, float* __r
   double sum = 0;
 #pragma omp simd reduction(+ : sum)
   for (int64_t i = 0; i < n; ++i) sum += powers[i];
-  return {peak, sum == 0 ? 1 : static_cast<float>(sum)};  // 0 only if all are -inf
+  if (sum == 0) sum = 1;  // all are -inf
+  return {peak, static_cast<float>(sum), static_cast<float>(std::log(sum))};
 }
 
 CORTADO_VECTORIZED void differentiate(int64_t n, const float* y, const float* dy, bool log,
@@ -67,10 +69,9 @@ void run_forward(const SoftmaxForward& p, const Arguments& args) {
   const Lines y(args, p.y, p.axis);
   for_each_line(x, [&](int64_t line, float* scratch, float* powers) {
     const float* scores = x.read(line, 1, scratch);
-    const auto [peak, sum] = exponentiate(x.length, scores, powers);
+    const auto [peak, sum, log_sum] = exponentiate(x.length, scores, powers);
     float* result = y.target(line, 1, scratch);
     if (p.log) {
-      const float log_sum = logf(sum);
       for (int64_t i = 0; i < x.length; ++i) result[i] = scores[i] - peak - log_sum;
     } else {
       for (int64_t i = 0; i < x.length; ++i) result[i] = powers[i] / sum;
@@ -100,8 +101,7 @@ void run_loss_forward(const CrossEntropyForward& p, const Arguments& args) {
     double loss = 0;
     if (label >= 0) {
       const float* scores = x.read(line, 1, scratch);
-      const auto [peak, sum] = exponentiate(x.length, scores, powers);
-      const float log_sum = logf(sum);
+      const auto [peak, sum, log_sum] = exponentiate(x.length, scores, powers);
       loss = target.hit * surprise(scores[label] - peak - log_sum);
       for (int64_t i = 0; target.spread != 0 && i < x.length; ++i) {
         loss += target.spread * surprise(scores[i] - peak - log_sum);

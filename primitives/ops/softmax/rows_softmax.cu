@@ -161,7 +161,6 @@ template <class Function, class P, class... Tensors>
 Offer offer_rows(Function kernel, const P& p, const Device& device, const Tensors&... tensors) {
   const Tensor all[] = {tensors...};
   const Lines lines(all[0], p.axis);
-  if (const std::string why = obstacle_to_sm80(device); !why.empty()) return decline(why);
   if (lines.length < kShortestRow || lines.length > INT32_MAX / 8) {
     return decline("the rows are too short or too long");
   }

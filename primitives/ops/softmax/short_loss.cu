@@ -20,6 +20,7 @@ struct ShortLoss {
   float alpha;
   int64_t lines;
   Divisor classes;
+  bool aligned;  // x and dx, to 16 bytes
   Target target;
 };
 
@@ -35,9 +36,24 @@ __global__ void __launch_bounds__(kBlockLines) short_cross_entropy(const ShortLo
   };
   wait_for_previous_kernel();
   const int64_t label = threadIdx.x < lines ? p.target.class_of(p.labels[first + threadIdx.x]) : -1;
+  // Whole octets move at once, and the rest one by one.
+  const uint32_t count = lines * classes, in_octets = p.aligned ? count / 8 * 8 : 0;
+  const auto each_of_octet = [&](uint32_t i, auto f) {
+    uint32_t column = p.classes.split(i), at = i * pitch + column;
+#pragma unroll
+    for (int k = 0; k < 8; ++k, ++at) {
+      f(k, staged_scores[at]);
+      if (++column == classes) column = 0, at += pitch - classes;
+    }
+  };
+  const T* scores = static_cast<const T*>(p.x) + first * classes;
+  for (uint32_t i = threadIdx.x * 8; i < in_octets; i += kBlockLines * 8) {
+    float values[8];
+    Octet<T>::load(scores + i).unpack(values);
+    each_of_octet(i, [&](int k, float& slot) { slot = values[k]; });
+  }
 #pragma unroll 8
-  for (uint32_t i = threadIdx.x; i < lines * classes; i += kBlockLines)
-    staged(i) = static_cast<const T*>(p.x)[first * classes + i];
+  for (uint32_t i = in_octets + threadIdx.x; i < count; i += kBlockLines) staged(i) = scores[i];
   __syncthreads();
 
   if (threadIdx.x < lines) {
@@ -45,7 +61,11 @@ __global__ void __launch_bounds__(kBlockLines) short_cross_entropy(const ShortLo
     float peak = -INFINITY, sum = 0;
     for (uint32_t i = 0; i < classes; ++i) peak = fmaxf(peak, x[i]);
     if (peak == -INFINITY) peak = 0;
-    for (uint32_t i = 0; i < classes; ++i) sum += expf(x[i] - peak);
+    for (uint32_t i = 0; i < classes; ++i) {
+      const float power = expf(x[i] - peak);
+      sum += power;
+      if (p.dx != nullptr) x[i] = power;
+    }
     if (sum == 0) sum = 1;  // only if all are -inf
     if (p.dx == nullptr) {
       const float log_sum = logf(sum);
@@ -58,16 +78,20 @@ __global__ void __launch_bounds__(kBlockLines) short_cross_entropy(const ShortLo
     } else {
       const float weight = p.alpha * (p.dloss != nullptr ? *p.dloss : 1), share = 1 / sum;
       for (uint32_t i = 0; i < classes; ++i) {
-        const float error =
-            expf(x[i] - peak) * share - p.target.spread - (i == label ? p.target.hit : 0);
+        const float error = x[i] * share - p.target.spread - (i == label ? p.target.hit : 0);
         x[i] = label < 0 ? 0 : weight * error;
       }
     }
   }
   if (p.dx == nullptr) return;
   __syncthreads();
-  for (uint32_t i = threadIdx.x; i < lines * classes; i += kBlockLines)
-    static_cast<T*>(p.dx)[first * classes + i] = staged(i);
+  T* dx = static_cast<T*>(p.dx) + first * classes;
+  for (uint32_t i = threadIdx.x * 8; i < in_octets; i += kBlockLines * 8) {
+    float values[8];
+    each_of_octet(i, [&](int k, float slot) { values[k] = slot; });
+    Octet<T>::pack(values).store(dx + i);
+  }
+  for (uint32_t i = in_octets + threadIdx.x; i < count; i += kBlockLines) dx[i] = staged(i);
 }
 
 template <class P, class Complete>
@@ -92,6 +116,7 @@ Offer offer_short(const P& p, const Tensor& output, const Device& device, Comple
                    .labels = args.data<float>(p.labels),
                    .lines = lines.count,
                    .classes = Divisor(lines.length),
+                   .aligned = std::min(p.x.alignment(), output.alignment()) >= 16,
                    .target = {p.settings, lines.length}};
     complete(loss, args);
     launch(kernel, how, args.stream, loss);

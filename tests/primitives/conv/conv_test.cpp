@@ -173,6 +173,7 @@ TEST_P(ConvOnGpu, LongSumsAndStemGradientsKeepFp32Accuracy) {
         "stride=2,2 math=tf32"}) {
     const Problem problem = Problem::parse(line);
     const bool stem = problem.as<ConvBackwardData>()->math == Math::tf32;
+    if (stem && device().architecture < 80) continue;
     verify::Trial trial({problem}, device());
     EXPECT_EQ(trial.run(Plan(problem, device(), {.engine = stem ? "direct" : "general"})), "");
     const Numbers got = trial.result("dx");

@@ -35,7 +35,8 @@ verify::Case of_integers(Problem problem) {
 }
 
 // Between them these reach each engine's kernels.
-std::vector<verify::Case> epilogue_cases(DataType type, bool backward) {
+std::vector<verify::Case> epilogue_cases(DataType type, bool backward, const Device& device) {
+  const bool on_tensor_cores = device.architecture >= 80 || type == DataType::f16;
   struct Layer {
     int64_t c, k, size, stride, groups;
     bool sums;
@@ -44,7 +45,7 @@ std::vector<verify::Case> epilogue_cases(DataType type, bool backward) {
   for (const auto& [c, k, size, stride, groups, sums] : {Layer{24, 136, 1, 1, 1, false},
                                                          {136, 136, 3, 1, 1, true},
                                                          {16, 16, 3, 1, 1, true},
-                                                         {3, 16, 3, 2, 1, false},
+                                                         {3, 16, 3, 2, 1, !backward},
                                                          {32, 32, 3, 2, 8, false},
                                                          {10, 10, 3, 1, 10, false}}) {
     const ConvGeometry geometry{
@@ -55,7 +56,7 @@ std::vector<verify::Case> epilogue_cases(DataType type, bool backward) {
     const Tensor& result = backward ? x : y;
     const Tensor addend = size == 1 ? Tensor::like(result) : Tensor();
     const Tensor bias = Tensor::packed(DataType::f32, {result.sizes[1]});
-    const ConvFormulas formulas = epilogue_for(result, sums && type != DataType::f32);
+    const ConvFormulas formulas = epilogue_for(result, sums && on_tensor_cores);
     cases.push_back(of_integers(backward
                                     ? Problem(FusedConvBackwardData{.conv = {.dy = y,
                                                                              .w = w,
@@ -183,14 +184,17 @@ class ConvFormula : public OnEachDevice {
 CORTADO_ON_GPU(ConvFormula);
 
 TEST_P(ConvFormula, EveryEngineRunsAForwardEpilogue) {
-  EXPECT_GE(check(epilogue_cases(DataType::bf16, false), device()).size(),
+  EXPECT_GE(check(epilogue_cases(DataType::bf16, false, device()), device()).size(),
             device().architecture == 90 ? 6 : 2);
 }
 TEST_P(ConvFormula, EveryEngineRunsABackwardEpilogue) {
-  EXPECT_GE(check(epilogue_cases(DataType::f16, true), device()).size(),
+  EXPECT_GE(check(epilogue_cases(DataType::f16, true, device()), device()).size(),
             device().architecture == 90 ? 6 : 2);
 }
-TEST_P(ConvFormula, EpiloguesInTf32) { check(epilogue_cases(DataType::f32, false), device()); }
+TEST_P(ConvFormula, EpiloguesInTf32) {
+  for (const bool backward : {false, true})
+    check(epilogue_cases(DataType::f32, backward, device()), device());
+}
 TEST_P(ConvFormula, SmallLayersAndGroupsOf24AndPatchStems) {
   std::vector<verify::Case> cases;
   const auto add = [&](const Dims& image, const Dims& filter, const ConvGeometry& geometry) {
@@ -222,7 +226,7 @@ TEST(ConvFormulas, CompileInEveryEngine) {
                                              {"h100", DataType::f32, true},
                                              {"t4", DataType::bf16, true}}) {
     const Device device = Device::described(card);
-    for (const verify::Case& each : epilogue_cases(type, backward)) {
+    for (const verify::Case& each : epilogue_cases(type, backward, device)) {
       for (const Option& option : one_of_each(each.problem, device)) {
         const KernelText kernel = option.text();
         const std::string name = kernel.name.substr(0, kernel.name.find('<'));

@@ -31,11 +31,13 @@ Device slowed(Device device) {
 
 class FormulaFusion : public OnEachDevice {
  protected:
-  void check(DataType type, uint64_t first_seed, int seeds, double rounding) const {
+  void check(DataType type, uint64_t first_seed, int seeds, double rounding,
+             Math math = Math::exact) const {
     for (uint64_t seed = first_seed; seed < first_seed + seeds; ++seed) {
       SCOPED_TRACE(testing::Message() << "seed " << seed);
-      ToyNet net(type, {4, 3, 10, 13}, seed);
-      const ToyNet::Results want = record_modern(net, seed, type != DataType::f32).reference();
+      ToyNet net(type, {4, 3, 10, 13}, seed, math);
+      const bool rounds = type != DataType::f32 || math == Math::tf32;
+      const ToyNet::Results want = record_modern(net, seed, rounds).reference();
       const ToyNet::Results fused = net.run(slowed(device()), {});
       const double unfused = relative_error(net.run(device(), {.fuse = false}), want);
       EXPECT_LE(relative_error(fused, want), 2 * unfused + rounding);
@@ -46,6 +48,7 @@ class FormulaFusion : public OnEachDevice {
 CORTADO_ON_EACH_DEVICE(FormulaFusion);
 
 TEST_P(FormulaFusion, KeepsAccuracyInF32) { check(DataType::f32, 600, 6, 0x1p-21); }
+TEST_P(FormulaFusion, KeepsAccuracyInTf32) { check(DataType::f32, 700, 6, 0x1p-11, Math::tf32); }
 TEST_P(FormulaFusion, KeepsAccuracyInBf16) { check(DataType::bf16, 0, 6, 0x1p-8); }
 TEST_P(FormulaFusion, KeepsAccuracyOfMixedBlocksInBf16) { check(DataType::bf16, 10, 4, 0x1p-8); }
 TEST_P(FormulaFusion, KeepsAccuracyInF16) { check(DataType::f16, 20, 4, 0x1p-11); }
@@ -77,9 +80,9 @@ TEST(Graph, AConcatenationsStatisticsAreOfWhatWasCopied) {
 #if CORTADO_WITH_HOPPER
 // The launches that a card would get, each by its reference, against the nodes as recorded.
 TEST(PlannedFusion, ComputesWhatWasRecorded) {
-  for (uint64_t seed = 0; seed < 24; ++seed) {
-    const DataType type = seed / 6 % 2 == 0 ? DataType::bf16 : DataType::f32;
-    ToyNet net(type, {3, 3, 6, 7}, seed);
+  for (uint64_t seed = 0; seed < 30; ++seed) {
+    const DataType type = seed / 6 % 2 == 0 && seed < 24 ? DataType::bf16 : DataType::f32;
+    ToyNet net(type, {3, 3, 6, 7}, seed, seed < 24 ? Math::exact : Math::tf32);
     const ToyNet::Results want = record_modern(net, seed, type != DataType::f32).reference();
     for (const char* card : {"h100", "a100", "t4"}) {
       SCOPED_TRACE(testing::Message() << "seed " << seed << " on " << card);
@@ -131,12 +134,13 @@ TEST(PlannedFusion, AnEfficientNetBlockTakesNoPassForStatisticsOrPooling) {
 }
 
 TEST(PlannedFusion, ADenseBlockSumsItsGradientsOnce) {
-  for (uint64_t seed = 0; seed < 6; ++seed) {
-    ToyNet net(DataType::bf16, {2, 3, 6, 7}, seed);
+  for (uint64_t seed = 0; seed < 9; ++seed) {
+    ToyNet net(seed < 6 ? DataType::bf16 : DataType::f32, {2, 3, 6, 7}, seed, Math::tf32);
     net.finish(net.modern_block(net.conv(net.input(), 16, 3), 5, false));
     const Executable compiled(net.graph(), slowed(Device::described("h100")));
     EXPECT_EQ(launches(compiled)["batch_norm_bwd"], 0) << seed;
-    EXPECT_LT(relative_error(net.reference_of(compiled), net.reference()), 0x1p-4) << seed;
+    EXPECT_LT(relative_error(net.reference_of(compiled), net.reference()), seed < 6 ? 0x1p-4 : 1e-5)
+        << seed;
   }
 }
 

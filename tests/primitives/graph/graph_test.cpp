@@ -1,6 +1,7 @@
 #include "cortado/graph.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "cortado/error.hpp"
@@ -32,10 +33,11 @@ class Graphs : public OnEachDevice {
     return {relative_error(got, want, net.forward_outputs()), relative_error(got, want)};
   }
 
-  void check_fusion(DataType type, uint64_t first_seed, double rounding) const {
+  void check_fusion(DataType type, uint64_t first_seed, double rounding,
+                    Math math = Math::exact) const {
     for (uint64_t seed = first_seed; seed < first_seed + 10; ++seed) {
       SCOPED_TRACE(testing::Message() << "seed " << seed);
-      ToyNet net(type, {6, 3, 14, 18}, seed);
+      ToyNet net(type, {6, 3, 14, 18}, seed, math);
       net.finish(net.random_blocks(net.input()));
       const Errors fused = errors_of(net, {});
       const Errors unfused = errors_of(net, {.fuse = false});
@@ -44,17 +46,25 @@ class Graphs : public OnEachDevice {
       EXPECT_LT(unfused.all, 16 * rounding);
     }
   }
+
+  // Those in which the bottleneck's rule applies, with f32 for TF32.
+  std::vector<DataType> rounded_types() const {
+    if (device().architecture >= 80) return {bf16, f16, f32};
+    return {bf16, f16};
+  }
 };
 CORTADO_ON_EACH_DEVICE(Graphs);
 
 TEST_P(Graphs, FusionKeepsAccuracyInF32) { check_fusion(f32, 100, 0x1p-21); }
+TEST_P(Graphs, FusionKeepsAccuracyInTf32) { check_fusion(f32, 500, 0x1p-11, Math::tf32); }
 TEST_P(Graphs, FusionKeepsAccuracyInBf16) { check_fusion(bf16, 200, 0x1p-8); }
 TEST_P(Graphs, FusionKeepsAccuracyInF16) { check_fusion(f16, 300, 0x1p-11); }
 
 TEST_P(Graphs, MemoryPlanningChangesNoBit) {
   int recomputing = 0;
   for (uint64_t seed = 400; seed < 412; ++seed) {
-    ToyNet net(seed % 3 == 0 ? f32 : bf16, {4, 3, 16, 16}, seed);
+    ToyNet net(seed % 3 == 0 ? f32 : bf16, {4, 3, 16, 16}, seed,
+               seed % 2 == 0 ? Math::exact : Math::tf32);
     net.finish(net.random_blocks(net.random_blocks(net.input())));
     const PlanOptions plan{.deterministic = true};
     const ToyNet::Results want =
@@ -84,8 +94,9 @@ TEST_P(Graphs, ABottleneckNeverStoresItsWideOutput) {
   Device starved = device();  // so that the rule pays on small tensors
   starved.bytes_per_second = 1e8;
   starved.processors = 2;
-  for (const DataType type : {bf16, f16}) {
-    ToyNet net(type, {8, 8, 12, 12}, 7);
+  for (const DataType type : rounded_types()) {
+    SCOPED_TRACE(to_string(type));
+    ToyNet net(type, {8, 8, 12, 12}, 7, Math::tf32);
     const Tensor x = net.activate(net.norm(net.input()));
     const Tensor inner = net.activate(net.norm(net.conv(x, 16, 3)));
     const Tensor branch = net.norm(net.conv(inner, 64, 1));
@@ -130,28 +141,64 @@ TEST_P(Graphs, ABottlenecksStatisticsDoNotMindALargeMean) {
   }
 }
 
+// TF32 rounds the narrow tensor as it is read, with the rule or without. That costs `rounding` of
+// its deviation, which is about 1. Around 8, the covariance is as near to cancelling as it may
+// come.
+TEST_P(Graphs, ALargeMeanCostsABottleneckNoMoreThanTf32Does) {
+  if (device().architecture != 90) GTEST_SKIP() << "needs a Hopper GPU";
+  Device starved = device();
+  starved.bytes_per_second = 1e8;
+  starved.processors = 2;
+  for (const double offset : {3.0, 8.0, 250.0}) {
+    SCOPED_TRACE(testing::Message() << "around " << offset);
+    ToyNet net(f32, {8, 16, 20, 20}, 7, Math::tf32);
+    const Tensor a = net.activate(net.norm(net.conv(net.input(), 16, 1), false, offset));
+    net.finish(net.norm(net.conv(a, 64, 1)));
+    const PlanOptions plan{.engine = "sm90"};
+    EXPECT_EQ(launches(Executable(net.graph(), starved, {.plan = plan}))["expansion_fwd"], 1);
+    const auto errors = [&](bool fuse) {
+      const GraphOptions options{.plan = plan, .fuse = fuse};
+      const ToyNet::Results got = net.run(starved, options);
+      const ToyNet::Results want = net.reference(net.run_and_watch(starved, options), true);
+      const auto of = [&](size_t i) { return relative_error({got[i]}, {want[i]}); };
+      return std::array{of(1), of(2), of(6)};
+    };
+    const auto [variance, y, dw] = errors(true);
+    const std::array apart = errors(false);
+    const double rounding = offset * 0x1p-11;
+    EXPECT_LT(variance, std::min(rounding / 4, 0x1p-10));
+    EXPECT_LT(y, 2 * apart[1]);
+    // Tensor cores truncate the FP32 sums, which carry the mean.
+    EXPECT_LT(dw, 2 * apart[2] + 0x1p-11);
+  }
+}
+
 TEST_P(Graphs, AStemAndAStridedBottleneck) {
   Device starved = device();
   starved.bytes_per_second = 1e8;
   starved.processors = 2;
-  ToyNet net(bf16, {8, 3, 30, 34}, 8);
-  const Tensor x = net.max_pool(net.activate(net.norm(net.conv(net.input(), 32, 3))));
-  const Tensor narrow = net.activate(net.norm(net.conv(x, 16, 1)));
-  const Tensor branch =
-      net.norm(net.conv(net.activate(net.norm(net.conv(narrow, 16, 3, 2))), 64, 1));
-  net.finish(net.activate(net.add(branch, net.norm(net.conv(x, 64, 1, 2)))));
+  for (const DataType type : rounded_types()) {
+    SCOPED_TRACE(to_string(type));
+    ToyNet net(type, {8, 3, 30, 34}, 8, Math::tf32);
+    const Tensor x = net.max_pool(net.activate(net.norm(net.conv(net.input(), 32, 3))));
+    const Tensor narrow = net.activate(net.norm(net.conv(x, 16, 1)));
+    const Tensor branch =
+        net.norm(net.conv(net.activate(net.norm(net.conv(narrow, 16, 3, 2))), 64, 1));
+    net.finish(net.activate(net.add(branch, net.norm(net.conv(x, 64, 1, 2)))));
 
-  const ToyNet::Results got = net.run(starved, {});
-  EXPECT_LE(relative_error(got, net.reference(net.run_and_watch(starved, {}))),
-            2 * errors_of(net, {.fuse = false}).all + 0x1p-8);
-  EXPECT_TRUE(net.run(starved, {.arena_limit = 0}) == got);
-  if (device().architecture != 90) return;
-  std::map<std::string, int> counts = launches(Executable(net.graph(), starved));
-  EXPECT_EQ(counts["conv_dgrad"], 0);  // the shortcut's is a second product
-  for (const char* fused : {"pool_winners", "expansion_fwd", "expansion_bwd"})
-    EXPECT_EQ(counts[fused], 1) << fused;
-  EXPECT_EQ(counts["conv_wgrad_fused"], 1);
-  EXPECT_EQ(counts["batch_norm_fwd"], 3);  // the shortcut's is in the last convolution
+    const ToyNet::Results got = net.run(starved, {});
+    EXPECT_LE(relative_error(got, net.reference(net.run_and_watch(starved, {}))),
+              2 * errors_of(net, {.fuse = false}).all + (type == bf16 ? 0x1p-8 : 0x1p-11));
+    EXPECT_TRUE(net.run(starved, {.arena_limit = 0}) == got);
+    if (device().architecture != 90) continue;
+    std::map<std::string, int> counts = launches(Executable(net.graph(), starved));
+    EXPECT_EQ(counts["conv_dgrad"], 0);  // the shortcut's is a second product
+    for (const char* fused : {"pool_winners", "expansion_fwd", "expansion_bwd"})
+      EXPECT_EQ(counts[fused], 1) << fused;
+    EXPECT_EQ(counts["conv_wgrad_fused"], 1);
+    // The shortcut's batch norm is in the last convolution.
+    EXPECT_EQ(counts["batch_norm_fwd"] + counts["conv_wgrad_normalizing"], 3);
+  }
 }
 
 TEST_P(Graphs, PartsCallsAndKeptTensors) {
@@ -290,6 +337,16 @@ TEST(Graph, OnHopperBatchNormTakesOnePassEachWay) {
   EXPECT_EQ(counts["batch_norm_bwd"], 2);
   for (const char* gone : {"moments", "batch_norm_sums", "reduce", "pool_fwd", "pool_bwd"}) {
     EXPECT_EQ(counts[gone], 0) << gone;
+  }
+}
+
+TEST(Graph, OnlyRoundedOperandsLetABottleneckSkipItsWideOutput) {
+  for (const Math math : {Math::exact, Math::tf32}) {
+    ToyNet net(f32, {64, 8, 56, 56}, 1, math);
+    const Tensor narrow = net.activate(net.norm(net.conv(net.input(), 64, 3)));
+    net.finish(net.norm(net.conv(narrow, 256, 1)));
+    const Executable compiled(net.graph(), Device::described("h100"));
+    EXPECT_EQ(launches(compiled)["expansion_fwd"], math == Math::tf32 ? 1 : 0);
   }
 }
 #endif

@@ -83,13 +83,14 @@ Tensor ToyNet::linear(const Tensor& x, int64_t outputs) {
   graph_.add(Matmul{.a = rows_of(x),
                     .b = w.transpose(0, 1),
                     .c = rows_of(y),
+                    .math = math_,
                     .bias = new_input(vector_of(outputs), -0.5, 0.5)});
   on_backward(y, [=, this](const Tensor& dy) {
     const Tensor dx = Tensor::channels_last(x.type, x.sizes);
-    graph_.add(Matmul{rows_of(dy), w, rows_of(dx)});
+    graph_.add(Matmul{rows_of(dy), w, rows_of(dx), math_});
     graph_.add(Reduce{new_output(vector_of(outputs)).along(1, 2), rows_of(dy)});
     graph_.add(Matmul{rows_of(dy).transpose(0, 1), rows_of(x),
-                      new_output(Tensor::like(w, DataType::f32))});
+                      new_output(Tensor::like(w, DataType::f32)), math_});
     send(x, dx);
   });
   return y;

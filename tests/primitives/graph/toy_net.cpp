@@ -33,7 +33,8 @@ std::vector<int64_t> places(const Tensor& tensor) {
 
 }  // namespace
 
-ToyNet::ToyNet(DataType type, const Dims& image, uint64_t seed) : sampler_(seed) {
+ToyNet::ToyNet(DataType type, const Dims& image, uint64_t seed, Math math)
+    : sampler_(seed), math_(math) {
   new_input(Tensor::channels_last(type, image), -1, 1);
 }
 
@@ -74,12 +75,14 @@ Tensor ToyNet::conv(const Tensor& x, int64_t channels, int64_t size, int64_t str
                          .w = w,
                          .y = y,
                          .geometry = geometry,
+                         .math = math_,
                          .bias = bias ? new_input(floats(channels), -0.5, 0.5) : Tensor{}});
   on_backward(y, [=, this](const Tensor& dy) {
     if (bias) graph_.add(Reduce{new_output(floats(channels)).along(1, 4), dy});
-    graph_.add(ConvBackwardFilter{x, dy, new_output(Tensor::like(w, DataType::f32)), geometry});
+    graph_.add(
+        ConvBackwardFilter{x, dy, new_output(Tensor::like(w, DataType::f32)), geometry, math_});
     const Tensor dx = Tensor::like(x);
-    graph_.add(ConvBackwardData{dy, w, dx, geometry});
+    graph_.add(ConvBackwardData{dy, w, dx, geometry, math_});
     send(x, dx);
   });
   return y;

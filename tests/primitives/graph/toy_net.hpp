@@ -17,7 +17,7 @@ class ToyNet {
  public:
   using Results = std::vector<std::vector<double>>;  // of each output, in logical order
 
-  ToyNet(DataType type, const Dims& image, uint64_t seed);
+  ToyNet(DataType type, const Dims& image, uint64_t seed, Math math = Math::exact);
 
   const Graph& graph() const { return graph_; }
   Tensor input() const { return inputs_[0].first; }
@@ -84,6 +84,7 @@ class ToyNet {
   void send(const Tensor& x, const Tensor& dx) { gradients_[x.buffer].push_back(dx); }
 
   Sampler sampler_;
+  Math math_;
   Graph graph_;
   std::vector<std::pair<Tensor, std::vector<double>>> inputs_;
   std::vector<Tensor> outputs_;

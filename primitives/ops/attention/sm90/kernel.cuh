@@ -3,9 +3,10 @@
 // Tile: 128 rows by 128 or 64 columns a step.
 // Warps: 0-3 and 4-7 are two consumer warpgroups with 64 rows each. One takes exponentials while
 //   the other has the tensor cores. Warp 8 has TMA load the kept tiles, and warp 9 the streamed.
+//   Warps 10 and 11 load each warpgroup's strips of an additive mask.
 // Shared memory: the barriers (1 KiB); for all_gradients, two stages of ds; one or two stages of
-//   kept tiles; then as many streamed tiles as fit, one to a stage, and their row terms. Results
-//   go from registers to global memory.
+//   kept tiles; then as many streamed tiles as fit, one to a stage, and their row terms; then
+//   the strips. Results go from registers to global memory.
 // Barriers: a Ring for each kind of stage. all_gradients also has Turns, which alternates the
 //   warpgroups' products and so guards the stages of ds.
 //
@@ -26,10 +27,16 @@ class Consumer {
   static constexpr int kColumns = Pipe::kColumns;
   static constexpr bool kByKey = Work::kByKey;
   static constexpr bool kAddsDq = kPass == Sweep::all_gradients;
+  using Tile = ScoreTile<T, kColumns, kByKey, kExtras>;
 
  public:
   CORTADO_DEVICE Consumer(const Parameters& given, int warp)
-      : p_(given.p), pipe_{given}, warp_(warp), turn_(warp / 4) {}
+      : p_(given.p),
+        pipe_{given},
+        warp_(warp),
+        turn_(warp / 4),
+        masks_(pipe_.mask_ring(warp / 4)),
+        dropout_(given.p) {}
 
   CORTADO_DEVICE void run() {
     pipe_.for_each_job([&](const Work& job) {
@@ -86,10 +93,20 @@ class Consumer {
   }
   CORTADO_DEVICE void release_kept() const { pipe_.kept.empty().arrive_once_per_warp(); }
 
-  CORTADO_DEVICE ScoreTile<T, kColumns, kByKey, kExtras> tile_of(const Work& job, Step step) const {
-    return {p_, job.extent, job.sample, job.row + 16 * warp_, step};
+  // Call while the step's scores are being summed.
+  CORTADO_DEVICE Tile begin_tile(const Work& job, Step step) {
+    const int row = job.row + 16 * warp_;
+    if constexpr (kExtras) dropout_.follow(job, row, step);
+    return {p_, dropout_, job.extent, row, step.column};
   }
-  CORTADO_DEVICE ResultRows result_of(const Work& job) const {
+  CORTADO_DEVICE void add_mask(const Tile& tile, Accumulators<kColumns>& scores) {
+    if (!tile.has_mask()) return;
+    masks_.wait_full();
+    tile.add_mask(scores.values, StripWords{&sm90::shared_at<uint4>(pipe_.strip(warp_))});
+    masks_.empty().arrive();
+    masks_.advance();
+  }
+  CORTADO_DEVICE ResultRows<> result_of(const Work& job) const {
     return {job.sample, job.head, job.row + 16 * warp_,
             kByKey ? job.extent.keys : job.extent.queries, kByKey ? p_.keys : p_.queries};
   }
@@ -105,10 +122,12 @@ class Consumer {
       Accumulators<kColumns> scores;
       const Landed k = next_tile();
       start_dots<T, kDepth>(scores, kept_rows(0), k.tile);
+      const Tile tile = begin_tile(job, step);
       wait_for_products<0>();
       scores.settle();
       k.release();
-      softmax.absorb(tile_of(job, step), scores.values);
+      add_mask(tile, scores);
+      softmax.absorb(tile, scores.values);
       pack<T>(scores.values, weights);
     }
 #pragma unroll 1
@@ -120,10 +139,12 @@ class Consumer {
       const Landed v = next_tile(), k = next_tile();
       start_dots<T, kDepth>(scores, kept_rows(0), k.tile);
       start_weighted<T>(y, weights, v.tile);
+      const Tile tile = begin_tile(job, step);
       wait_for_products<1>();
       scores.settle();
       k.release();
-      softmax.absorb(tile_of(job, step), scores.values);
+      add_mask(tile, scores);
+      softmax.absorb(tile, scores.values);
       wait_for_products_after(scores);
       y.settle();
       v.release();
@@ -192,9 +213,10 @@ class Consumer {
         start_dots<T, kDepth>(scores, kept_rows(0), first.tile);
         start_dots<T, kDepth>(gradients, kept_rows(1), second.tile);
       });
-      const auto tile = tile_of(job, step);
+      const Tile tile = begin_tile(job, step);
       wait_for_products<1>();
       scores.settle();
+      add_mask(tile, scores);
       tile.find_probabilities(scores.values, [&](int j) { return term(first, log_sums, j); });
       wait_for_products_after(scores);
       gradients.settle();
@@ -241,15 +263,17 @@ class Consumer {
       release_kept();
       add_dq(dq, job, previous);
     }
-    const ResultRows result = result_of(job);
-    result.store<T>(kByKey ? p_.dk : p_.dq, p_.head_size, by_first.values, {p_.scale, p_.scale});
-    if constexpr (kByKey) result.store<T>(p_.dv, p_.value_size, by_second.values, {1, 1});
+    const ResultRows<> result = result_of(job);
+    result.store_dq_or_dk<T>(p_, kByKey ? p_.dk : p_.dq, by_first.values);
+    if constexpr (kByKey) result.store_dv<T>(p_, by_second.values);
   }
 
   const Operands& p_;
   Pipe pipe_;
   int warp_;
   uint32_t turn_;
+  Ring masks_;
+  WarpDropout<kByKey> dropout_;
 };
 
 template <class T, Sweep kPass, int kDepth, bool kExtras>
@@ -261,6 +285,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == kWarpSize) {
     pipe.kept.init(1, kConsumerWarps);
     pipe.turns.init();
+    for (int warpgroup = 0; kExtras && warpgroup < 2; ++warpgroup)
+      pipe.mask_ring(warpgroup).init(1, sm90::kWarpgroupThreads);
     for (int which = 0; which < kept_tiles(kPass); ++which) sm90::prefetch_map(given.kept[which]);
     for (const CUtensorMap& map : given.streamed) sm90::prefetch_map(map);
   }
@@ -272,6 +298,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     sm90::shrink_registers<24>();
     if (warp == kConsumerWarps) pipe.load_kept_tiles();
     if (warp == kConsumerWarps + 1) pipe.load_streamed_tiles();
+    if (kExtras && warp >= kConsumerWarps + 2 && given.strip_bytes > 0) pipe.load_masks(warp % 2);
   } else {
     sm90::grow_registers<240>();
     Consumer<T, kPass, kDepth, kExtras>(given, warp).run();
@@ -289,10 +316,8 @@ KernelFunction find_kernel_of_pass(Shape shape) {
 template <class T>
 KernelFunction find_kernel(Shape shape) {
   if (shape.pass == Sweep::forward) return find_kernel_of_pass<T, Sweep::forward>(shape);
-  if (shape.pass == Sweep::all_gradients) {
-    return shape.depth == 64 ? sm90_attention<T, Sweep::all_gradients, 64, false>
-                             : sm90_attention<T, Sweep::all_gradients, 128, false>;
-  }
+  if (shape.pass == Sweep::all_gradients)
+    return find_kernel_of_pass<T, Sweep::all_gradients>(shape);
   if (shape.by_key()) return find_kernel_of_pass<T, Sweep::key_gradients>(shape);
   return find_kernel_of_pass<T, Sweep::query_gradient>(shape);
 }

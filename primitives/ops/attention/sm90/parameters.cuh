@@ -19,7 +19,7 @@ struct Shape {
 
   constexpr bool by_key() const { return attention::by_key(pass); }
   // As many as the registers allow.
-  constexpr int columns() const { return extras || (by_key() && depth == 128) ? 64 : 128; }
+  constexpr int columns() const { return by_key() && depth == 128 ? 64 : 128; }
   constexpr int kept_tile_bytes() const { return kRows * depth * 2; }
   constexpr int kept_bytes() const { return kept_tiles(pass) * kept_tile_bytes(); }
   constexpr int streamed_bytes() const { return columns() * depth * 2; }
@@ -50,7 +50,14 @@ struct Parameters {
   bool paired;
   uint32_t kept_stages;
   uint32_t streamed_stages;
+  uint32_t strip_bytes;  // of a warp's mask at a step, or 0
 };
+
+// Why Hopper's kernels cannot take the task, or "".
+std::string obstacle(const Task& task, const Device& device);
+
+// For loading `rows` rows of a head, 64 elements of each at a time.
+CUtensorMap map_of(const Tensor& tensor, const Arguments& args, int rows);
 
 using KernelFunction = void (*)(Parameters);
 

@@ -1,8 +1,9 @@
-// How tiles reach the warps of kernel.cuh: shared memory, the schedule, the two loaders, and the
+// How tiles reach the warps of kernel.cuh: shared memory, the schedule, the loaders, and the
 // products that read what they load.
 #pragma once
 
 #include "cuda/sm90/wgmma_registers.cuh"
+#include "ops/attention/packed_mask.cuh"
 #include "ops/attention/sm90/parameters.cuh"
 
 namespace cortado::attention::hopper {
@@ -25,6 +26,11 @@ struct Pipeline {
   Ring streamed{base + Ring::kBytes, given.streamed_stages};
   sm90::Turns turns{base + 2 * Ring::kBytes};
 
+  // Each warpgroup has one stage for its four strips of the mask.
+  CORTADO_DEVICE Ring mask_ring(int warpgroup) const {
+    return {turns.barriers + sm90::Turns::kBytes + warpgroup * 2 * sm90::Barrier::kBytes, 1};
+  }
+
   CORTADO_DEVICE uint32_t exchange(int stage) const {
     return base + kBarrierBytes + stage * (shape().exchange_bytes() / 2);
   }
@@ -36,6 +42,9 @@ struct Pipeline {
   }
   CORTADO_DEVICE uint32_t streamed_terms(uint32_t stage) const {
     return streamed_tile(streamed.stages) + stage * shape().terms_bytes();
+  }
+  CORTADO_DEVICE uint32_t strip(int warp) const {
+    return streamed_terms(streamed.stages) + warp * given.strip_bytes;
   }
 
   // Every warp works out the same list. Neighbouring blocks are in one head, and so share in L2.
@@ -81,7 +90,38 @@ struct Pipeline {
     });
   }
 
+  CORTADO_DEVICE void load_masks(int warpgroup) const {
+    Ring ring = mask_ring(warpgroup);
+    for_each_job([&](const Work& job) {
+      Step step = job.first_step(given.p);
+#pragma unroll 1
+      for (int i = 0; i < job.steps; ++i, step = job.after(step), ring.advance()) {
+        ring.wait_empty();
+        if (sm90::elect_one()) {
+          ring.full().arrive_expecting(4 * given.strip_bytes);
+#pragma unroll 1
+          for (int warp = 4 * warpgroup; warp < 4 * warpgroup + 4; ++warp) {
+            load_bytes(
+                strip(warp),
+                mask_strip(given.p.mask, job.sample, step.head, job.row + 16 * warp, step.column),
+                given.strip_bytes, ring.full());
+          }
+        }
+        __syncwarp();
+      }
+    });
+  }
+
  private:
+  CORTADO_DEVICE static void load_bytes(uint32_t to, const void* from, uint32_t bytes,
+                                        sm90::Barrier landed) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(to),
+        "l"(from), "r"(bytes), "r"(landed.address)
+        : "memory");
+  }
+
   template <int kTileRows>
   CORTADO_DEVICE static void load_tile(uint32_t to, const CUtensorMap& map, sm90::Barrier landed,
                                        int sample, int head, int row) {
@@ -99,19 +139,18 @@ struct Pipeline {
     if constexpr (shape().by_key()) {
       const float* from = (which == 0 ? given.terms.log_sums : given.terms.means) +
                           given.terms.at(given.p, job.sample, step.head, step.column);
-      asm volatile(
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, "
-          "[%3];" ::"r"(streamed_terms(streamed.stage)),
-          "l"(from), "r"(shape().terms_bytes()), "r"(streamed.full().address)
-          : "memory");
+      load_bytes(streamed_terms(streamed.stage), from, shape().terms_bytes(), streamed.full());
     }
   }
 };
 
-// Starts sums = (64 rows of a kept tile) (a streamed tile)^T, as one batch of products.
+// Starts sums = (64 rows of a kept tile) (a streamed tile, from row `first` on)^T, as one batch of
+// products.
 template <class T, int kDepth, int kColumns>
-CORTADO_DEVICE void start_dots(Accumulators<kColumns>& sums, uint32_t rows, uint32_t tile) {
-  const sm90::Descriptor a = sm90::k_major_rows(rows), b = sm90::k_major_rows(tile);
+CORTADO_DEVICE void start_dots(Accumulators<kColumns>& sums, uint32_t rows, uint32_t tile,
+                               int first = 0) {
+  const sm90::Descriptor a = sm90::k_major_rows(rows),
+                         b = sm90::k_major_rows(tile) + first * kRowBytes;
   sm90::begin_products();
 #pragma unroll
   for (int slice = 0; slice < kDepth / 16; ++slice) {
@@ -123,12 +162,12 @@ CORTADO_DEVICE void start_dots(Accumulators<kColumns>& sums, uint32_t rows, uint
   sm90::commit_products();
 }
 
-// Starts sums += weights (a streamed tile), as one batch of products.
+// Starts sums += weights (a streamed tile, from row `first` on), as one batch of products.
 template <class T, int kDepth, int kPairs>
 CORTADO_DEVICE void start_weighted(Accumulators<kDepth>& sums, uint32_t (&weights)[kPairs],
-                                   uint32_t tile) {
+                                   uint32_t tile, int first = 0) {
   constexpr int kColumns = 4 * kPairs;
-  const sm90::Descriptor b = sm90::mn_major_rows(tile, kColumns * kRowBytes);
+  const sm90::Descriptor b = sm90::mn_major_rows(tile, kColumns * kRowBytes) + first * kRowBytes;
   sm90::begin_products();
 #pragma unroll
   for (int slice = 0; slice < kColumns / 16; ++slice) {

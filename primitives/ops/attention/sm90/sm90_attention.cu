@@ -27,8 +27,9 @@ __global__ void __launch_bounds__(sm90::kWarpgroupThreads, 1)
   View panel = p.dq;
   panel.data = static_cast<T*>(panel.data) + column;
   const int row = query % pitch + threadIdx.x / kWarpSize * 16;
-  ResultRows{sample, head, row, p.extent(sample).queries, p.queries}.store<T>(
-      panel, p.head_size - column, values, {p.scale, p.scale});
+  const float factor = p.scale * p.kept_scale;
+  ResultRows<>{sample, head, row, p.extent(sample).queries, p.queries}.store<T>(
+      panel, p.head_size - column, values, {factor, factor});
 }
 
 size_t dq_sums_bytes(const Task& task) { return RowTerms::bytes(task) / 2 * tile_depth(task); }
@@ -44,11 +45,10 @@ bool has_map(const Tensor& tensor) {
   return true;
 }
 
-CUtensorMap map_of(const Tensor& tensor, const Arguments& args, int rows) {
-  const Dims& sizes = tensor.sizes;
-  const auto stride = [&](int axis) { return sizes[axis] > 1 ? tensor.strides[axis] : sizes[3]; };
-  return sm90::tiled_map(args.data(tensor), {sizes[3], sizes[2], sizes[1], sizes[0]},
-                         {stride(2), stride(1), stride(0)}, {sm90::kRowElements, rows, 1, 1});
+// The workspace is the row terms, then the mask, then all_gradients' sums.
+PackedMask mask_of(const Task& task, Sweep pass) { return {task, pass, kRows}; }
+std::byte* after_terms(const Task& task, const Arguments& args) {
+  return static_cast<std::byte*>(args.workspace) + RowTerms::bytes(task);
 }
 
 void start(const Task& task, Sweep pass, Parameters given, const Arguments& args) {
@@ -71,9 +71,13 @@ void start(const Task& task, Sweep pass, Parameters given, const Arguments& args
   given.heads = Divisor(sizes[1]);
   given.units = sizes[0] * sizes[1] * given.units_in_head.value;
 
+  given.p = mask_of(task, pass).pack(given.p, after_terms(task, args), args.stream);
+  if (task.settings.mask) given.strip_bytes = 16 * shape.columns() * size_of(given.p.mask.type);
+
   // A second stage of kept tiles must leave room for two steps.
   const size_t stage_bytes = shape.streamed_bytes() + shape.terms_bytes();
-  const size_t fixed_bytes = kBarrierBytes + shape.exchange_bytes();
+  const size_t fixed_bytes =
+      kBarrierBytes + shape.exchange_bytes() + kConsumerWarps * given.strip_bytes;
   const size_t room = device.shared_bytes - fixed_bytes;
   given.kept_stages = 2 * shape.kept_bytes() + 4 * stage_bytes <= room ? 2 : 1;
   const size_t kept_bytes = given.kept_stages * shape.kept_bytes();
@@ -100,7 +104,8 @@ void run_two_passes(const Task& task, const Arguments& args) {
 
 void run_one_pass(const Task& task, const Arguments& args) {
   Parameters given{.p = Operands(task, args)};
-  given.dq_sums = static_cast<float*>(args.workspace) + RowTerms::bytes(task) / sizeof(float);
+  given.dq_sums = reinterpret_cast<float*>(after_terms(task, args) +
+                                           mask_of(task, Sweep::all_gradients).bytes());
   args.stream.fill(given.dq_sums, 0, dq_sums_bytes(task));
   given.terms = RowTerms::find(given.p, args);
   start(task, Sweep::all_gradients, given, args);
@@ -112,37 +117,56 @@ void run_one_pass(const Task& task, const Arguments& args) {
 }
 
 }  // namespace
+
+std::string obstacle(const Task& task, const Device& device) {
+  if (device.architecture != 90) return "it needs a Hopper GPU";
+  if (task.q.type == DataType::f32) return "it takes bf16 or f16";
+  if (std::string reason = tensor_core_obstacle(task); !reason.empty()) return reason;
+  for (const Tensor* tensor : {&task.q, &task.k, &task.v, &task.y, &task.dy}) {
+    if (!has_map(*tensor)) return "TMA cannot follow a stride of 0, or one of 2^40 bytes";
+  }
+  return "";
+}
+
+CUtensorMap map_of(const Tensor& tensor, const Arguments& args, int rows) {
+  const Dims& sizes = tensor.sizes;
+  const auto stride = [&](int axis) { return sizes[axis] > 1 ? tensor.strides[axis] : sizes[3]; };
+  return sm90::tiled_map(args.data(tensor), {sizes[3], sizes[2], sizes[1], sizes[0]},
+                         {stride(2), stride(1), stride(0)}, {sm90::kRowElements, rows, 1, 1});
+}
+
 }  // namespace hopper
 
 Offer sm90_engine(const Task& task, const Device& device) {
   using namespace hopper;
-  if (device.architecture != 90) return decline("it needs a Hopper GPU");
-  if (std::string reason = tensor_core_obstacle(task); !reason.empty()) return decline(reason);
-  if (!has_map(task.q) || !has_map(task.k) || !has_map(task.v) || !has_map(task.dy)) {
-    return decline("TMA cannot follow a stride of 0, or one of 2^40 bytes");
-  }
+  if (std::string reason = obstacle(task, device); !reason.empty()) return decline(reason);
   const auto seconds = [&](Sweep pass) {
-    return pass_seconds(task, device, pass, kRows, shape_of(task, pass).columns(), 1);
+    return mask_of(task, pass).seconds(device) +
+           pass_seconds(task, device, pass, kRows, shape_of(task, pass).columns(), 1);
+  };
+  const auto workspace = [&](Sweep pass) {
+    return RowTerms::bytes(task) + mask_of(task, pass).bytes();
   };
   const auto bound = [&](void (*run)(const Task&, const Arguments&)) -> Kernel {
     return [task, run](const Arguments& args) { run(task, args); };
   };
-  if (!task.backward()) return offer(seconds(Sweep::forward), bound(run_forward));
+  if (!task.backward())
+    return offer(seconds(Sweep::forward), bound(run_forward), workspace(Sweep::forward));
 
   const double terms_seconds = RowTerms::seconds(task, device);
   Offer result = {
       {{.config = "two_pass",
         .seconds = terms_seconds + seconds(Sweep::query_gradient) + seconds(Sweep::key_gradients),
-        .workspace_bytes = RowTerms::bytes(task),
+        .workspace_bytes =
+            std::max(workspace(Sweep::query_gradient), workspace(Sweep::key_gradients)),
         .build = ready(bound(run_two_passes))}}};
-  if (task.has_extras()) return result;
   // The sums are zeroed, read, and written at half the size.
   const double sums_seconds =
       2 * kLaunchSeconds + 2.5 * dq_sums_bytes(task) / device.bytes_per_second;
   result.candidates.push_back(
       {.config = "one_pass",
        .seconds = terms_seconds + seconds(Sweep::all_gradients) + sums_seconds,
-       .workspace_bytes = RowTerms::bytes(task) + dq_sums_bytes(task),
+       .workspace_bytes = workspace(Sweep::all_gradients) + dq_sums_bytes(task),
        .deterministic = false,
        .build = ready(bound(run_one_pass))});
   return result;

@@ -75,7 +75,7 @@ Offer offer_depthwise(const ConvTask& task, const Device& device) {
         NamedKernel<DepthwiseParams>{depthwise_kernel_for(task, width),
                                      "ops/conv/direct/depthwise_kernel.cuh",
                                      instance("direct::depthwise_image", task.x.type, width)},
-        [=](auto kernel, const ConvOperands& operands, const Stream& stream) {
+        [=](auto kernel, const ConvOperands& operands, const Arguments& arguments) {
           DepthwiseParams part = p;
           for (const LineMap& map : maps) {
             part.map = map;
@@ -84,7 +84,7 @@ Offer offer_depthwise(const ConvTask& task, const Device& device) {
                     {layout.vectors, layout.lanes()},
                     shared_bytes,
                     true},
-                   stream, part, operands);
+                   arguments.stream, part, operands);
           }
         }));
   }

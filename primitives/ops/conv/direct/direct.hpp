@@ -13,7 +13,7 @@ Offer offer_depthwise_tiles(const FusedTask& task, const Device& device);
 // Groups of a few channels.
 Offer offer_grouped(const ConvTask& task, const Device& device);
 // One group and a few input channels.
-Offer offer_stem(const ConvTask& task, const Device& device);
+Offer offer_stem(const FusedTask& task, const Device& device);
 Offer offer_stem_dgrad(const ConvTask& task, const Device& device);
 
 }  // namespace cortado::conv::direct

@@ -17,11 +17,13 @@ Offer direct_engine(const FusedTask& task, const Device& device) {
     for (Candidate& candidate : tiled.candidates) result.candidates.push_back(std::move(candidate));
     return result;
   }
-  if (!unfit.empty()) return decline(unfit);
+  const bool is_stem_forward = shape.groups == 1 && task.pass == ConvPass::fprop;
+  if (!unfit.empty() && !is_stem_forward) return decline(unfit);
   if (shape.groups == 1 && shape.c > direct::kMostStemChannels) {
     return decline("neither a stem of 1 to 4 channels nor grouped");
   }
-  if (const std::string why = obstacle_to_sm80(device); !why.empty()) return decline(why);
+  if (const std::string why = obstacle_to_mma(device, task.x.type); !why.empty())
+    return decline(why);
   if (task.x.type == DataType::f32 && task.math != Math::tf32) {
     return decline("f32 stems and small groups need math=tf32");
   }

@@ -115,8 +115,8 @@ Offer offer_grouped(const ConvTask& task, const Device& device) {
               "grouped", seconds, device,
               NamedKernel<GroupedParams>{ahead, "ops/conv/direct/grouped_kernel.cuh",
                                          instance("direct::grouped_image", task.x.type, span)},
-              [=](auto kernel, const ConvOperands& operands, const Stream& stream) {
-                launch(kernel, how, stream, p, operands);
+              [=](auto kernel, const ConvOperands& operands, const Arguments& arguments) {
+                launch(kernel, how, arguments.stream, p, operands);
               })}};
 }
 

@@ -81,8 +81,8 @@ Offer offer_stem_dgrad(const ConvTask& task, const Device& device) {
               "stem", seconds, device,
               NamedKernel<StemDgradParams>{ahead, "ops/conv/direct/stem_dgrad_kernel.cuh",
                                            instance("direct::stem_dgrad", task.x.type)},
-              [=](auto kernel, const ConvOperands& operands, const Stream& stream) {
-                launch(kernel, how, stream, p, operands);
+              [=](auto kernel, const ConvOperands& operands, const Arguments& arguments) {
+                launch(kernel, how, arguments.stream, p, operands);
               })}};
 }
 

@@ -135,8 +135,8 @@ Candidate tiled_candidate(const FusedTask& task, const TilePlan& plan, const Dev
           to_string(Dims{t.images, t.h.threads, t.w.threads}),
       plan.seconds + sums_seconds(task), device, text, [=]() -> Launcher {
         const auto kernel = load_as<void (*)(TileParams, ConvOperands)>(text(), architecture);
-        return [=](const ConvOperands& operands, const Stream& stream) {
-          launch(kernel, how, stream, p, operands);
+        return [=](const ConvOperands& operands, const Arguments& arguments) {
+          launch(kernel, how, arguments.stream, p, operands);
         };
       });
   if (!task.takes_sums()) return candidate;
@@ -161,6 +161,11 @@ Offer offer_depthwise_tiles(const FusedTask& task, const Device& device) {
   // Where the launch takes as long as the work, tuning has nothing to find.
   const bool tiny = !plans.empty() && plans[0].seconds < 4 * kLaunchSeconds;
   plans.resize(std::min(plans.size(), tiny ? 1 : kMostTilings));
+  // There a weight gradient may be faster on few blocks than with a second launch.
+  if (tiny && task.pass == ConvPass::wgrad && plans[0].workers > 1) {
+    const std::vector<TilePlan> unsplit = plan_tiles(task, shape_of(task), 1, device);
+    if (!unsplit.empty()) plans.push_back(unsplit[0]);
+  }
   Offer offered = decline("no tile fits a multiprocessor");
   for (const TilePlan& plan : plans)
     offered.candidates.push_back(tiled_candidate(task, plan, device));

@@ -18,20 +18,13 @@ namespace cortado::conv::direct {
 using Pair = Vector<T, 2>;
 using Copied = Vector<T, kTiling.vector>;
 
-// Before Ampere a copy is a load and a store.
 CORTADO_DEVICE void start_copy(T* to, const T* from, bool present) {
-#if __CUDA_ARCH__ >= 800
   warp::copy_async<sizeof(Copied)>(to, from, present);
-#else
-  (present ? Copied::load(from, 0) : Copied{}).store(to, 0);
-#endif
 }
 
 CORTADO_DEVICE void finish_copies() {
-#if __CUDA_ARCH__ >= 800
   warp::commit_copies();
   warp::wait_for_copies<0>();
-#endif
 }
 
 // The first pixel of a tile, or of its patch.

@@ -1,7 +1,3 @@
-#include "ops/conv/sm80/kernel.cuh"
+#include "ops/conv/sm80/instances.cuh"
 
-namespace cortado::conv::sm80 {
-
-template std::span<const Variant> variants<float>(ConvPass, size_t);
-
-}  // namespace cortado::conv::sm80
+template struct cortado::conv::sm80::Kernels<float>;

@@ -39,6 +39,21 @@ inline double padding_share(const Task& task) {
   return 1 - inside;
 }
 
+// How much longer TMA takes for the last box of so many bytes of channels, as a share of a whole
+// box's time. Such rows start in mid-line or even mid-sector, and end in zeros.
+inline double ragged_box_delay(int64_t bytes) {
+  if (bytes % 128 == 0) return 0;
+  return fitted("box.ragged", 1.29) +
+         fitted("box.zeros", 1.24) * (1 - static_cast<double>(bytes % 128) / 128) +
+         (bytes % 32 != 0 ? fitted("box.mid_sector", 2.64) : 0);
+}
+
+// Such boxes are slower still when they miss L2, which each pixel's does once.
+inline double ragged_miss_seconds(int64_t bytes, double pixels, const Device& device) {
+  return fitted("box.miss_cycles", 6.14) * ragged_box_delay(bytes) * pixels / device.processors *
+         cycle_seconds(device);
+}
+
 // The time that fprop's or dgrad's memory traffic takes. A result whose pixels end in mid-line
 // costs more to write, and so does a fixed schedule, in which the slowest multiprocessor sets the
 // pace.
@@ -46,9 +61,9 @@ inline double memory_seconds(const Task& task, const Device& device, bool fixed_
   const Tensor& result = task.result();
   const bool whole_lines = result.sizes[1] / task.shape.groups * size_of(result.type) % 64 == 0;
   const double written = static_cast<double>(result.count() * size_of(result.type));
-  return (fitted("memory.bytes", 1.05) * task.bytes() +
-          ((fixed_schedule ? fitted("memory.fixed_schedule", 0.14) : 0) +
-           (whole_lines ? 0 : fitted("memory.split_lines", 0.48))) *
+  return (fitted("memory.bytes", 1.13) * task.bytes() +
+          ((fixed_schedule ? fitted("memory.fixed_schedule", 0.144) : 0) +
+           (whole_lines ? 0 : fitted("memory.split_lines", 0.331))) *
               written) /
          device.bytes_per_second;
 }

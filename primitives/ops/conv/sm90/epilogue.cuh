@@ -1,12 +1,11 @@
 // From accumulators to global memory, for fprop and dgrad.
 //
-// Each warp works alone on its 16 rows of each 64-row block, a slab of up to 64 channels at a time,
-// so as a rule __syncwarp() is enough. A slab goes through two layouts:
+// Each warp works alone on its 16 rows of each 64-row block, a slab (slab.cuh) at a time, so as a
+// rule __syncwarp() is enough. A slab goes through two layouts:
 //
 //   1. As accumulators, in FP32: scale, bias, addend. Then it is rounded, activated and staged in
 //      the warp's shared memory.
-//   2. As rows, a lane holding 8 channels of one pixel: mask or formulas, sums, and 16-byte
-//      stores.
+//   2. As rows, a lane holding 16 bytes of one pixel: mask or formulas, sums, and stores.
 //
 // A transposed tile has channels for rows and pixels for columns. There each warp stages its 16
 // channels into the slabs of all four warps, so the whole warpgroup synchronises.
@@ -20,10 +19,15 @@
 
 #include "cuda/sm90/barrier.cuh"
 #include "cuda/sm90/wgmma.cuh"
-#include "ops/conv/sm90/branchless.cuh"
 #include "ops/conv/sm90/output.cuh"
+#include "ops/conv/sm90/slab.cuh"
 
 namespace cortado::sm90 {
+
+// In dgrad the reduction runs over K, the filter's rows, which makes it an MN-major operand. wgmma
+// takes none in TF32, so there the host transposes the filter first (filters.hpp).
+template <class T, bool kBackward>
+constexpr Major kFilterMajor = kBackward && sizeof(T) == 2 ? kMnMajor : kKMajor;
 
 // Where a warp's share of a tile goes.
 template <int kBlocks>
@@ -36,12 +40,20 @@ struct TilePlace {
 template <class T, int kBlocks, int kColumns, bool kBackward, Extras kExtras,
           bool kTransposed = false>
 class Epilogue {
-  static constexpr int kWidth = Slabs{kBlocks, kColumns}.width();
-  static constexpr int kSlabBytes = Slabs{kBlocks, kColumns}.bytes();
-  static constexpr int kDepth = Slabs{kBlocks, kColumns}.depth();
+  static constexpr int kBytes = sizeof(T);
+  static constexpr int kWidth = Slabs{kBlocks, kColumns}.width(kBytes);
+  static constexpr int kSlabBytes = Slabs{kBlocks, kColumns}.bytes(kBytes);
+  static constexpr int kDepth = Slabs{kBlocks, kColumns}.depth(kBytes);
+  using Layout = Slab<T, kWidth, kTransposed>;
   static constexpr int kAcross = kColumns / kWidth;  // slabs side by side
-  static constexpr int kOctets = kWidth / 8;         // lanes that share a row
-  static constexpr int kPasses = kOctets / 2;        // a warp covers 32 / kOctets rows in each
+  static constexpr int kRun = Piece<T>::kChannels;
+  static constexpr int kLanes = Layout::kLanes;
+  static constexpr int kPasses = kLanes / 2;  // a warp covers 32 / kLanes rows in each
+  // Masks and values by channel are held for a span of channels: one slab, or two of floats.
+  static constexpr int kSpan = kLanes * 8;
+  static constexpr int kSpans = kColumns / kSpan;
+  static constexpr int kParts = kSpan / kWidth;
+  static constexpr int kValues = (kTransposed ? kSpan : kWidth) / 2;  // that a lane stages at once
   using F = conv::Epilogue;
   static constexpr bool kFormulas = kExtras == Extras::formulas;
   static constexpr bool kFetches = kExtras == Extras::operands || kFormulas;
@@ -59,7 +71,7 @@ class Epilogue {
   // Call once, with the first tile.
   CORTADO_DEVICE void start(const Place& first) {
 #pragma unroll
-    for (int i = 0; i < kBlocks * kAcross * kPasses; ++i) mask_[i / kPasses][i % kPasses] = 0xff;
+    for (int i = 0; i < kBlocks * kSpans * kPasses; ++i) mask_[i / kPasses][i % kPasses] = 0xff;
 #pragma unroll
     for (int slab = 0; slab < kDepth; ++slab) fetch_operands(first, slab, slab);
   }
@@ -72,7 +84,7 @@ class Epilogue {
   CORTADO_DEVICE void fetch_mask(const Place& place) {
     if constexpr (kMasks) {
       if (p_.mask.data == nullptr) return;
-      const uint32_t channel = place.channel + lane_index() % kOctets * 8;
+      const uint32_t channel = place.channel + lane_index() % kLanes * 8;
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
 #pragma unroll
@@ -80,10 +92,10 @@ class Epilogue {
           const char* row =
               p_.mask.at(max(spot(place, block * kAcross, pass).pixel, 0), channel / 8);
 #pragma unroll
-          for (int across = 0; across < kAcross; ++across) {
-            uint32_t& byte = mask_[block * kAcross + across][pass];
-            byte = load_byte_if(channel + across * kWidth < place.channel_end,
-                                row + across * kOctets, byte);
+          for (int span = 0; span < kSpans; ++span) {
+            uint32_t& byte = mask_[block * kSpans + span][pass];
+            byte =
+                load_byte_if(channel + span * kSpan < place.channel_end, row + span * kLanes, byte);
           }
         }
       }
@@ -99,9 +111,11 @@ class Epilogue {
       if constexpr (kFetches) wait_for_copies<kDepth - 1>();
       sync_stagers();
       if constexpr (kTransposed) {
-        stage(&sums.values[slab * kWidth / 2], slab);
+        // Each slab of floats has the channels of only two warps.
+        if (kParts == 1 || warp_ % 4 / 2 == slab % kParts)
+          stage(&sums.values[slab / kParts * kValues], slab);
       } else {
-        stage(&sums[slab / kAcross].values[slab % kAcross * kWidth / 2], slab);
+        stage(&sums[slab / kAcross].values[slab % kAcross * kValues], slab);
       }
       sync_stagers();
       store_rows(place, slab);
@@ -118,20 +132,20 @@ class Epilogue {
       if (p_.partial_sums == nullptr) return;
       __syncwarp();
 #pragma unroll
-      for (int i = 0; i < kAcross * 8; ++i) {
-        float shifts[8];
-        shift_[i / 8].unpack(shifts);
-        const double shift = shifts[i % 8];
-        const double first = first_[i / 8][i % 8];
+      for (int i = 0; i < kAcross * kRun; ++i) {
+        float shifts[kRun];
+        shift_[i / kRun].unpack(shifts);
+        const double shift = shifts[i % kRun];
+        const double first = first_[i / kRun][i % kRun];
         double2 sum{first + count_ * shift,
-                    second_[i / 8][i % 8] + shift * (2 * first + count_ * shift)};
+                    second_[i / kRun][i % kRun] + shift * (2 * first + count_ * shift)};
 #pragma unroll
-        for (int distance = kOctets; distance < kWarpSize; distance *= 2) {
+        for (int distance = kLanes; distance < kWarpSize; distance *= 2) {
           sum.x += __shfl_xor_sync(kAllLanes, sum.x, distance);
           sum.y += __shfl_xor_sync(kAllLanes, sum.y, distance);
         }
-        const int column = i / 8 * kWidth + lane_index() * 8 + i % 8;
-        if (lane_index() < kOctets) shared_at<double2>(slabs_ + column * sizeof(double2)) = sum;
+        const int column = i / kRun * kWidth + lane_index() * kRun + i % kRun;
+        if (lane_index() < kLanes) shared_at<double2>(slabs_ + column * sizeof(double2)) = sum;
       }
       static_assert(kColumns * sizeof(double2) <= kSlabBytes);
       sync_first_threads(kConsumerWarps * kWarpSize);
@@ -148,7 +162,7 @@ class Epilogue {
   }
 
  private:
-  // The 8 channels of one pixel that a lane handles in the row layout.
+  // Where the Piece lies that a lane handles in the row layout.
   struct Spot {
     int pixel;
     int channel;
@@ -156,17 +170,12 @@ class Epilogue {
     uint32_t offset;  // within a slab
   };
 
-  // The 16-byte pieces of a row are permuted, so that neither layout meets a bank conflict.
-  CORTADO_DEVICE static uint32_t swizzled(int row, int octet) {
-    return row * kWidth * 2 + (octet ^ row * kOctets / 8 % kOctets) * 16;
-  }
-
   CORTADO_DEVICE static Spot spot(const Place& place, int slab, int pass) {
-    const int row = pass * (kWarpSize / kOctets) + lane_index() / kOctets;
-    const int octet = lane_index() % kOctets;
+    const int row = pass * (kWarpSize / kLanes) + lane_index() / kLanes;
+    const int piece = lane_index() % kLanes;
     const int pixel = __shfl_sync(kAllLanes, place.pixel[slab / kAcross], row);
-    const int channel = place.channel + slab % kAcross * kWidth + octet * 8;
-    return {pixel, channel, pixel >= 0 && channel < place.channel_end, swizzled(row, octet)};
+    const int channel = place.channel + slab % kAcross * kWidth + piece * kRun;
+    return {pixel, channel, pixel >= 0 && channel < place.channel_end, Layout::offset(row, piece)};
   }
 
   CORTADO_DEVICE bool adds() const { return kFetches && p_.addend.data != nullptr; }
@@ -193,7 +202,7 @@ class Epilogue {
       const auto fetch = [&](const PixelRows& from, uint32_t to) {
 #pragma unroll
         for (const Spot& at : spots)
-          copy_async(to + at.offset, from.at(at.pixel, at.channel * 2), at.inside);
+          copy_async(to + at.offset, from.at(at.pixel, at.channel * kBytes), at.inside);
       };
       if (adds()) fetch(p_.addend, staging(slot));
       if (reads_x()) fetch(p_.images[0], image_slab(0, slot));
@@ -211,42 +220,48 @@ class Epilogue {
     }
   }
 
-  // A warp holds a value for each channel of its tile, two in each lane for each slab across.
-  CORTADO_DEVICE void fetch_channels(float2 (&held)[kAcross], const float* from, int channel,
+  // A warp holds a value for each channel of its tile, two in each lane for each span.
+  CORTADO_DEVICE void fetch_channels(float2 (&held)[kSpans], const float* from, int channel,
                                      int end) const {
 #pragma unroll
-    for (int across = 0; across < kAcross; ++across) {
+    for (int span = 0; span < kSpans; ++span) {
       const int first = channel + (kTransposed ? warp_ % 4 * 16 + lane_index() / 4
-                                               : across * kWidth + lane_index() * 2);
+                                               : span * kSpan + lane_index() * 2);
       const int second = first + (kTransposed ? 8 : 1);
-      held[across] = {__ldg(from + min(first, end - 1)), __ldg(from + min(second, end - 1))};
+      held[span] = {__ldg(from + min(first, end - 1)), __ldg(from + min(second, end - 1))};
     }
   }
-  // Those for a lane's accumulators i to i + 3.
-  CORTADO_DEVICE static float4 spread(float2 held, int i) {
+  // Those for a lane's accumulators i to i + 3 of a slab.
+  CORTADO_DEVICE static float4 spread(const float2 (&all)[kSpans], int slab, int i) {
+    const float2 held = all[slab / kParts % kSpans];
     if constexpr (kTransposed) return {held.x, held.x, held.y, held.y};
-    const float even = __shfl_sync(kAllLanes, held.x, i + lane_index() % 4);
-    const float odd = __shfl_sync(kAllLanes, held.y, i + lane_index() % 4);
+    const int holder = slab % kParts * kWidth / 2 + i + lane_index() % 4;
+    const float even = __shfl_sync(kAllLanes, held.x, holder);
+    const float odd = __shfl_sync(kAllLanes, held.y, holder);
     return {even, odd, even, odd};
   }
+  // The bits for a lane's piece, and any above them.
+  CORTADO_DEVICE uint32_t mask_bits(int slab, int pass) const {
+    const uint32_t byte = mask_[slab / kParts][pass];
+    if constexpr (kParts == 1) return byte;
+    const int piece = slab % kParts * kLanes + lane_index() % kLanes;
+    return __shfl_sync(kAllLanes, byte, piece / 2, kLanes) >> piece % 2 * kRun;
+  }
 
-  // Where a lane points the matrix instruction that moves pairs i to i + 3.
-  CORTADO_DEVICE uint32_t matrix(int i) const {
-    const int lane = lane_index();
-    if constexpr (kTransposed) {
-      return staging(slot_) + (i / 4 - warp_ % 4) * p_.warp_bytes +
-             swizzled(lane / 16 * 8 + lane % 8, warp_ % 4 * 2 + lane / 8 % 2);
-    } else {
-      return staging(slot_) + swizzled(lane % 16, i / 2 + lane / 16);
-    }
+  // Where a lane's accumulators 8 * block to 8 * block + 7 are staged.
+  CORTADO_DEVICE uint32_t block_address(int block) const {
+    if constexpr (kTransposed)
+      return Layout::block_address(staging(slot_) + (block - warp_ % 4) * p_.warp_bytes,
+                                   warp_ % (4 / kParts));
+    return Layout::block_address(staging(slot_), block);
   }
 
   CORTADO_DEVICE void stage(float* values, int slab) {
-    constexpr int kPairs = kWidth / 4;
+    constexpr int kWords = kValues / 8 * Layout::kBlockWords;
     if (p_.bias != nullptr || p_.alpha != 1) {
 #pragma unroll
-      for (int i = 0; i < kWidth / 2; i += 4) {
-        const float4 bias = spread(bias_[slab % kAcross], i);
+      for (int i = 0; i < kValues; i += 4) {
+        const float4 bias = spread(bias_, slab, i);
         const float each[] = {bias.x, bias.y, bias.z, bias.w};
 #pragma unroll
         for (int j = 0; j < 4; ++j) values[i + j] = fmaf(values[i + j], p_.alpha, each[j]);
@@ -254,122 +269,123 @@ class Epilogue {
     }
     const auto add = [&](auto scales_at) {
 #pragma unroll
-      for (int i = 0; i < kPairs; i += 4) {
-        uint32_t addend[4];
-        kTransposed ? load_transposed(addend, matrix(i)) : load_matrix(addend, matrix(i));
+      for (int block = 0; block < kValues / 8; ++block) {
+        float2 addend[4];
+        Layout::load_block(addend, block_address(block));
 #pragma unroll
         for (int j = 0; j < 4; j += 2) {
-          const float4 scales = scales_at(2 * (i + j));
-          const float2 upper = unpack_pair<T>(addend[j]);
-          const float2 lower = unpack_pair<T>(addend[j + 1]);
-          float* sum = values + 2 * (i + j);
-          sum[0] = fmaf(upper.x, scales.x, sum[0]);
-          sum[1] = fmaf(upper.y, scales.y, sum[1]);
-          sum[2] = fmaf(lower.x, scales.z, sum[2]);
-          sum[3] = fmaf(lower.y, scales.w, sum[3]);
+          const float4 scales = scales_at(8 * block + 2 * j);
+          float* sum = values + 8 * block + 2 * j;
+          sum[0] = fmaf(addend[j].x, scales.x, sum[0]);
+          sum[1] = fmaf(addend[j].y, scales.y, sum[1]);
+          sum[2] = fmaf(addend[j + 1].x, scales.z, sum[2]);
+          sum[3] = fmaf(addend[j + 1].y, scales.w, sum[3]);
         }
       }
     };
     if (scales_addend()) {
-      add([&](int i) { return spread(addend_scales_[slab % kAcross], i); });
+      add([&](int i) { return spread(addend_scales_, slab, i); });
     } else if (const float scale = p_.addend_scale; adds()) {
       add([&](int) { return float4{scale, scale, scale, scale}; });
     }
-    uint32_t pairs[kPairs];
+    uint32_t words[kWords];
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+    for (int i = 0; i < kWords; ++i) words[i] = Layout::word(values, i);
     if (!kBackward && p_.activation != Activation::none) {
 #pragma unroll
-      for (uint32_t& pair : pairs) pair = Words<T>::at_least(pair, 0);
+      for (uint32_t& word : words) word = Words<T>::at_least(word, 0);
       if (p_.activation == Activation::relu6) {
 #pragma unroll
-        for (uint32_t& pair : pairs) pair = Words<T>::at_most(pair, 6);
+        for (uint32_t& word : words) word = Words<T>::at_most(word, 6);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kPairs; i += 4)
-      kTransposed ? store_transposed(matrix(i), pairs + i) : store_matrix(matrix(i), pairs + i);
+    for (int block = 0; block < kValues / 8; ++block)
+      Layout::store_block(block_address(block), words + block * Layout::kBlockWords);
   }
 
   CORTADO_DEVICE void store_rows(const Place& place, int slab) {
     Spot spots[kPasses];
-    Octet<T> octets[kPasses];
+    Piece<T> pieces[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       spots[pass] = spot(place, slab, pass);
-      octets[pass].words[0] = shared_at<uint4>(staging(slot_) + spots[pass].offset);
+      pieces[pass].words = shared_at<uint4>(staging(slot_) + spots[pass].offset);
     }
-    if constexpr (kFormulas) return store_formulas(place, octets, spots, slab % kAcross);
+    if constexpr (kFormulas) return store_formulas(place, pieces, spots, slab % kAcross);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const Spot& at = spots[pass];
-      uint4& words = octets[pass].words[0];
-      if constexpr (kMasks) apply_mask(words, at.inside ? mask_[slab][pass] : 0);
-      store_if(at.inside, p_.result.at(at.pixel, at.channel * 2), words);
+      if constexpr (kMasks) {
+        const uint32_t bits = mask_bits(slab, pass);
+        pieces[pass].keep(at.inside ? bits : 0);
+      }
+      store_if(at.inside, p_.result.at(at.pixel, at.channel * kBytes), pieces[pass].words);
     }
-    if (kMasks && p_.partial_sums != nullptr) add_gradient_sums(octets, spots, slab % kAcross);
-    if constexpr (kExtras == Extras::moments) add_moments(octets, spots, slab % kAcross);
+    if (kMasks && p_.partial_sums != nullptr) add_gradient_sums(pieces, spots, slab % kAcross);
+    if constexpr (kExtras == Extras::moments) add_moments(pieces, spots, slab % kAcross);
     if (!writes_mask()) return;
     const auto store_mask = [&](auto passes) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const Spot& at = spots[pass];
-        store_byte_if(at.inside, p_.mask.at(at.pixel, static_cast<uint32_t>(at.channel) / 8),
-                      mask_of<T>(octets[pass].words[0], passes));
+        store_byte_if(at.inside && lane_index() % kParts == 0,
+                      p_.mask.at(at.pixel, static_cast<uint32_t>(at.channel) / 8),
+                      pieces[pass].mask(passes));
       }
     };
     using W = Words<T>;
     const uint32_t floor = W::splat(p_.activation == Activation::none ? NAN : 0);
     if (p_.activation == Activation::relu6) {
-      store_mask([](uint32_t pair) { return W::above(pair, 0) & W::above(W::splat(6), pair); });
+      store_mask([](uint32_t word) { return W::above(word, 0) & W::above(W::splat(6), word); });
     } else {
-      store_mask([&](uint32_t pair) { return W::above(pair, floor); });
+      store_mask([&](uint32_t word) { return W::above(word, floor); });
     }
   }
 
   // Registers are too few to hold every slab's channels, so they are prepared again for each.
-  CORTADO_DEVICE void store_formulas(const Place& place, const Octet<T> (&octets)[kPasses],
+  CORTADO_DEVICE void store_formulas(const Place& place, const Piece<T> (&pieces)[kPasses],
                                      const Spot (&spots)[kPasses], int across) {
-    F::Held held[8];
-    conv::prepare_channels<F>(held, p_.formulas, min(spots[0].channel, place.channel_end - 8));
+    F::Held held[kRun];
+    conv::prepare_channels<F>(held, p_.formulas, min(spots[0].channel, place.channel_end - kRun));
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const Spot& at = spots[pass];
-      conv::EpilogueRun<8> run;
-      octets[pass].unpack(run.x[0]);
+      conv::EpilogueRun<kRun> run;
+      pieces[pass].unpack(run.x[0]);
 #pragma unroll
       for (int i = 0; i != F::kImages; ++i)
-        Octet<T>{{shared_at<uint4>(image_slab(i, slot_) + at.offset)}}.unpack(run.x[1 + i]);
+        Piece<T>{shared_at<uint4>(image_slab(i, slot_) + at.offset)}.unpack(run.x[1 + i]);
       run.evaluate(held);
 #pragma unroll
       for (int i = 0; i <= F::kOutputs; ++i) {
-        const Octet<T> y = i == 0 && F::kKeepsResult ? octets[pass] : Octet<T>::pack(run.y[i]);
+        const Piece<T> y = i == 0 && F::kKeepsResult ? pieces[pass] : Piece<T>::pack(run.y[i]);
         const PixelRows& to = i == 0 ? p_.result : p_.outputs[max(i - 1, 0)];
-        store_if(at.inside, to.at(at.pixel, at.channel * 2), y.words[0]);
+        store_if(at.inside, to.at(at.pixel, at.channel * kBytes), y.words);
       }
 #pragma unroll
-      for (int i = 0; i != F::kSums * 8; ++i) {
-        float& sum = (i < 8 ? first_ : second_)[across][i % 8];
-        if (at.inside) sum += run.y[run.kFirstSum + i / 8][i % 8];
+      for (int i = 0; i != F::kSums * kRun; ++i) {
+        float& sum = (i < kRun ? first_ : second_)[across][i % kRun];
+        if (at.inside) sum += run.y[run.kFirstSum + i / kRun][i % kRun];
       }
     }
   }
 
   // The sums of g and g * x. Outside the result both are zero already.
-  CORTADO_DEVICE void add_gradient_sums(const Octet<T> (&octets)[kPasses],
+  CORTADO_DEVICE void add_gradient_sums(const Piece<T> (&pieces)[kPasses],
                                         const Spot (&spots)[kPasses], int across) {
     const auto add = [&](bool with_x) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        float g[8];
-        octets[pass].unpack(g);
+        float g[kRun];
+        pieces[pass].unpack(g);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) first_[across][i] += g[i];
+        for (int i = 0; i < kRun; ++i) first_[across][i] += g[i];
         if (!with_x) continue;
-        float x[8];
-        Octet<T>{{shared_at<uint4>(image_slab(0, slot_) + spots[pass].offset)}}.unpack(x);
+        float x[kRun];
+        Piece<T>{shared_at<uint4>(image_slab(0, slot_) + spots[pass].offset)}.unpack(x);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) second_[across][i] = fmaf(g[i], x[i], second_[across][i]);
+        for (int i = 0; i < kRun; ++i) second_[across][i] = fmaf(g[i], x[i], second_[across][i]);
       }
     };
     reads_x() ? add(true) : add(false);
@@ -377,23 +393,23 @@ class Epilogue {
 
   // The sums of y - shift and its square. The shift is the lane's first value, so a large mean
   // costs no precision. A row outside the result counts as the shift itself, and so adds nothing.
-  CORTADO_DEVICE void add_moments(const Octet<T> (&octets)[kPasses], const Spot (&spots)[kPasses],
+  CORTADO_DEVICE void add_moments(const Piece<T> (&pieces)[kPasses], const Spot (&spots)[kPasses],
                                   int across) {
-    Octet<T>& shift = shift_[across];
+    Piece<T>& shift = shift_[across];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const bool inside = spots[pass].pixel >= 0;
       // A transposed tile's slab is two rows of pixels, and the upper may lie between two images.
       if (pass == 0 || (kTransposed && pass == 2))
-        shift = select(inside && !shifted_[across], octets[pass], shift);
+        shift.words = select(inside && !shifted_[across], pieces[pass].words, shift.words);
       shifted_[across] |= inside;
       count_ += across == 0 && inside ? 1 : 0;
-      float values[8];
-      float shifts[8];
-      select(inside, octets[pass], shift).unpack(values);
+      float values[kRun];
+      float shifts[kRun];
+      Piece<T>{select(inside, pieces[pass].words, shift.words)}.unpack(values);
       shift.unpack(shifts);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
+      for (int i = 0; i < kRun; ++i) {
         const float centred = values[i] - shifts[i];
         first_[across][i] += centred;
         second_[across][i] = fmaf(centred, centred, second_[across][i]);
@@ -406,12 +422,12 @@ class Epilogue {
   int warp_;
   uint32_t slabs_;  // this warp's
   int slot_ = 0;    // which of the kDepth fetched slabs is due
-  float2 bias_[kAcross] = {};
-  float2 addend_scales_[kAcross] = {};
-  uint32_t mask_[kBlocks * kAcross][kPasses];
-  float first_[kAcross][8] = {};
-  float second_[kAcross][8] = {};
-  Octet<T> shift_[kAcross] = {};
+  float2 bias_[kSpans] = {};
+  float2 addend_scales_[kSpans] = {};
+  uint32_t mask_[kBlocks * kSpans][kPasses];
+  float first_[kAcross][kRun] = {};
+  float second_[kAcross][kRun] = {};
+  Piece<T> shift_[kAcross] = {};
   bool shifted_[kAcross] = {};
   int count_ = 0;
 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/shared.cuh"
-#include "ops/conv/formulas.cuh"
+#include "ops/conv/output.cuh"
 #ifndef __CUDACC_RTC__
 #include "ops/conv/channel_sums.hpp"
 #include "ops/conv/sm90/task.hpp"
@@ -21,35 +21,10 @@ enum class Extras {
   formulas,  // an addend, and conv::Epilogue. NVRTC compiles these
 };
 
-// An image as rows of channels, one row a pixel.
-struct PixelRows {
-  char* data = nullptr;
-  uint32_t pitch = 0;  // in bytes
+using conv::PixelRows;
 
-  CORTADO_DEVICE char* at(int pixel, int byte) const {
-    char* address;  // spelt out, or the compiler takes four instructions
-    asm("mad.wide.u32 %0, %1, %2, %3;"
-        : "=l"(address)
-        : "r"(pixel), "r"(pitch), "l"(data + static_cast<uint32_t>(byte)));
-    return address;
-  }
-};
-
-struct OutputParams {
-  PixelRows result;
-  PixelRows addend;                                      // or the old result, for beta
-  PixelRows images[conv::FormulaOperands::kMostImages];  // batch norm's x, or the formulas'
-  PixelRows outputs[conv::FormulaOperands::kMostOutputs];
-  PixelRows mask;  // fprop writes it and dgrad reads it
-  const float* bias;
-  const float* addend_scales;  // of each channel, in place of addend_scale
-  float alpha;
-  float addend_scale;
-  Activation activation;
-  double2* partial_sums;  // [row][channel], a row for each block that serves the channel
-  int channels;
+struct OutputParams : conv::OutputParams {
   uint32_t warp_bytes;  // of shared memory
-  conv::FormulaOperands formulas;
 };
 
 // How a warp cuts its share of a tile, `blocks` x 16 rows by `columns`, into slabs of 16 rows.
@@ -57,17 +32,18 @@ struct Slabs {
   int blocks;
   int columns;
 
-  constexpr int width() const { return columns < 64 ? columns : 64; }
-  constexpr int bytes() const { return 16 * width() * 2; }
-  constexpr int count() const { return blocks * columns / width(); }
+  constexpr int width(int element_bytes) const {
+    return columns * element_bytes < 128 ? columns : 128 / element_bytes;
+  }
+  constexpr int bytes(int element_bytes) const { return 16 * width(element_bytes) * element_bytes; }
+  constexpr int count(int element_bytes) const { return blocks * columns / width(element_bytes); }
   // How many slabs ahead operands are fetched. Three keep 96 KiB in flight on a multiprocessor.
-  constexpr int depth() const { return count() < 3 ? count() : 3; }
+  constexpr int depth(int element_bytes) const {
+    return count(element_bytes) < 3 ? count(element_bytes) : 3;
+  }
 };
 
 #ifndef __CUDACC_RTC__
-// Empty for an absent tensor.
-PixelRows pixel_rows(const Tensor& image, const Arguments& arguments);
-
 Extras extras_of(const Task& task);
 uint32_t epilogue_warp_bytes(const Task& task, Slabs slabs);
 // The cycles that one warpgroup spends on a tile's epilogue, its waits for memory included.
@@ -82,6 +58,7 @@ std::function<KernelText()> text_with_formulas(const Task& task, const char* hea
 
 using conv::finish_sums;
 using conv::partial_sums_bytes;
+using conv::pixel_rows;
 using conv::sums_seconds;
 #endif
 

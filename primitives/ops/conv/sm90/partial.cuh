@@ -86,8 +86,8 @@ CORTADO_DEVICE float4 merge_slots(const float4* from, uint32_t pitch, uint32_t s
 inline double merge_seconds(size_t partial_bytes, const Device& device) {
   return partial_bytes == 0
              ? 0
-             : fitted("merge.start_seconds", 0.9e-6) +
-                   fitted("merge.bytes", 1.7) * partial_bytes / device.bytes_per_second;
+             : fitted("merge.start_seconds", 2.06e-06) +
+                   fitted("merge.bytes", 1.14) * partial_bytes / device.bytes_per_second;
 }
 
 }  // namespace cortado::sm90

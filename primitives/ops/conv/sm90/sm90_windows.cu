@@ -62,7 +62,9 @@ CUtensorMap boxes_map(const Tensor& image, const void* data, int columns, int ro
     strides.push_back(strides.back() * sizes.back());
   }
   sizes.push_back(image.sizes[0]);
-  return tiled_map(data, sizes, strides, {kRowElements, columns, rows, 1, 1});
+  return tiled_map(data, sizes, strides,
+                   {kRowBytes / static_cast<int>(size_of(image.type)), columns, rows, 1, 1},
+                   image.type);
 }
 
 CUtensorMap filter_map(const ConvShape& shape, DataType type, const void* data, int filters) {

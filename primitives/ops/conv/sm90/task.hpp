@@ -4,15 +4,13 @@
 #include <string>
 
 #include "ops/conv/fused_task.hpp"
+#include "ops/conv/pixel_rows.hpp"
 #include "plan/engine.hpp"
 
 namespace cortado::sm90 {
 
 using Task = FusedTask;
-
-// The elements from one pixel to the next, if channels are consecutive and all pixels of all images
-// are evenly spaced: a channels-last tensor, or some channels of one. Otherwise 0.
-int64_t pixel_pitch(const Tensor& image);
+using conv::pixel_pitch;
 
 // What an engine takes besides 16-bit tensors whose channels come in eights.
 enum class Also { nothing, narrow_x, tf32 };

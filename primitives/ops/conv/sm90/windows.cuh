@@ -39,7 +39,8 @@ bool tma_can_address(const Windows& windows, const int64_t* sizes, const int64_t
 
 CUtensorMap windows_map(const Windows& windows, const Tensor& image, const void* data, int pixels);
 
-// For loading boxes of 64 channels x `columns` x `rows` from an image, seen as (C, W, H, D, N).
+// For loading boxes of a row of channels x `columns` x `rows` from an image, seen as (C, W, H, D,
+// N).
 CUtensorMap boxes_map(const Tensor& image, const void* data, int columns, int rows);
 
 // The filter as (C / groups, taps, K / groups, groups), in boxes of a row of channels x `filters`.

@@ -56,9 +56,9 @@ struct GemmTile {
 
   constexpr int rows() const { return 64 * blocks; }
   constexpr int stage_bytes() const { return (rows() + columns) * kRowBytes; }
-  // 192 accumulators a thread leave no registers for extras, or for the FP32 epilogue.
-  constexpr bool takes(Extras extras, size_t element_bytes) const {
-    return (extras == Extras::none && element_bytes == 2) || blocks * columns <= 256;
+  // 192 accumulators a thread leave no registers for extras.
+  constexpr bool takes(Extras extras) const {
+    return extras == Extras::none || blocks * columns <= 256;
   }
 };
 

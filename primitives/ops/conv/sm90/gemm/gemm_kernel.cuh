@@ -12,7 +12,7 @@
 // The grid is persistent: at most one block a multiprocessor, each looping over tiles.
 #pragma once
 
-#include "ops/conv/sm90/float_epilogue.cuh"
+#include "ops/conv/sm90/epilogue.cuh"
 #include "ops/conv/sm90/gemm/gemm.cuh"
 
 namespace cortado::sm90 {
@@ -59,11 +59,6 @@ struct GemmJob {
            (first_class ? p.chunks[1] : 0);
   }
 };
-
-// In dgrad the reduction runs over K, the filter's rows, which makes it an MN-major operand. wgmma
-// takes none in TF32, so there the host transposes the filter first.
-template <class T, bool kBackward>
-constexpr Major kFilterMajor = kBackward && sizeof(T) == 2 ? kMnMajor : kKMajor;
 
 template <class T, int kBlocks, int kColumns, bool kBackward>
 CORTADO_DEVICE void load_job(const GemmParams& p, bool second, GemmShared shared,
@@ -219,8 +214,7 @@ CORTADO_DEVICE void multiply_job(const GemmParams& p, GemmShared shared, int ste
 template <class T, int kBlocks, int kColumns, bool kBackward, Extras kExtras>
 CORTADO_DEVICE void consume(const GemmParams& p, GemmShared shared, int warp) {
   constexpr GemmTile kTile{kBlocks, kColumns};
-  using Output = std::conditional_t<sizeof(T) == 4, FloatEpilogue<kBlocks, kColumns>,
-                                    Epilogue<T, kBlocks, kColumns, kBackward, kExtras>>;
+  using Output = Epilogue<T, kBlocks, kColumns, kBackward, kExtras>;
   const uint32_t warpgroup = warp / 4;
   const uint32_t phases = kBackward ? p.phases.value : 1;
   // Where the block's turn-th job goes under the fixed schedule; nowhere, past its last.
@@ -296,11 +290,9 @@ GemmKernel find_gemm_kernel(int tile, Extras extras) {
   if constexpr (kTile < std::size(kGemmTiles)) {
     constexpr GemmTile kSize = kGemmTiles[kTile];
     if (tile != kTile) return find_gemm_kernel<T, kBackward, kTile + 1>(tile, extras);
-    if constexpr (kSize.takes(Extras::none, sizeof(T))) {
-      if (extras == Extras::none)
-        return sm90_implicit_gemm<T, kSize.blocks, kSize.columns, kBackward, Extras::none>;
-    }
-    if constexpr (sizeof(T) == 2 && kSize.takes(Extras::operands, sizeof(T))) {
+    if (extras == Extras::none)
+      return sm90_implicit_gemm<T, kSize.blocks, kSize.columns, kBackward, Extras::none>;
+    if constexpr (kSize.takes(Extras::operands)) {
       constexpr Extras kMoments = kBackward ? Extras::operands : Extras::moments;
       if (extras == kMoments)
         return sm90_implicit_gemm<T, kSize.blocks, kSize.columns, kBackward, kMoments>;

@@ -5,7 +5,9 @@
 #include <optional>
 
 #include "ops/conv/sm90/cost.hpp"
+#include "ops/conv/sm90/filters.hpp"
 #include "ops/conv/sm90/gemm/gemm.cuh"
+#include "ops/conv/sm90/split/split.cuh"
 #include "plan/fitted.hpp"
 
 namespace cortado::sm90 {
@@ -86,28 +88,23 @@ bool describe_taps(const Task& task, GemmParams& p) {
   return tma_can_address(p.windows, backward ? shape.output : shape.input, reach);
 }
 
-bool transposes_filter(const Task& task) {
-  return task.pass == ConvPass::dgrad && task.w.type == DataType::f32;
-}
-
 double estimate_seconds(const Task& task, const Device& device, const GemmParams& p, GemmTile tile,
                         int blocks, bool counted) {
   // A step is bound by the tensor cores or by TMA, which is slower in 3-D and with ragged rows.
   const size_t element_bytes = size_of(task.x.type);
   const bool ragged_filter =
       task.pass == ConvPass::dgrad && element_bytes == 2 && p.result_channels % kRowElements != 0;
-  const double loading = fitted("gemm.row_load_cycles", 1.74) *
-                         (tile.rows() * (1 + fitted("gemm.padding", 0.5) * padding_share(task) +
+  const double loading = fitted("gemm.row_load_cycles", 0.858) *
+                         (tile.rows() * (1 + fitted("gemm.padding", 0.418) * padding_share(task) +
                                          (p.windows.volume ? fitted("gemm.volume", 0.35) : 0)) +
-                          tile.columns * (ragged_filter ? fitted("gemm.ragged_filter", 2.6) : 1));
+                          tile.columns * (ragged_filter ? fitted("gemm.ragged_filter", 3.79) : 1));
   const double last_loading =
-      loading *
-      (p.sources[0].channels * element_bytes % kRowBytes != 0 ? fitted("gemm.ragged_row", 2.9) : 1);
+      loading * (1 + ragged_box_delay(p.sources[0].channels * element_bytes));
   const double slice = tile.rows() * tile.columns / 128.0;
   // Over all phases. Only a second source's stride makes a tap serve more than one.
   const double taps = is_matrix_product(task) ? p.phases.value : task.shape.taps();
   const double whole_steps = taps * (p.chunks[0] - 1) + p.chunks[1];
-  const double latency = fitted("gemm.step_cycles", 110);
+  const double latency = fitted("gemm.step_cycles", 207);
   const double multiplying = whole_steps * std::max(4 * slice, latency + loading) +
                              taps * std::max(p.last_slices * slice, latency + last_loading);
   const double storing = epilogue_cycles(task, {tile.blocks, tile.columns});
@@ -116,53 +113,28 @@ double estimate_seconds(const Task& task, const Device& device, const GemmParams
                          storing;
   const double working =
       slice * p.tiles * (4 * whole_steps + taps * p.last_slices) / device.processors;
-  return fitted("gemm.start_seconds", 0.6e-6) + sums_seconds(task) +
-         (counted ? fitted("gemm.counter_seconds", 1.2e-6) : 0) +
+  const double rows =
+      1.0 * (tile.rows() + tile.columns) * p.tiles * (whole_steps + taps) / device.processors;
+  return fitted("gemm.start_seconds", 1.14e-06) + sums_seconds(task) +
+         (counted ? fitted("gemm.counter_seconds", 1.19e-06) : 0) +
          (transposes_filter(task) ? kLaunchSeconds : 0) +
-         overlapped((fitted("gemm.longest_path", 0.75) * longest +
-                     fitted("gemm.average_work", 0.37) * working) *
+         overlapped((fitted("gemm.longest_path", 0.617) * longest +
+                     fitted("gemm.average_work", 0.163) * working +
+                     fitted("gemm.average_row_cycles", 0.852) * rows) *
                         cycle_seconds(device),
-                    memory_seconds(task, device, !counted));
+                    overlapped(memory_seconds(task, device, !counted),
+                               ragged_miss_seconds(p.sources[0].channels * element_bytes,
+                                                   p.windows.total, device)));
 }
 
-constexpr int kTransposedSide = 32;
-
-// From (group, K, tap, C) to (group, C, tap, K). blockIdx.x counts the groups' taps.
-__global__ void transpose_filter(const float* from, float* to, int filters, int taps,
-                                 int channels) {
-  __shared__ float square[kTransposedSide][kTransposedSide + 1];
-  wait_for_previous_kernel();
-  const int start = blockIdx.x / taps * filters * taps * channels;
-  const int tap = blockIdx.x % taps;
-  const int k = blockIdx.y * kTransposedSide;
-  const int c = blockIdx.z * kTransposedSide;
-  const int lane = threadIdx.x;
-  for (int i = threadIdx.y; i < kTransposedSide; i += blockDim.y) {
-    if (k + i < filters && c + lane < channels)
-      square[i][lane] = from[start + ((k + i) * taps + tap) * channels + c + lane];
-  }
-  __syncthreads();
-  for (int i = threadIdx.y; i < kTransposedSide; i += blockDim.y) {
-    if (c + i < channels && k + lane < filters)
-      to[start + ((c + i) * taps + tap) * filters + k + lane] = square[lane][i];
-  }
-}
-
-void map_source(const Task& task, const Tensor& image, const Tensor& w, const Windows& windows,
-                GemmTile tile, const Arguments& arguments, GemmSource& source) {
+void map_source(const Task& task, const Tensor& image, const Tensor& w, const void* filter,
+                const Windows& windows, GemmTile tile, const Arguments& arguments,
+                GemmSource& source) {
   source.image = windows_map(windows, image, arguments.data(image), tile.rows());
   ConvShape shape = task.shape;
   (task.pass == ConvPass::dgrad ? shape.k : shape.c) = image.sizes[1];
   if (&w == &task.second.w) std::ranges::fill(shape.filter, 1);
-  const void* filter = arguments.data(w);
   if (transposes_filter(task)) {
-    const dim3 grid(shape.groups * shape.taps(), ceil_div(shape.group_k(), kTransposedSide),
-                    ceil_div(shape.group_c(), kTransposedSide));
-    launch(transpose_filter, {.grid = grid, .block = {kTransposedSide, 8}, .early = true},
-           arguments.stream, static_cast<const float*>(filter),
-           static_cast<float*>(arguments.workspace), shape.group_k(), shape.taps(),
-           shape.group_c());
-    filter = arguments.workspace;
     std::swap(shape.c, shape.k);
   } else if (task.pass == ConvPass::dgrad) {
     source.filter = filter_map(shape, w.type, filter, kRowElements);
@@ -189,12 +161,16 @@ Kernel make_kernel(const Task& task, const GemmParams& planned, int tile_index, 
   });
   return [=](const Arguments& arguments) {
     GemmParams p = planned;
-    map_source(task, task.source(), task.w, p.windows, tile, arguments, p.sources[0]);
+    const Filters filters =
+        prepare_filters(task, arguments, partial_sums_bytes(task, blocks / p.column_tiles.value));
+    map_source(task, task.source(), task.w, filters.first, p.windows, tile, arguments,
+               p.sources[0]);
     if (task.second.source) {
       Windows pixels = p.windows;
       std::ranges::fill(pixels.first, 0);
       std::ranges::fill(pixels.step, 1);
-      map_source(task, task.second.source, task.second.w, pixels, tile, arguments, p.sources[1]);
+      map_source(task, task.second.source, task.second.w, filters.second, pixels, tile, arguments,
+                 p.sources[1]);
     }
     p.output = output_params(task, {tile.blocks, tile.columns}, arguments);
     p.tile_counter = counted ? stream_counters(arguments.stream) : nullptr;
@@ -220,11 +196,9 @@ Offer implicit_gemm(const Task& task, const Device& device) {
     return decline("a group's source channels must be a multiple of 16");
   if (!describe_taps(task, p))
     return decline("TMA cannot address windows with this stride, padding or reach");
-  if (transposes_filter(task) && std::max(p.sources[0].channels, p.result_channels) > (1 << 20))
-    return decline("its TF32 data gradient takes up to 2^20 channels");
   const int64_t bytes = p.sources[0].channels * size_of(task.x.type);
   p.chunks[0] = ceil_div(bytes, kRowBytes);
-  p.chunks[1] = ceil_div(p.sources[1].channels, kRowElements);
+  p.chunks[1] = ceil_div(p.sources[1].channels * size_of(task.x.type), kRowBytes);
   p.last_slices = task.second.source ? 4 : (bytes - 1) % kRowBytes / 32 + 1;
   // The end of a residual block follows a kernel that ran from first to last, and precedes another.
   // Running the other way, it starts on what L2 holds, and leaves there what the next starts on.
@@ -235,8 +209,7 @@ Offer implicit_gemm(const Task& task, const Device& device) {
   Offer offer{.declined = "its fused work needs a multiprocessor for each tile of channels"};
   for (int index = 0; index < std::ssize(kGemmTiles); ++index) {
     const GemmTile tile = kGemmTiles[index];
-    if (!tile.takes(extras, size_of(task.x.type)) || (tile.columns > 64 && p.result_channels <= 64))
-      continue;
+    if (!tile.takes(extras) || (tile.columns > 64 && p.result_channels <= 64)) continue;
     p.column_tiles_in_group = Divisor(ceil_div(p.result_channels, tile.columns));
     p.column_tiles = Divisor(shape.groups * p.column_tiles_in_group.value);
     const int64_t tiles = ceil_div(int64_t{p.windows.total}, tile.rows()) * p.column_tiles.value;
@@ -255,13 +228,13 @@ Offer implicit_gemm(const Task& task, const Device& device) {
           {.config = std::to_string(tile.rows()) + "x" + std::to_string(tile.columns) +
                      (counted ? "_counted" : ""),
            .seconds = estimate_seconds(task, device, p, tile, blocks, counted),
-           .workspace_bytes = transposes_filter(task)
-                                  ? task.w.bytes()
-                                  : partial_sums_bytes(task, blocks / p.column_tiles.value),
+           .workspace_bytes =
+               partial_sums_bytes(task, blocks / p.column_tiles.value) + transposed_bytes(task),
            .build = [=] { return make_kernel(task, p, index, blocks, counted); },
            .text = gemm_text(task, tile)});
     }
   }
+  offer_split_tiles(task, device, p, offer);
   return offer;
 }
 

@@ -35,8 +35,8 @@ struct HaloParams {
   int first_w;
   int source_channels;  // of one group, as is the next
   int result_channels;
-  int chunks;       // of 64 source channels
-  int last_slices;  // of 16 channels, in the last chunk
+  int chunks;       // of 128 bytes of source channels
+  int last_slices;  // of 32 bytes, in the last chunk
   int filter_depth;
   int next_frame;  // from one tap to the next in depth
   int taps;        // in one frame

@@ -6,9 +6,9 @@
 //
 // The pixels are the columns because a product 256 wide reads shared memory least.
 // Warps: 0-3 and 4-7 are two consumer warpgroups that take whole tiles in turn, so one stores its
-//   tile while the other multiplies. One lane of warp 8 streams the filter, 64 x 64 weights of a
-//   tap at a time. One lane each of warps 9-11 has TMA load every third row of the patch of each 64
-//   source channels; one alone would fall behind.
+//   tile while the other multiplies. One lane of warp 8 streams the filter, 64 rows of a
+//   tap at a time. One lane each of warps 9-11 has TMA load every third row of the patch of each
+//   128 bytes of source channels; one alone would fall behind.
 // Shared memory: the barriers (1 KiB), the stages of patches, those of taps, the epilogue's slabs.
 // Barriers: a Ring of patches, a Ring of taps, and Turns, which keeps the consumers in their order.
 //   Each warpgroup also meets in its epilogue. A block stays, and takes every gridDim-th tile.
@@ -51,14 +51,14 @@ struct HaloTile {
 };
 
 // Calls f(tile, the filter's frame, first source channel) for each patch of this block's tiles.
-template <class F>
+template <class T, class F>
 CORTADO_DEVICE void for_each_patch(const HaloParams& p, F f) {
   for (uint32_t index = blockIdx.x; index < p.tiles; index += gridDim.x) {
     const HaloTile tile(p, index);
 #pragma unroll 1
     for (int frame = 0; frame < p.filter_depth; ++frame) {
 #pragma unroll 1
-      for (int channel = 0; channel < p.source_channels; channel += kRowElements)
+      for (int channel = 0; channel < p.source_channels; channel += kRowBytes / sizeof(T))
         f(tile, frame, channel);
     }
   }
@@ -66,9 +66,10 @@ CORTADO_DEVICE void for_each_patch(const HaloParams& p, F f) {
 
 constexpr int kPatchProducers = 3;
 
+template <class T>
 CORTADO_DEVICE void produce_halo_patches(const HaloParams& p, HaloShared shared, int first_row) {
   Ring ring = shared.patches();
-  for_each_patch(p, [&](const HaloTile& tile, int frame, int channel) {
+  for_each_patch<T>(p, [&](const HaloTile& tile, int frame, int channel) {
     ring.wait_empty();
     ring.full().arrive_expecting(ceil_div(p.patch_rows - first_row, kPatchProducers) *
                                  p.patch_row_bytes);
@@ -85,17 +86,18 @@ CORTADO_DEVICE void produce_halo_patches(const HaloParams& p, HaloShared shared,
   });
 }
 
-template <bool kBackward>
+template <class T, bool kBackward>
 CORTADO_DEVICE void produce_halo_taps(const HaloParams& p, HaloShared shared) {
+  constexpr bool kDown = kFilterMajor<T, kBackward> == kMnMajor;  // the reduction, in a box
   Ring ring = shared.taps();
-  for_each_patch(p, [&](const HaloTile& tile, int frame, int channel) {
+  for_each_patch<T>(p, [&](const HaloTile& tile, int frame, int channel) {
 #pragma unroll 1
     for (int tap = frame * p.taps; tap < (frame + 1) * p.taps; ++tap, ring.advance()) {
       ring.wait_empty();
       ring.full().arrive_expecting(p.kTapBytes);
-      load_box(shared.tap(ring.stage), p.filter, ring.full(), kBackward ? tile.channel : channel,
-               p.reversed ? p.filter_depth * p.taps - 1 - tap : tap,
-               kBackward ? channel : tile.channel, tile.group);
+      load_box(shared.tap(ring.stage), p.filter, ring.full(), kDown ? tile.channel : channel,
+               p.reversed ? p.filter_depth * p.taps - 1 - tap : tap, kDown ? channel : tile.channel,
+               tile.group);
     }
   });
 }
@@ -103,8 +105,7 @@ CORTADO_DEVICE void produce_halo_taps(const HaloParams& p, HaloShared shared) {
 template <class T, bool kBackward>
 CORTADO_DEVICE void multiply_halo_tile(const HaloParams& p, HaloShared shared, uint32_t turn,
                                        Ring& patches, Ring& taps, Accumulators<256>& sums) {
-  // In dgrad the reduction runs over the filter's rows, so the weights are MN-major.
-  constexpr Major kWeightsMajor = kBackward ? kMnMajor : kKMajor;
+  constexpr Major kMajor = kFilterMajor<T, kBackward>;
   shared.turns().wait(turn);
   Barrier previous_tap{};
   Barrier previous_patch{};
@@ -117,13 +118,13 @@ CORTADO_DEVICE void multiply_halo_tile(const HaloParams& p, HaloShared shared, u
 #pragma unroll 1
     for (int tap = 0, column = 0; tap < p.taps; ++tap, taps.advance()) {
       const Descriptor pixels = k_major_rows(filter_row + column * p.next_tap, p.patch_row_bytes);
-      const Descriptor weights = kBackward ? mn_major_rows(shared.tap(taps.stage), 0)
-                                           : k_major_rows(shared.tap(taps.stage));
+      const Descriptor weights = kMajor == kMnMajor ? mn_major_rows(shared.tap(taps.stage), 0)
+                                                    : k_major_rows(shared.tap(taps.stage));
       taps.wait_full();
       multiply_slices(slices, [&](int slice) {
-        multiply<T, kWeightsMajor, kKMajor>(sums,
-                                            weights + slice * (kBackward ? 16 * kRowBytes : 32),
-                                            pixels + slice * 32, patch + tap + slice > 0);
+        multiply<T, kMajor, kKMajor>(sums,
+                                     weights + slice * (kMajor == kMnMajor ? 16 * kRowBytes : 32),
+                                     pixels + slice * 32, patch + tap + slice > 0);
       });
       // This tap's products may still be running, but what the last one read is now free.
       wait_for_products<1>();
@@ -204,9 +205,9 @@ __global__ void __launch_bounds__(HaloParams::kThreads, 1)
 
   if (warp >= kConsumerWarps) {
     shrink_registers<40>();
-    if (warp == kConsumerWarps && elect_one()) produce_halo_taps<kBackward>(p, shared);
+    if (warp == kConsumerWarps && elect_one()) produce_halo_taps<T, kBackward>(p, shared);
     if (warp > kConsumerWarps && elect_one())
-      produce_halo_patches(p, shared, warp - kConsumerWarps - 1);
+      produce_halo_patches<T>(p, shared, warp - kConsumerWarps - 1);
   } else {
     grow_registers<232>();
     consume_halo<T, kBackward, kExtras>(p, shared, warp);

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ops/conv/sm90/cost.hpp"
+#include "ops/conv/sm90/filters.hpp"
 #include "ops/conv/sm90/halo/halo.cuh"
 #include "ops/conv/sm90/sliding.hpp"
 #include "ops/conv/sm90/windows.cuh"
@@ -32,8 +33,9 @@ HaloParams describe(const Task& task) {
 
   p.source_channels = source_channels;
   p.result_channels = result_channels;
-  p.chunks = ceil_div(p.source_channels, kRowElements);
-  p.last_slices = ceil_div(p.source_channels - (p.chunks - 1) * kRowElements, 16);
+  const int64_t bytes = p.source_channels * size_of(task.x.type);
+  p.chunks = ceil_div(bytes, kRowBytes);
+  p.last_slices = (bytes - 1) % kRowBytes / 32 + 1;
   p.channel_tiles_in_group = Divisor(ceil_div(p.result_channels, 64));
   p.channel_tiles = Divisor(shape.groups * p.channel_tiles_in_group.value);
 
@@ -57,15 +59,21 @@ size_t shared_bytes(const Task& task, const HaloParams& p) {
 
 double estimate_seconds(const Task& task, const Device& device, const HaloParams& p, int blocks) {
   const double products = 128.0 * p.filter_depth * p.taps * (4 * (p.chunks - 1) + p.last_slices);
-  const double multiplying =
-      std::max(products, fitted("halo.row_load_cycles", 104.0) * p.patches() * p.patch_rows);
-  const double storing = fitted("halo.storing", 1.44) * epilogue_cycles(task, HaloParams::kSlabs);
+  // TMA is slow to fill in the zeros of a tap's ragged channels.
+  const double filled = 1.0 * p.source_channels * size_of(task.x.type) / (p.chunks * kRowBytes) *
+                        p.result_channels / round_up(p.result_channels, 64);
+  const double filling =
+      fitted("halo.zero_cycles", 832) * p.filter_depth * p.taps * p.chunks * (1 - filled);
+  const double multiplying = std::max(
+      {products, filling, fitted("halo.row_load_cycles", 130) * p.patches() * p.patch_rows});
+  const double storing = fitted("halo.storing", 1.5) * epilogue_cycles(task, HaloParams::kSlabs);
   const double longest =
       ceil_div(p.tiles, blocks) * std::max(multiplying, (multiplying + storing) / 2) + storing;
   const double working = products * p.tiles / device.processors;
-  return fitted("halo.start_seconds", 1.3e-6) + sums_seconds(task) +
-         overlapped((fitted("halo.longest_path", 0.75) * longest +
-                     fitted("halo.average_work", 0.2) * working) *
+  return fitted("halo.start_seconds", 5.24e-07) + sums_seconds(task) +
+         (transposes_filter(task) ? kLaunchSeconds : 0) +
+         overlapped((fitted("halo.longest_path", 0.823) * longest +
+                     fitted("halo.average_work", 0.125) * working) *
                         cycle_seconds(device),
                     memory_seconds(task, device));
 }
@@ -76,7 +84,7 @@ std::function<KernelText()> halo_text(const Task& task) {
 }
 
 Kernel make_kernel(const Task& task, const HaloParams& planned, int blocks) {
-  const auto find = task.x.type == DataType::bf16 ? halo_kernel<bf16> : halo_kernel<f16>;
+  const auto find = dispatch_floating(task.x.type, []<class T>(T) { return &halo_kernel<T>; });
   const auto text = halo_text(task);
   const HaloKernel kernel =
       text ? load_as<HaloKernel>(text(), 90) : find(task.pass == ConvPass::dgrad, extras_of(task));
@@ -84,7 +92,11 @@ Kernel make_kernel(const Task& task, const HaloParams& planned, int blocks) {
     HaloParams p = planned;
     p.image =
         boxes_map(task.source(), arguments.data(task.source()), p.patch_row_bytes / kRowBytes, 1);
-    p.filter = filter_map(task.shape, task.w.type, arguments.data(task.w), kRowElements);
+    const Filters filters =
+        prepare_filters(task, arguments, partial_sums_bytes(task, blocks / p.channel_tiles.value));
+    ConvShape shape = task.shape;
+    if (transposes_filter(task)) std::swap(shape.c, shape.k);
+    p.filter = filter_map(shape, task.w.type, filters.first, 64);
     p.output = output_params(task, HaloParams::kSlabs, arguments);
     launch(kernel, {blocks, HaloParams::kThreads, shared_bytes(task, p), true}, arguments.stream,
            p);
@@ -95,7 +107,7 @@ Kernel make_kernel(const Task& task, const HaloParams& planned, int blocks) {
 }  // namespace
 
 Offer halo(const Task& task, const Device& device) {
-  if (std::string why = obstacle(task, device); !why.empty()) return decline(why);
+  if (std::string why = obstacle(task, device, Also::tf32); !why.empty()) return decline(why);
   const ConvShape& shape = task.shape;
   if (task.second.source) return decline("it takes one source");
   if (shape.filter[1] * shape.filter[2] == 1) return decline("a 1x1 filter has no halo");
@@ -125,7 +137,8 @@ Offer halo(const Task& task, const Device& device) {
     return decline("two patches do not fit in shared memory");
   p.tap_stages += std::min<size_t>((device.shared_bytes - shared_bytes(task, p)) / p.kTapBytes, 6);
   return {{{.seconds = estimate_seconds(task, device, p, blocks),
-            .workspace_bytes = partial_sums_bytes(task, blocks / p.channel_tiles.value),
+            .workspace_bytes =
+                partial_sums_bytes(task, blocks / p.channel_tiles.value) + transposed_bytes(task),
             .build = [=] { return make_kernel(task, p, blocks); },
             .text = halo_text(task)}}};
 }

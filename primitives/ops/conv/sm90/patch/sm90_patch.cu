@@ -18,26 +18,26 @@ double estimate_seconds(const Task& task, const Device& device, const PatchParam
                         dim3 grid) {
   // Products this narrow are bound by reading their operands from shared memory, 128 bytes a cycle.
   const double multiplying =
-      kJobBlocks * p.slices * (fitted("patch.product_cycles", 18) + columns / 4.0);
+      kJobBlocks * p.slices * (fitted("patch.product_cycles", 20.7) + columns / 4.0);
   const double storing = epilogue_cycles(task, {kJobBlocks, columns});
-  const double loading = patch_load_cycles(p.source) + fitted("patch.load_latency_cycles", 1200);
+  const double loading = patch_load_cycles(p.source) + fitted("patch.load_latency_cycles", 676);
   const double shared_traffic = multiplying + (p.stage_bytes + 3 * 256 * columns) / 128.0;
   const double job =
-      std::max({shared_traffic, (multiplying + fitted("patch.storing", 0.6) * storing) / 2,
+      std::max({shared_traffic, (multiplying + fitted("patch.storing", 0.669) * storing) / 2,
                 (loading + multiplying) / p.stages});
   // A narrow filter is gathered an element at a time.
-  const double filter = fitted("patch.filter_start_cycles", 1000) +
+  const double filter = fitted("patch.filter_start_cycles", 809) +
                         p.slices * columns *
-                            (p.source.narrow ? fitted("patch.narrow_filter_cycles", 7.0)
-                                             : fitted("patch.filter_cycles", 2.0));
+                            (p.source.narrow ? fitted("patch.narrow_filter_cycles", 7.01)
+                                             : fitted("patch.filter_cycles", 1.49));
   const double start = std::max(loading, filter) + storing;
   const double busy =
       ceil_div(grid.y, device.processors) * (start + job * ceil_div(p.grid.jobs, grid.x));
   const double slack =
       p.source.narrow
           ? 1
-          : fitted("patch.scattered_copies", 1.25);  // wide patches are copied in scattered pieces
-  return sums_seconds(task) +
+          : fitted("patch.scattered_copies", 1.24);  // wide patches are copied in scattered pieces
+  return fitted("patch.start_seconds", 1.73e-07) + sums_seconds(task) +
          slack * overlapped(busy * cycle_seconds(device), memory_seconds(task, device));
 }
 

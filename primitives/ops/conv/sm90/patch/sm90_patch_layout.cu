@@ -97,10 +97,10 @@ double patch_load_cycles(const PatchLayout& layout) {
       kJobBlocks * layout.columns.value * layout.phases.value * layout.octets.value, kWarpSize);
   if (!layout.narrow)
     return rounds *
-           (fitted("patch.round_cycles", 150) + fitted("patch.row_cycles", 25.0) * layout.rows);
+           (fitted("patch.round_cycles", 340) + fitted("patch.row_cycles", 18.9) * layout.rows);
   const int batches = ceil_div(layout.rows, layout.paired ? 11 : 5);
-  return rounds * (fitted("patch.round_cycles", 150) +
-                   fitted("patch.narrow_batch_cycles", 1000.0) * batches);
+  return rounds *
+         (fitted("patch.round_cycles", 340) + fitted("patch.narrow_batch_cycles", 1110) * batches);
 }
 
 }  // namespace cortado::sm90

@@ -67,19 +67,19 @@ size_t partial_bytes(const PatchWgradParams& p, int columns, dim3 grid) {
 double estimate_wgrad_seconds(const Task& task, const Device& device, const PatchWgradParams& p,
                               int columns, dim3 grid) {
   const double multiplying =
-      kJobBlocks * 4 * p.block_bundles * (fitted("patch.product_cycles", 18) + columns / 4.0);
+      kJobBlocks * 4 * p.block_bundles * (fitted("patch.product_cycles", 20.7) + columns / 4.0);
   const double loading = patch_load_cycles(p.source) +
-                         fitted("patch_wgrad.column_cycles", 15) * columns +
-                         fitted("patch.load_latency_cycles", 1200);
+                         fitted("patch_wgrad.column_cycles", 23) * columns +
+                         fitted("patch.load_latency_cycles", 676);
   const double job =
       std::max(multiplying + p.stage_bytes / 128.0, (loading + multiplying) / p.stages);
   const double ends =
-      loading + p.block_bundles * 64 * columns / fitted("patch_wgrad.sums_a_cycle", 12.0);
+      loading + p.block_bundles * 64 * columns / fitted("patch_wgrad.sums_a_cycle", 22.9);
   const double busy =
       ceil_div(grid.y, device.processors) * (ends + job * ceil_div(p.grid.jobs, grid.x));
   return merge_seconds(partial_bytes(p, columns, grid), device) +
-         overlapped(fitted("patch_wgrad.busy", 1.2) * busy * cycle_seconds(device),
-                    fitted("patch_wgrad.bytes", 1.45) * task.bytes() / device.bytes_per_second);
+         overlapped(fitted("patch_wgrad.busy", 1.1) * busy * cycle_seconds(device),
+                    fitted("patch_wgrad.bytes", 1.85) * task.bytes() / device.bytes_per_second);
 }
 
 Kernel make_wgrad_kernel(const Task& task, const PatchWgradParams& planned, int columns,
@@ -110,7 +110,7 @@ Offer patch_wgrad(const Task& task, const Device& device) {
   PatchWgradParams p{};
   std::vector<PlacedUnit> units;
   std::string why = obstacle(task, device, Also::narrow_x);
-  if (task.dshift) why = "it does not sum dy";
+  if (task.has_ready_forms()) why = "it neither sums dy nor normalises x";
   if (why.empty()) why = describe_patch(task, p, units);
   if (!why.empty()) return decline(why);
   const int bundles = bundle_units(units, p);

@@ -2,7 +2,9 @@
 // and the merging of partial sums.
 #include <algorithm>
 
-#include "ops/conv/sm90/cost.hpp"
+#include "cuda/launch_clusters.cuh"
+#include "cuda/sm90/cluster.cuh"
+#include "ops/conv/sm90/cluster_cost.hpp"
 #include "ops/conv/sm90/wgrad/wgrad_norm.cuh"
 #include "plan/fitted.hpp"
 
@@ -47,8 +49,12 @@ __global__ void __launch_bounds__(kMergeThreads, 1)
       .store(p, size, element % size.consumers(), element / size.consumers(), sums);
 }
 
+bool merges(const WgradParams& p) {
+  return p.sharing == Sharing::split || p.sharing == Sharing::streamed;
+}
+
 size_t partial_bytes(const WgradParams& p, WgradTile tile) {
-  if (p.sharing == Sharing::whole) return 0;
+  if (!merges(p)) return 0;
   const size_t slots = p.blocks + (p.sharing == Sharing::streamed ? p.tiles - 1 : 0);
   return slots * tile.rows() * tile.columns() * sizeof(float);
 }
@@ -59,17 +65,21 @@ size_t workspace_bytes(const Task& task, const WgradParams& p, WgradTile tile) {
 
 double estimate_seconds(const Task& task, const Device& device, const WgradParams& p,
                         WgradTile tile) {
-  const auto raggedness = [](int channels) {
-    return fitted("wgrad.ragged", 1.76) * (1 - 1.0 * channels / round_up(channels, kRowElements));
+  const auto raggedness = [&](int channels) {
+    return (channels < tile.box_channels() ? fitted("wgrad.narrow", 3.56)
+                                           : fitted("wgrad.ragged", 2.8)) *
+           (1 - 1.0 * channels / round_up(channels, tile.box_channels()));
   };
   const double loading =
-      fitted("wgrad.x_row_cycles", 3.5) * tile.x_bytes() / kRowBytes *
-          (1 + fitted("wgrad.padding", 0.34) * padding_share(task) + raggedness(p.channels) +
+      fitted("wgrad.x_row_cycles", 2.02) * tile.x_bytes() / kRowBytes *
+          (1 + fitted("wgrad.padding", 0.367) * padding_share(task) + raggedness(p.channels) +
            (p.windows.volume && !tile.halo ? fitted("wgrad.volume", 0.32) : 0)) +
-      fitted("wgrad.dy_row_cycles", 1.81) * tile.rows() / kRowElements * tile.pixels *
+      fitted("wgrad.dy_row_cycles", 1.69) * tile.row_boxes() * tile.pixels *
           (1 + raggedness(p.filters));
   const double summing = task.dshift ? 32.0 / p.column_tiles.value : 0;  // as columns
-  const double products = tile.rows() * (tile.columns() + summing) * tile.pixels / 2048.0;
+  const double products =
+      tile.pixels *
+      (tile.tf32 ? tile.tf32_cycles() : tile.rows() * (tile.columns() + summing) / 2048.0);
   const double normalizing = task.norm ? fitted("wgrad.norm_cycles", 48.0) * tile.pixels *
                                              tile.columns() / tile.consumers()
                                        : 0;
@@ -78,33 +88,82 @@ double estimate_seconds(const Task& task, const Device& device, const WgradParam
   const double pieces = ceil_div(p.tiles, p.blocks) + (streamed ? 1 : 0);
   const double steps = whole ? pieces * p.steps : ceil_div(p.tiles * p.steps, p.blocks);
   const double longest = steps * overlapped(products + normalizing, loading) *
-                         (streamed ? fitted("wgrad.streamed", 1.3) : 1);
+                         (streamed ? fitted("wgrad.streamed", 1.38) : 1);
   const double working = products * p.tiles * p.steps / device.processors;
   const double storing = pieces * tile.rows() * tile.columns() /
                              (whole ? fitted("wgrad.results_a_cycle", 3.1)
-                                    : fitted("wgrad.partial_sums_a_cycle", 10.3)) +
-                         (pieces - 1) * fitted("wgrad.piece_cycles", 2570);
+                                    : fitted("wgrad.partial_sums_a_cycle", 7.64)) +
+                         (pieces - 1) * fitted("wgrad.piece_cycles", 1850);
 
   // What several tiles read comes from L2, but not every time.
-  const double dy_bytes = 2.0 * task.y.count();
+  const double dy_bytes = 1.0 * task.y.count() * size_of(task.y.type);
   double bytes =
-      fitted("wgrad.bytes", 1.03) * task.bytes() +
-      (p.column_tiles.value > 1 ? fitted("wgrad.dy_reread", 0.09) * dy_bytes : 0) +
-      (p.row_tiles.value > 1 ? fitted("wgrad.x_reread", 0.21) * (task.bytes() - dy_bytes) : 0);
+      fitted("wgrad.bytes", 1.09) * task.bytes() +
+      (p.column_tiles.value > 1 ? fitted("wgrad.dy_reread", 0.0705) * dy_bytes : 0) +
+      (p.row_tiles.value > 1 ? fitted("wgrad.x_reread", 0.129) * (task.bytes() - dy_bytes) : 0);
   // Streamed blocks are at different pixels, so once the images outgrow L2 each reads its own.
-  if (streamed && task.bytes() > fitted("wgrad.usable_cache", 0.6) * device.cache_bytes) {
-    const double missed = 1 - fitted("wgrad.usable_cache", 0.6) * device.cache_bytes / task.bytes();
-    bytes = std::max(bytes, fitted("wgrad.streamed_misses", 0.47) * missed * p.tiles * p.steps *
+  if (streamed && task.bytes() > fitted("wgrad.usable_cache", 0.228) * device.cache_bytes) {
+    const double missed =
+        1 - fitted("wgrad.usable_cache", 0.228) * device.cache_bytes / task.bytes();
+    bytes = std::max(bytes, fitted("wgrad.streamed_misses", 0.517) * missed * p.tiles * p.steps *
                                 tile.stage_bytes());
   }
   const double busy =
-      fitted("wgrad.longest_path", 0.495) * longest +
-      (tile.halo ? fitted("wgrad.halo_average_work", 0.353) : fitted("wgrad.average_work", 0.325)) *
-          working;
-  return (tile.halo ? fitted("wgrad.halo_start_seconds", 5e-6)
-                    : fitted("wgrad.start_seconds", 2.1e-6)) +
+      fitted("wgrad.longest_path", 0.522) * longest +
+      (tile.halo ? fitted("wgrad.halo_average_work", 0.289) : fitted("wgrad.average_work", 0.3)) *
+          working +
+      fitted("wgrad.average_row_cycles", 0.352) * tile.stage_bytes() / kRowBytes * p.tiles *
+          p.steps / device.processors;
+  const double cache = fitted("wgrad.least_row_cycles", 1.74) * tile.stage_bytes() / kRowBytes *
+                       p.tiles * p.steps / device.processors;
+  return (tile.halo ? fitted("wgrad.halo_start_seconds", 2.96e-06)
+                    : fitted("wgrad.start_seconds", 1.09e-06)) +
          storing * cycle_seconds(device) + merge_seconds(partial_bytes(p, tile), device) +
-         overlapped(busy * cycle_seconds(device), bytes / device.bytes_per_second);
+         overlapped(overlapped(busy, cache) * cycle_seconds(device),
+                    bytes / device.bytes_per_second);
+}
+
+size_t shared_bytes(const WgradParams& p, WgradTile tile) {
+  const size_t stages =
+      p.stages * tile.stage_bytes() + (tile.halo ? sanitizer_margin(tile.width) : 0);
+  const size_t sums =
+      p.sharing == Sharing::clustered ? tile.rows() * cluster_row_bytes(tile.columns()) : 0;
+  return kWgradBarrierBytes + std::max(stages, sums);
+}
+
+double estimate_in_clusters(const Task& task, const Device& device, const WgradParams& p,
+                            WgradTile tile) {
+  const auto slowdown = [](int channels) {
+    return 1 + fitted("wgrad_cluster.ragged", 4.6) *
+                   (1 - 1.0 * channels / round_up(channels, kRowElements));
+  };
+  const double x_rows =
+      tile.halo ? kPatchSide * kPatchSide : tile.columns() / kRowElements * p.pixels;
+  const double dy_rows =
+      std::min(tile.rows(), round_up(p.filters, kRowElements)) / kRowElements * p.pixels;
+  const double loading =
+      fitted("wgrad_cluster.x_row_cycles", 0.825) * x_rows *
+          (slowdown(p.channels) + fitted("wgrad_cluster.padding", 0.163) * padding_share(task) +
+           (task.shape.taps() > 1 ? fitted("wgrad_cluster.taps", 0.36) : 0)) +
+      fitted("wgrad_cluster.dy_row_cycles", 0.734) * dy_rows * slowdown(p.filters);
+  const double products = fitted("wgrad_cluster.products", 0.638) *
+                          (tile.rows() * tile.columns() * tile.pixels / 2048.0);
+  const bool shares = shared_bytes(p, tile) <= block_share(device, tile.resident());
+  const double steps = ceil_div(p.steps, p.splits);
+  const ClusterWork work{
+      .blocks = p.blocks,
+      .cluster = static_cast<int>(p.splits),
+      .resident = shares ? tile.resident() : 1,
+      .most_steps = steps,
+      .mean_steps = steps,
+      .busy_cycles = overlapped(loading, products),
+      .latency_cycles = fitted("wgrad_cluster.step_cycles", 61.9) +
+                        fitted("wgrad_cluster.load_cycles", 807) / std::max<int>(p.stages, 3),
+      .loaded_rows = fitted("wgrad_cluster.average_rows", 1.01) * (x_rows + dy_rows),
+      .results = 1.0 * tile.rows() * tile.columns(),
+      .memory_seconds =
+          fitted("wgrad_cluster.bytes", 1.34) * task.bytes() / device.bytes_per_second};
+  return fitted("wgrad_cluster.start_seconds", 1.09e-06) + cluster_seconds(work, device);
 }
 
 template <class T>
@@ -117,24 +176,26 @@ Kernel make_kernel(const Task& task, const WgradParams& planned, int tile_index)
       p.x = boxes_map(task.x, arguments.data(task.x), kPatchSide, kPatchSide);
     } else {
       p.dy = tiled_map(arguments.data(task.y), {task.shape.k, p.windows.total},
-                       {pixel_pitch(task.y)}, {kRowElements, tile.pixels});
-      const Tensor& x = task.norm ? task.norm->x : task.x;
-      p.x = windows_map(p.windows, x, arguments.data(x), tile.pixels);
+                       {pixel_pitch(task.y)}, {tile.box_channels(), p.pixels}, task.y.type);
+      Tensor x = task.norm ? task.norm->x : task.x;
+      const void* data = arguments.data(x);
+      if (task.norm && tile.tf32) x.type = DataType::i32;  // it is rounded once it is normalised
+      p.x = windows_map(p.windows, x, data, p.pixels);
     }
     p.dw = FilterGradient::of(task, arguments);
     p.partial = static_cast<float4*>(arguments.workspace);
     p.dshift = arguments.data<float>(task.dshift);
     p.partial_dshift =
         static_cast<float*>(arguments.workspace) + partial_bytes(p, tile) / sizeof(float);
-    const size_t shared_bytes = kWgradBarrierBytes + p.stages * tile.stage_bytes() +
-                                (tile.halo ? sanitizer_margin(tile.width) : 0);
-    const Launch how{p.blocks, tile.threads(), shared_bytes, true};
+    const Launch how{p.blocks, tile.threads(), shared_bytes(p, tile), true};
+    const unsigned cluster = p.sharing == Sharing::clustered ? p.splits : 1;
     if (task.norm) {
-      launch(normalizing_kernel<T>(tile_index), how, arguments.stream, p, {arguments, *task.norm});
+      launch_clusters(normalizing_kernel<T>(tile_index), how, cluster, arguments.stream, p,
+                      {arguments, *task.norm});
     } else {
-      launch(wgrad_kernel<T>(tile_index), how, arguments.stream, p);
+      launch_clusters(wgrad_kernel<T>(tile_index), how, cluster, arguments.stream, p);
     }
-    if (p.sharing == Sharing::whole) return;
+    if (!merges(p)) return;
     const dim3 block = merge_block(ceil_div(p.blocks, p.tiles));
     const dim3 grid(tile.rows() * tile.columns() / 4 / block.x,
                     p.tiles + (task.dshift ? p.tiles / p.column_tiles.value : 0));
@@ -157,7 +218,6 @@ Offer offer_tiles(const Task& task, const Device& device, const Windows& windows
   // L2 holds the end of a dy that a data gradient has just written. A tensor that is multiplied by
   // itself is next read from last to first.
   p.last_first = task.x != task.y;
-  p.boxes = shape.taps() * ceil_div(p.channels, kRowElements);
 
   Offer offer{.declined = task.dshift
                               ? "its fused work needs few channels, or enough pixels to split"
@@ -165,10 +225,13 @@ Offer offer_tiles(const Task& task, const Device& device, const Windows& windows
   const uint32_t processors = device.processors;
   for (int index = 0; index < std::ssize(kWgradTiles); ++index) {
     const WgradTile tile = kWgradTiles[index];
+    if (tile.tf32 != (task.x.type == DataType::f32)) continue;
+    p.boxes = shape.taps() * ceil_div(p.channels, tile.box_channels());
     const bool mostly_empty =
-        tile.rows() >= 2 * round_up(p.filters, 64) || tile.columns() >= 2 * p.boxes * kRowElements;
+        tile.rows() >= 2 * round_up(p.filters, 64) ||
+        tile.columns() >= 2 * round_up(int64_t{p.boxes} * tile.box_channels(), 64);
     p.row_tiles = Divisor(ceil_div(p.filters, tile.rows()));
-    p.column_tiles = Divisor(ceil_div(p.boxes, tile.columns() / kRowElements));
+    p.column_tiles = Divisor(ceil_div(p.boxes, tile.column_boxes()));
     p.steps = halo ? windows.total : ceil_div(windows.total, tile.pixels);
     const int64_t tiles = shape.groups * p.row_tiles.value * p.column_tiles.value;
     if (tile.halo != halo || mostly_empty || tiles * p.steps > INT32_MAX) continue;
@@ -179,24 +242,29 @@ Offer offer_tiles(const Task& task, const Device& device, const Windows& windows
       continue;
     }
     p.tiles = tiles;
+    p.pixels = tile.pixels;
     p.stages = std::min<size_t>((device.shared_bytes - kWgradBarrierBytes) / tile.stage_bytes(), 8);
 
     const auto add = [&](Sharing sharing, uint32_t blocks, const std::string& suffix) {
       p.sharing = sharing;
       p.blocks = blocks;
-      p.splits = sharing == Sharing::split ? blocks / p.tiles : 1;
-      if (workspace_bytes(task, p, tile) > kMaxPartialBytes || (task.dshift && p.splits == 1))
+      p.splits = sharing == Sharing::split || sharing == Sharing::clustered ? blocks / p.tiles : 1;
+      if (workspace_bytes(task, p, tile) > kMaxPartialBytes ||
+          (task.dshift && sharing != Sharing::split))
         return;
       offer.candidates.push_back(
           {.config = std::to_string(tile.rows()) + "x" + std::to_string(tile.columns()) + suffix,
-           .seconds = estimate_seconds(task, device, p, tile),
+           .seconds = (sharing == Sharing::clustered ? estimate_in_clusters : estimate_seconds)(
+               task, device, p, tile),
            .workspace_bytes = workspace_bytes(task, p, tile),
            .build = [=] {
-             return (task.x.type == DataType::bf16 ? make_kernel<bf16> : make_kernel<f16>)(task, p,
-                                                                                           index);
+             return dispatch_floating(task.x.type,
+                                      [&]<class T>(T) { return make_kernel<T>(task, p, index); });
            }});
     };
-    add(Sharing::whole, std::min(p.tiles, processors), "");
+    // A cluster of one does the same faster, but takes no beta, batch norm or TF32.
+    const bool in_clusters = task.beta == 0 && !task.norm && !tile.tf32;
+    if (!in_clusters) add(Sharing::whole, std::min(p.tiles, processors), "");
     // Short sums gain less from more blocks than merging them costs.
     for (uint32_t splits = std::min(processors / p.tiles, p.steps); splits > 1; splits /= 2) {
       add(Sharing::split, splits * p.tiles, "_split" + std::to_string(splits));
@@ -207,6 +275,24 @@ Offer offer_tiles(const Task& task, const Device& device, const Windows& windows
                 round_up(p.tiles, processors);
     if (idle > 0.05 && p.tiles * p.steps >= 2 * processors)
       add(Sharing::streamed, processors, "_streamed");
+    for (const uint32_t splits : kClusterSizes) {
+      if (!in_clusters || (splits > 1 && p.tiles * splits > 2 * processors)) break;
+      if (!halo) {
+        const uint32_t steps = round_up(ceil_div(windows.total, tile.pixels), splits);
+        p.pixels = ceil_div(windows.total, steps);
+        p.steps = ceil_div(windows.total, p.pixels);
+      }
+      if (p.steps < splits || (splits > 1 && p.pixels < 32)) break;
+      uint32_t offered = 0;
+      // With fewer stages two blocks share a multiprocessor, also with the next kernel's.
+      for (int sharers = tile.resident(); sharers > 0; --sharers) {
+        const size_t room = block_share(device, sharers) - kWgradBarrierBytes;
+        p.stages = std::min<size_t>({room / tile.stage_bytes(), 8, ceil_div(p.steps, splits)});
+        if (p.stages == std::exchange(offered, p.stages)) continue;
+        add(Sharing::clustered, p.tiles * splits,
+            "_cluster" + std::to_string(splits) + (sharers < tile.resident() ? "_deep" : ""));
+      }
+    }
   }
   return offer;
 }
@@ -214,7 +300,7 @@ Offer offer_tiles(const Task& task, const Device& device, const Windows& windows
 }  // namespace
 
 Offer implicit_gemm_wgrad(const Task& task, const Device& device) {
-  if (std::string why = obstacle(task, device); !why.empty()) return decline(why);
+  if (std::string why = obstacle(task, device, Also::tf32); !why.empty()) return decline(why);
   if (const auto& norm = task.norm) {
     const std::string why = why_not_octets({norm->mean, norm->variance, norm->scale, norm->shift});
     if (!why.empty()) return decline(why);
@@ -231,7 +317,7 @@ Offer implicit_gemm_wgrad(const Task& task, const Device& device) {
 
 Offer halo_wgrad(const Task& task, const Device& device) {
   if (std::string why = obstacle(task, device); !why.empty()) return decline(why);
-  if (task.dshift) return decline("it does not sum dy");
+  if (task.has_ready_forms()) return decline("it neither sums dy nor normalises x");
   const ConvShape& shape = task.shape;
   if (std::max({shape.pad[0], shape.stride[0], shape.filter[0] * shape.dilation[0]}) > 1024)
     return decline("its filter reaches too far in depth");

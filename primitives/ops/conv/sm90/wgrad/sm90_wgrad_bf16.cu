@@ -1,4 +1,4 @@
-#include "ops/conv/sm90/wgrad/wgrad_kernel.cuh"
+#include "ops/conv/sm90/wgrad/kernels.cuh"
 
 namespace cortado::sm90 {
 template WgradKernel wgrad_kernel<bf16>(int);

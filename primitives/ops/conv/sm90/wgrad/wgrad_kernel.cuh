@@ -9,10 +9,13 @@
 //   x. With a halo, one producer loads a square of dy and the patch of x under it. Each warpgroup
 //   then takes one row of the filter, whose three boxes overlap in the patch, a pixel apart.
 // Shared memory: the barriers and a matrix of ones (1 KiB), then as many stages as fit. Multiplying
-//   dy by those ones sums its channels.
-// Barriers: one Ring over the stages, and the consumers' own if they normalise x (wgrad_norm.cuh).
+//   dy by those ones sums its channels. In a cluster, the FP32 tile takes the stages' place at the
+//   end.
+// Barriers: one Ring over the stages; the consumers' own if they normalise x (wgrad_norm.cuh) or
+//   leave the stages for that tile; and the cluster's.
 #pragma once
 
+#include "cuda/sm90/cluster.cuh"
 #include "ops/conv/sm90/wgrad/wgrad_norm.cuh"
 
 namespace cortado::sm90 {
@@ -32,6 +35,11 @@ struct WgradRun {
       first_tile = blockIdx.x % p.tiles;
       number = first_tile * p.splits + blockIdx.x / p.tiles;
       first_unit = first_tile * p.steps + blockIdx.x / p.tiles;
+      end_unit = (first_tile + 1) * p.steps;
+    } else if (p.sharing == Sharing::clustered) {
+      number = blockIdx.x;
+      first_tile = blockIdx.x / p.splits;
+      first_unit = first_tile * p.steps + blockIdx.x % p.splits;
       end_unit = (first_tile + 1) * p.steps;
     } else {
       const uint32_t grain = p.sharing == Sharing::whole ? p.steps : 1;
@@ -61,36 +69,61 @@ struct WgradRun {
   }
 };
 
-// Producer `index` loads that box of dy and that box of x. Boxes past the edge are not loaded: what
-// they multiply to is never stored.
+// The box of dy and the box of x that have one number in a tile. Boxes past the edge are not
+// loaded: what they multiply to is never stored.
 template <WgradTile kTile>
-CORTADO_DEVICE void produce_wgrad(const WgradParams& p, WgradRun run, uint32_t stages, Ring ring,
-                                  int index) {
-  constexpr int kRowBoxes = kTile.rows() / kRowElements;
-  run.for_each_piece(p, [&](uint32_t tile, uint32_t /*slot*/, uint32_t first, uint32_t end) {
-    const WgradCorner corner(p, kTile, tile);
-    const int filter = corner.row + index * kRowElements;
-    const bool loads_dy = index < kRowBoxes && filter < p.filters && !p.x_is_dy;
-    const bool loads_x = index < kTile.columns() / kRowElements && corner.box + index < p.boxes;
-    uint32_t chunk = corner.box + index;
+struct BoxPair {
+  bool loads_dy;
+  bool loads_x;
+  int filter;
+  int channel;
+  uint16_t offsets[kConvAxes];
+
+  BoxPair() = default;
+  CORTADO_DEVICE BoxPair(const WgradParams& p, WgradCorner corner, int number) {
+    const int row = corner.row + number * kTile.box_channels();
+    loads_dy = number < kTile.row_boxes() && row < p.filters && !p.x_is_dy;
+    loads_x = number < kTile.column_boxes() && corner.box + number < p.boxes;
+    uint32_t chunk = corner.box + number;
     uint32_t tap = p.taps.split(chunk);
-    uint16_t offsets[kConvAxes];
+    filter = corner.group * p.filters + row;
+    channel = corner.group * p.channels + chunk * kTile.box_channels();
 #pragma unroll
     for (int axis = kConvAxes - 1; axis >= 0; --axis)
       offsets[axis] = p.filter_size[axis].split(tap) * p.dilation[axis];
+  }
+};
+
+// The producers are dealt the pairs in turn.
+template <WgradTile kTile>
+CORTADO_DEVICE void produce_wgrad(const WgradParams& p, WgradRun run, uint32_t stages, Ring ring,
+                                  int index) {
+  constexpr int kEach = ceil_div(kTile.most_boxes(), kTile.producers());
+  run.for_each_piece(p, [&](uint32_t tile, uint32_t /*slot*/, uint32_t first, uint32_t end) {
+    BoxPair<kTile> pairs[kEach];
+    int bytes = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      pairs[i] = {p, WgradCorner(p, kTile, tile), index + i * kTile.producers()};
+      bytes += (int{pairs[i].loads_dy} + int{pairs[i].loads_x}) * p.pixels * kRowBytes;
+    }
+    wait_for_previous_kernel();
 #pragma unroll 1
     for (uint32_t i = first; i < end; i += p.splits, ring.advance()) {
       const uint32_t step = p.step_at(i);
-      const uint32_t box = stages + ring.stage * kTile.stage_bytes() + index * kTile.box_bytes();
-      const Pixel origin = p.windows.origin(step * kTile.pixels);
+      uint32_t box = stages + ring.stage * kTile.stage_bytes() + index * kTile.box_bytes();
+      const Pixel origin = p.windows.origin(step * p.pixels);
       ring.wait_empty();
-      ring.full().arrive_expecting((int{loads_dy} + int{loads_x}) * kTile.box_bytes());
-      if (loads_dy)
-        load_box(box, p.dy, ring.full(), corner.group * p.filters + filter, step * kTile.pixels);
-      if (loads_x) {
-        load_windows(box + kRowBoxes * kTile.box_bytes(), p.x, ring.full(), p.windows.volume,
-                     corner.group * p.channels + chunk * kRowElements, origin, offsets[0],
-                     offsets[1], offsets[2]);
+      ring.full().arrive_expecting(bytes);
+#pragma unroll
+      for (const BoxPair<kTile>& pair : pairs) {
+        if (pair.loads_dy) load_box(box, p.dy, ring.full(), pair.filter, step * p.pixels);
+        if (pair.loads_x) {
+          load_windows(box + kTile.row_boxes() * kTile.box_bytes(), p.x, ring.full(),
+                       p.windows.volume, pair.channel, origin, pair.offsets[0], pair.offsets[1],
+                       pair.offsets[2]);
+        }
+        box += kTile.producers() * kTile.box_bytes();
       }
     }
   });
@@ -103,6 +136,7 @@ CORTADO_DEVICE void produce_halo_wgrad(const WgradParams& p, WgradRun run, uint3
     const WgradCorner corner(p, kTile, tile);
     uint32_t chunk = corner.box;
     const int frame = p.taps.split(chunk) / 9 * p.dilation[0];
+    wait_for_previous_kernel();
 #pragma unroll 1
     for (uint32_t step = first; step < end; step += p.splits, ring.advance()) {
       const uint32_t stage = stages + ring.stage * kTile.stage_bytes();
@@ -166,11 +200,68 @@ struct RowSums {
   }
 };
 
+// A consumer's finished sums go to dw, or to their slot of the workspace.
+template <WgradTile kTile>
+CORTADO_DEVICE void store_sums(const WgradParams& p, uint32_t tile, uint32_t slot,
+                               Accumulators<kTile.width> (&sums)[kTile.blocks]) {
+  constexpr int kQuads = kTile.width / 8;
+#pragma unroll
+  for (int block = 0; block < kTile.blocks; ++block) {
+    sums[block].settle();
+    if (p.sharing != Sharing::whole) {
+      const uint32_t quad = (slot * kTile.blocks + block) * kQuads;
+      store_partial(p.partial + quad * kTile.consumers() + threadIdx.x, kTile.consumers(),
+                    sums[block]);
+      continue;
+    }
+    const WgradCorner corner(p, kTile, tile);
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const float* v = &sums[block].values[4 * quad];
+      corner.store(p, kTile, threadIdx.x, block * kQuads + quad, {v[0], v[1], v[2], v[3]});
+    }
+  }
+}
+
+// It takes no beta.
+template <class T, WgradTile kTile>
+CORTADO_DEVICE void store_in_cluster(const WgradParams& p, uint32_t tile, uint32_t stages,
+                                     int warpgroup,
+                                     Accumulators<kTile.width> (&sums)[kTile.blocks]) {
+  sync_first_threads(kTile.consumers());
+  const ClusterSum<kTile.columns()> sum(stages, kTile.consumers(), p.splits);
+#pragma unroll
+  for (int block = 0; block < kTile.blocks; ++block) {
+    sums[block].settle();
+    sum.put(sums[block], (warpgroup / kTile.across * kTile.blocks + block) * 64,
+            warpgroup % kTile.across * kTile.width);
+  }
+  const WgradCorner corner(p, kTile, tile);
+  uint32_t chunk = corner.box + sum.column() / kRowElements;
+  const int tap = p.taps.split(chunk);
+  const int c = chunk * kRowElements + sum.column() % kRowElements;
+  const int filter_row = p.taps.value * p.channels;
+  const int first = (corner.group * p.filters + corner.row) * filter_row +
+                    (p.flip ? p.taps.value - 1 - tap : tap) * p.channels + c;
+  const bool wide = p.dw.type == DataType::f32;
+  sum.for_each_row(
+      c < p.channels ? min(kTile.rows(), p.filters - corner.row) : 0,
+      [&](int row, bool inside) { return inside ? first + row * filter_row : -1; },
+      [&](int index, float4 sum) {
+        const float alpha = p.dw.alpha;
+        const float4 v{alpha * sum.x, alpha * sum.y, alpha * sum.z, alpha * sum.w};
+        store_if(index >= 0 && wide, static_cast<float*>(p.dw.data) + index,
+                 {__float_as_uint(v.x), __float_as_uint(v.y), __float_as_uint(v.z),
+                  __float_as_uint(v.w)});
+        store_quad_if(index >= 0 && !wide, static_cast<T*>(p.dw.data) + index,
+                      {pack_pair<T>(v.x, v.y), pack_pair<T>(v.z, v.w)});
+      });
+}
+
 template <class T, WgradTile kTile, class... Norm>
 CORTADO_DEVICE void consume_wgrad(const WgradParams& p, WgradRun run, uint32_t stages, Ring ring,
                                   int warpgroup, const Norm&... norm) {
   constexpr int kBox = kTile.box_bytes();
-  constexpr int kQuads = kTile.width / 8;
   constexpr int kDyBytes = kTile.rows() / kRowElements * kBox;
   const uint32_t own_dy =
       (p.x_is_dy ? kDyBytes : 0) + warpgroup / kTile.across * kTile.blocks * kBox;
@@ -209,31 +300,35 @@ CORTADO_DEVICE void consume_wgrad(const WgradParams& p, WgradRun run, uint32_t s
     wait_for_products<0>();
     previous.arrive_once_per_warp();
 
-    row_sums.store(p, slot, warpgroup);
-#pragma unroll
-    for (int block = 0; block < kTile.blocks; ++block) {
-      sums[block].settle();
-      if (p.sharing != Sharing::whole) {
-        const uint32_t quad = (slot * kTile.blocks + block) * kQuads;
-        store_partial(p.partial + quad * kTile.consumers() + threadIdx.x, kTile.consumers(),
-                      sums[block]);
-        continue;
-      }
-      const WgradCorner corner(p, kTile, tile);
-#pragma unroll
-      for (int quad = 0; quad < kQuads; ++quad) {
-        const float* v = &sums[block].values[4 * quad];
-        corner.store(p, kTile, threadIdx.x, block * kQuads + quad, {v[0], v[1], v[2], v[3]});
-      }
+    if (p.sharing == Sharing::clustered) {
+      store_in_cluster<T, kTile>(p, tile, stages, warpgroup, sums);
+      // There is no next piece, but the compiler would keep the accumulators for one, and spill.
+      asm volatile("exit;");
+      __builtin_unreachable();
     }
+    row_sums.store(p, slot, warpgroup);
+    store_sums<kTile>(p, tile, slot, sums);
   });
+}
+
+template <WgradTile kTile>
+CORTADO_DEVICE void clear_unloaded_rows(const WgradParams& p, uint32_t stages) {
+  const uint32_t end = stages + p.stages * kTile.stage_bytes();
+#pragma unroll 1
+  for (uint32_t byte = p.pixels * kRowBytes + threadIdx.x * 16; byte < kTile.box_bytes();
+       byte += kTile.threads() * 16) {
+    for (uint32_t box = stages; box < end; box += kTile.box_bytes())
+      shared_at<uint4>(box + byte) = {};
+  }
+  publish_to_async_units();
 }
 
 template <int kIndex>
 constexpr WgradTile kWgradTile = kWgradTiles[kIndex];
 
 template <class T, int kIndex, class... Norm>
-__global__ void __launch_bounds__(kWgradTile<kIndex>.threads(), 1)
+__global__ void __launch_bounds__(kWgradTile<kIndex>.threads(),
+                                  sizeof...(Norm) == 0 ? kWgradTile<kIndex>.resident() : 1)
     sm90_implicit_gemm_wgrad(const __grid_constant__ WgradParams p, Norm... norm) {
   constexpr WgradTile kTile = kWgradTile<kIndex>;
   const Ring ring{shared_base(), p.stages};
@@ -251,9 +346,10 @@ __global__ void __launch_bounds__(kWgradTile<kIndex>.threads(), 1)
     publish_to_async_units();
   }
   const WgradRun run(p);
+  if (p.pixels < kTile.pixels) clear_unloaded_rows<kTile>(p, stages);
   __syncthreads();
-  wait_for_previous_kernel();
   if (warpgroup < kTile.down * kTile.across) {
+    wait_for_previous_kernel();
     consume_wgrad<T, kTile>(p, run, stages, ring, warpgroup, norm...);
   } else if (elect_one()) {
     if constexpr (kTile.halo) {
@@ -262,26 +358,6 @@ __global__ void __launch_bounds__(kWgradTile<kIndex>.threads(), 1)
       produce_wgrad<kTile>(p, run, stages, ring, warp % 4);
     }
   }
-}
-
-template <class T, int kIndex, class... Norm>
-auto find_wgrad_kernel(int tile) -> void (*)(WgradParams, Norm...) {
-  if constexpr (kIndex < std::size(kWgradTiles)) {
-    if (tile != kIndex) return find_wgrad_kernel<T, kIndex + 1, Norm...>(tile);
-    if constexpr (sizeof...(Norm) == 0 || kWgradTile<kIndex>.can_normalize())
-      return sm90_implicit_gemm_wgrad<T, kIndex, Norm...>;
-  }
-  return nullptr;
-}
-
-template <class T>
-WgradKernel wgrad_kernel(int tile) {
-  return find_wgrad_kernel<T, 0>(tile);
-}
-
-template <class T>
-NormalizingKernel<T> normalizing_kernel(int tile) {
-  return find_wgrad_kernel<T, 0, NormOnLoad<T>>(tile);
 }
 
 }  // namespace cortado::sm90

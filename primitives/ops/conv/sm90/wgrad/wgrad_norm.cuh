@@ -67,7 +67,7 @@ class Normalizer<T, kTile, NormOnLoad<T>> {
       const bool inside = pixel < p_.windows.total;
       Octet<T>& y = octets[pass];
       const uint8_t bits = norm::normalize_octet(coefficients_, norm_.bounds, y);
-      shared_at<uint4>(own + pass * kRowsAtOnce * kRowBytes) = select(inside, y, {}).words[0];
+      shared_at<uint4>(own + pass * kRowsAtOnce * kRowBytes) = select(inside, y.words[0], {});
       store_if(inside && stores_, norm_.y.at(pixel, column_), y.words[0]);
       store_byte_if(inside && stores_ && norm_.mask, &norm_.mask.at(pixel, column_), bits);
     }
