@@ -5,8 +5,9 @@
 build_packages=(
   cmake g++ ninja-build protobuf-compiler libavif-dev libcli11-dev libcsv-dev libeigen3-dev
   libfmt-dev libgraphicsmagick1-dev libgtest-dev libhdf5-dev libheif-dev libjpeg-dev libleveldb-dev
-  liblmdb-dev libmpg123-dev libnetpbm-dev libpng-dev libprotobuf-dev libsndfile1-dev libstb-dev
-  libtiff-dev libutf8proc-dev libwebp-dev nlohmann-json3-dev zlib1g-dev
+  liblmdb-dev libmpg123-dev libnetpbm-dev libonnx-dev libpng-dev libprotobuf-dev libsndfile1-dev
+  libstb-dev libtiff-dev libutf8proc-dev libwebp-dev nlohmann-json3-dev zlib1g-dev
+  libcurl4-openssl-dev libssl-dev
 )
 # NCCL is not in every system's packages, so its header is fetched only where its library came so.
 if [[ -e /usr/share/doc/libnccl2 ]]; then

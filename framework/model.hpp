@@ -13,6 +13,7 @@
 namespace cortado::framework {
 
 struct NetSource {
+  // Either may be the name of a shipped model. With no weights, a pretrained one brings its own.
   std::string prototxt;              // empty: the net that the weights carry
   std::vector<std::string> weights;  // later files win
   // A TEST net is used as it was trained: the weights must have all its layers, their class names
@@ -31,8 +32,14 @@ struct Image {
   std::string file;
   std::string bytes;  // if not empty, what the file holds; no file of that name is read
 };
-// `paths` are files, or folders of them.
+// `paths` are files, or folders of them. Throws if none is there.
 std::vector<Image> images_in(const std::vector<std::string>& paths);
+
+// Thrown at the end of a prediction that left bad files out, unless the net has `skip_damaged`. The
+// results of all the others have been handed over by then.
+struct SkippedImages : Error {
+  using Error::Error;
+};
 
 struct Prediction {
   const std::string& file;
@@ -49,5 +56,17 @@ void predict(const NetSource& source, const RunOptions& options, std::vector<Ima
              const TakePrediction& take);
 // The same with the present parameters of a net of either phase.
 void predict(Net& net, std::vector<Image> images, const TakePrediction& take);
+
+// One image's part of a blob.
+struct Embedding {
+  const std::string& file;
+  const Dims& sizes;  // without the batch's axis, and without axes of 1 at the end
+  std::span<const float> values;
+};
+using TakeEmbedding = std::function<void(const Embedding&)>;
+
+// As predict(), but runs only as far as the last layer that writes `blob`.
+void embed(const NetSource& source, const RunOptions& options, const std::string& blob,
+           std::vector<Image> images, const TakeEmbedding& take);
 
 }  // namespace cortado::framework

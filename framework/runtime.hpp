@@ -14,10 +14,13 @@
 
 namespace cortado::framework {
 
-enum class Precision { fp32, tf32, bf16, fp16, unset };
+// `automatic` is written "auto". settled() and Runtime replace it by automatic_precision().
+enum class Precision { fp32, tf32, bf16, fp16, automatic, unset };
 
 Precision parse_precision(const std::string& name);
 std::string precision_name(Precision precision);
+// bf16 from Ampere on, fp16 on Turing, and fp32 on the CPU.
+Precision automatic_precision(const Device& device);
 
 constexpr uint64_t kUnsetSeed = UINT64_MAX;
 
@@ -34,6 +37,11 @@ struct RunOptions {
   bool reduce_in_bf16 = false;
   // Gives even one rank the step of several, so that Solver::timeline() has its buckets.
   bool traced = false;
+  // Whether Net::gradient() works after a solver's step. If not, a GPU applies each part of the
+  // gradients as soon as it can and reuses its memory, as any device does under a memory limit.
+  bool keep_gradients = true;
+  // settled() sets it if nothing names a precision.
+  bool precision_by_default = false;
 };
 
 // Fills in what is unset, and logs the result. The solver's settings come before the net's. If

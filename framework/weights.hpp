@@ -27,7 +27,7 @@ void log_report(const LoadReport& report);
 enum class WeightFormat { binary, hdf5 };
 
 // A path that ends in .safetensors or .h5 gets that format, whatever `format` says. Throws, and
-// writes nothing, if a value is not finite.
+// writes nothing, if a value is not finite. One that ends in .onnx gets an ONNX model.
 void save_weights(Net& net, const std::string& path, WeightFormat format = WeightFormat::binary,
                   bool with_gradients = false);
 

@@ -53,9 +53,21 @@ struct PredictFlags {
   std::vector<std::string> paths;
   int top = 5;
   std::string format = "text";
+  std::string embed;  // a blob
+  std::string out;
 };
 
 void predict(const PredictFlags& flags);
+void list_models();
+
+struct ExportFlags {
+  RunFlags run;
+  std::string model;
+  std::string weights;
+  std::string out = "model.onnx";
+};
+
+void export_model(const ExportFlags& flags);
 
 struct ToolFlags {
   std::vector<std::string> arguments;

@@ -34,7 +34,8 @@ void add_device_flags(CLI::App& command, RunFlags& flags) {
 
 void add_run_flags(CLI::App& command, RunFlags& flags) {
   add_device_flags(command, flags);
-  command.add_option("--precision", flags.precision, "fp32, tf32, bf16 or fp16");
+  command.add_option("--precision", flags.precision,
+                     "fp32, tf32, bf16, fp16, or auto: the fastest that the device has");
   add_config_flags(command, flags);
   command.add_option("--batch", flags.batch, "Overrides the batch size")
       ->check(CLI::Range(1, INT32_MAX).description(""));
@@ -65,6 +66,7 @@ void add_run_flags(CLI::App& command, RunFlags& flags) {
   tuning.add_flag("--no_fusion", flags.no_fusion, "Runs each operation on its own");
   tuning.add_flag("--no_reuse", flags.no_reuse, "Gives each tensor memory of its own");
   tuning.add_flag("--no_overlap", flags.no_overlap, "Uses one stream");
+  tuning.add_flag("--no_recompute", flags.no_recompute, "Saves memory only where it would not fit");
 }
 
 // Caffe takes each of these with any command, so its scripts may pass one where it does nothing.
@@ -89,9 +91,11 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
   CLI::App& command = *app.add_subcommand(name, summary);
   const CLI::IsMember effects({"stop", "snapshot", "none"});
   for (CLI::Option* option :
-       {command.add_option("--solver", flags.solver, "The solver's prototxt"),
+       {command.add_option("--solver", flags.solver,
+                           "The solver's prototxt, or a shipped one's name"),
         command.add_option("--model", flags.model,
-                           "The net's prototxt; by default, the net that the weights carry"),
+                           "A prototxt, an ONNX file or a model's name; by default, the net that "
+                           "the weights carry"),
         command.add_option(
             "--data", flags.data,
             "Class folders, a list or a database to score, in place of the net's own"),
@@ -157,18 +161,43 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
 }
 
 void add_predict(CLI::App& app, PredictFlags& flags) {
-  CLI::App& command = *app.add_subcommand("predict", "Prints the likeliest classes of images");
+  CLI::App& command =
+      *app.add_subcommand("predict", "Prints the likeliest classes of images, or embeds them");
   command.add_option("paths", flags.paths, "Images, or folders of them")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
-  command.add_option("--model", flags.model,
-                     "The net's prototxt; by default, the net that the weights carry");
+  command.add_option(
+      "--model", flags.model,
+      "A prototxt, an ONNX file or a model's name; by default, the net that the weights carry");
   command.add_option("--weights", flags.weights, "Weights to load, separated by commas");
   command.add_option("--top", flags.top, "Classes for each image; 5 by default")
       ->check(CLI::Range(1, INT32_MAX).description(""));
   command.add_option("--format", flags.format, "text by default")
       ->check(CLI::IsMember({"text", "csv", "json"}));
+  CLI::Option* embed = command
+                           .add_option("--embed", flags.embed,
+                                       "Writes this blob for each image, in place of the classes")
+                           ->type_name("BLOB")
+                           ->excludes("--top", "--format");
+  command
+      .add_option("--out", flags.out,
+                  "The .npy file for -embed; the images' names go to NAME.files.txt")
+      ->needs(embed);
+  embed->needs("--out");
   add_run_flags(command, flags.run);
   command.callback([&flags] { predict(flags); });
+}
+
+void add_export(CLI::App& app, ExportFlags& flags) {
+  CLI::App& command = *app.add_subcommand("export", "Writes a trained net as an ONNX model");
+  command.add_option("--model", flags.model,
+                     "The net's prototxt or .onnx; by default, the net that the weights carry");
+  command.add_option("--weights", flags.weights, "Weights to load, separated by commas");
+  command.add_option("--out", flags.out, "model.onnx by default");
+  add_config_flags(command, flags.run);
+  command.add_option("--stage", flags.run.stages, "The net's stages, separated by commas");
+  command.add_option_function<int>(
+      "--level", [&](int level) { flags.run.level = level; }, "The net's level");
+  command.callback([&flags] { export_model(flags); });
 }
 
 CLI::App& add_tool(CLI::App& app, const char* name, const char* summary, ToolFlags& flags,
@@ -223,7 +252,7 @@ void add_tools(CLI::App& app, ToolFlags& flags) {
 void add_study_commands(CLI::App& app, StudyFlags& flags, int& status) {
   const auto add = [&](const char* name, const char* summary, int (*run)(const StudyFlags&)) {
     CLI::App* command = app.add_subcommand(name, summary)->group("Study and speed");
-    command->add_option("--model", flags.model, "The net's prototxt");
+    command->add_option("--model", flags.model, "The net's prototxt, or a model's name");
     command->add_option("--phase", flags.phase, "TRAIN by default")
         ->check(CLI::IsMember({"TRAIN", "TEST"}));
     add_run_flags(*command, flags.run);
@@ -257,7 +286,8 @@ void add_study_commands(CLI::App& app, StudyFlags& flags, int& status) {
   for (CLI::App* command : {explaining, reporting}) {
     command
         ->add_option("--target", flags.run.target,
-                     "Plans for h100, h200, a100, l4 or t4, which need not be present")
+                     "Plans for t4, a100, l4, rtx4090, h100, h200, b200 or rtx5090, which need not "
+                     "be present")
         ->excludes("--gpu", "--cpu");
   }
   const auto add_tolerance = [&](CLI::App* command, const char* summary) {
@@ -371,6 +401,9 @@ int run(int argc, char** argv) {
       {"model", "weights", "data", "iterations", "whole_set", "per_class", "confusion"});
   PredictFlags predict_flags;
   add_predict(app, predict_flags);
+  ExportFlags export_flags;
+  add_export(app, export_flags);
+  app.add_subcommand("models", "Lists the models that go by name")->callback(list_models);
   add_net_command(app, "time", "Times a net's layers and its whole step", flags, time_net,
                   {"model", "weights", "phase", "iterations", "steps"});
   add_net_command(app, "device_query", "Describes a GPU, or the CPU", flags, device_query, {});

@@ -6,6 +6,8 @@
 #include "framework/infer/read_source.hpp"
 #include "framework/log.hpp"
 #include "framework/net/recording/image_source.hpp"
+#include "framework/onnx/import.hpp"
+#include "framework/study/precision_gain.hpp"
 
 namespace cortado::app {
 
@@ -38,8 +40,13 @@ void log_batch(const Pass& pass, int batch, Stream& stream) {
 
 void test(const NetFlags& flags) {
   require_outputs({flags.confusion});
-  require(!flags.weights.empty(), "name the weights to score with -weights");
-  const ReadSource source(net_source(flags.model, flags.weights, proto::TEST, flags.run));
+  require(!flags.weights.empty() || brings_weights(flags.model),
+          "name the weights to score with -weights");
+  NetSource named = net_source(flags.model, flags.weights, proto::TEST, flags.run);
+  // An ONNX model has layers of data only once it is given some.
+  if (onnx::has_onnx_name(flags.model.empty() ? flags.weights : flags.model) && !flags.data.empty())
+    named.overrides.values.try_emplace("test_data", flags.data);
+  const ReadSource source(std::move(named), Fetch::if_no_weights);
   proto::NetParameter config = source.config;
   require(flags.data.empty() || std::ranges::count_if(config.layer(), reads_images) == 1,
           "-data needs a net with one Data or ImageData layer");
@@ -47,6 +54,7 @@ void test(const NetFlags& flags) {
   const auto blobs = by_class ? confusion_blobs(config) : std::vector<std::string>();
   const DataOptions data{.source = flags.data};
   const auto net = make_net(config, settled(run_options(flags.run), config), data);
+  log_gain_of_auto(net->core());
   RunContext& context = *net->core().context;
   const int batches = batches_to_run(net->core(), flags, by_class);
   Evaluation evaluation(net->core(), batches, {blobs.begin(), blobs.end()});

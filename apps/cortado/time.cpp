@@ -6,6 +6,7 @@
 #include "framework/log.hpp"
 #include "framework/quoting.hpp"
 #include "framework/study/describe.hpp"
+#include "framework/study/precision_gain.hpp"
 
 namespace cortado::app {
 
@@ -60,6 +61,7 @@ void time_net(const NetFlags& flags) {
   const int64_t batch = batch_size(subject.net);
   const int iterations = flags.iterations > 0 ? flags.iterations : kUsualIterations;
   TimedStep step(subject.net, options);
+  log_gain_of_auto(step.net());
   step.prepare();
   subject.source.load_into(step.handle, /*whole=*/false);
 

@@ -59,6 +59,7 @@ void train_among(const std::shared_ptr<Ranks>& ranks, const NetFlags& flags) {
   options.ranks = ranks;
   options.reduce_in_bf16 = flags.reduce_bf16;
   options.traced = !flags.trace.empty();
+  options.keep_gradients = flags.run.no_recompute;
   Solver solver(std::move(config), options,
                 {split_commas(flags.weights), flags.snapshot, flags.resume});
   solver.prepare();

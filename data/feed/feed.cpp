@@ -171,8 +171,10 @@ Record ImageFeed::read(int64_t& index, uint64_t dice) const {
   constexpr int64_t kMostInARow = 1000;
   const Sampling& s = sampling_;
   const Framing framing = [&](int64_t height, int64_t width) {
-    return s.min_area > 0 ? random_region(dice, height, width, s.min_area, s.crop)
-                          : resized_crop(dice, height, width, s.resize, s.crop, s.random_crop);
+    View view = s.min_area > 0 ? random_region(dice, height, width, s.min_area, s.crop)
+                               : resized_crop(dice, height, width, s.resize, s.crop, s.random_crop);
+    view.bicubic = s.bicubic;
+    return view;
   };
   for (int64_t failures = 1;; ++failures, index = (index + 1) % dataset_->size()) {
     try {

@@ -71,6 +71,7 @@ struct Sampling {
   // These two need a crop, and exclude `pad` and `whole_images`. The second comes first.
   int64_t resize = 0;          // the shorter side is scaled to this before the crop
   double min_area = 0;         // above 0, a random region is scaled to the crop
+  bool bicubic = false;        // the filter of both
   bool swap_red_blue = false;  // before the augmentation
   Augmentation augmentation;
   bool mix_field = false;  // adds the field kMixes

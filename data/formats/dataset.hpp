@@ -32,6 +32,7 @@ struct Record {
 struct View {
   double top = 0, left = 0, height = 0, width = 0;
   int64_t rows = 0, columns = 0;
+  bool bicubic = false;  // else bilinear
 };
 // Chooses a view once the image's size is known.
 using Framing = std::function<View(int64_t height, int64_t width)>;

@@ -106,7 +106,9 @@ View resized_crop(uint64_t key, int64_t height, int64_t width, int64_t shorter, 
     const int64_t resized = size * shorter / std::min(height, width);
     const auto slack = static_cast<double>(resized - crop);
     const double scale = static_cast<double>(size) / resized;
-    return std::pair((random ? dice.up_to(slack) : std::floor(slack / 2)) * scale, crop * scale);
+    // torchvision rounds a half to even.
+    return std::pair((random ? dice.up_to(slack) : std::nearbyint(slack / 2)) * scale,
+                     crop * scale);
   };
   const auto [top, rows] = span(height);
   const auto [left, columns] = span(width);

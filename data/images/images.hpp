@@ -9,7 +9,7 @@ namespace cortado::data {
 // resizing is bilinear, with OpenCV's rounding. Throws if the file is damaged or cut short.
 //
 // With a framing the result is only the view. A JPEG is then decoded just where the view lies, and
-// at a half, a quarter or an eighth of its size if that leaves the view enough pixels.
+// at a half, a quarter or an eighth of its size if that leaves a bilinear view enough pixels.
 Record decode_image(std::string_view file, const Decoding& decoding, const Framing& framing = {});
 
 // `format` is "png", "jpg", "jpeg" or "bmp".

@@ -9,14 +9,21 @@
 namespace cortado::data {
 namespace {
 
+// Keys's cubic with a = -0.5.
+double cubic(double distance) {
+  if (distance < 1) return (1.5 * distance - 2.5) * distance * distance + 1;
+  return distance < 2 ? ((-0.5 * distance + 2.5) * distance - 4) * distance + 2 : 0;
+}
+
 // Along one axis, output i is a weighted sum of `taps` inputs from first[i] on.
 struct Filter {
   int64_t taps = 0;
   std::vector<int64_t> first;
   std::vector<float> weights;  // [outputs, taps]
 
-  Filter(int64_t size, double start, double length, int64_t outputs) {
-    const double step = length / outputs, radius = std::max(step, 1.0);
+  Filter(int64_t size, double start, double length, int64_t outputs, bool bicubic) {
+    const double step = length / outputs, unit = std::max(step, 1.0);
+    const double radius = bicubic ? 2 * unit : unit;
     taps = std::min(size, static_cast<int64_t>(std::ceil(2 * radius)));
     weights.resize(outputs * taps);
     for (int64_t i = 0; i < outputs; ++i) {
@@ -26,7 +33,9 @@ struct Filter {
       float* row = &weights[i * taps];
       float sum = 0;
       for (int64_t t = 0; t < taps; ++t) {
-        sum += row[t] = static_cast<float>(std::max(0.0, radius - std::abs(first[i] + t - centre)));
+        const double distance = std::abs(first[i] + t - centre);
+        sum += row[t] =
+            static_cast<float>(bicubic ? cubic(distance / unit) : std::max(0.0, radius - distance));
       }
       for (int64_t t = 0; t < taps; ++t) row[t] /= sum;
     }
@@ -68,13 +77,54 @@ auto row_filter(int64_t taps) {
                      : filter_row<kChannels, 0>;
 }
 
+uint8_t clipped(float value) {
+  return static_cast<uint8_t>(std::clamp(value + 0.5F, 0.0F, 255.0F));
+}
+
+// A cubic overshoots at edges, so it matters where values are clipped to bytes. As in Pillow, that
+// is after a pass along the rows, and again after one down the columns.
+void resample_bicubic(const uint8_t* pixels, int64_t width, int channels, const Filter& rows,
+                      const Filter& columns, uint8_t* planes) {
+  const int64_t top = rows.first[0], lines = rows.first.back() + rows.taps - top;
+  const int64_t outputs = std::ssize(columns.first);
+  std::vector<uint8_t> narrow(channels * lines * outputs);
+  const int64_t left = columns.first[0];
+  const int64_t count = (columns.first.back() + columns.taps - left) * channels;
+  std::vector<float> line(count + 3);  // the last vector's spare lanes
+  for (int64_t i = 0; i < lines; ++i) {
+    std::copy_n(pixels + ((top + i) * width + left) * channels, count, line.begin());
+    for (int64_t j = 0; j < outputs; ++j) {
+      Floats sum = {};
+      for (int64_t t = 0; t < columns.taps; ++t) {
+        Floats pixel;
+        std::memcpy(&pixel, &line[(columns.first[j] - left + t) * channels], sizeof(pixel));
+        sum += pixel * columns.weights[j * columns.taps + t];
+      }
+      for (int c = 0; c < channels; ++c) narrow[(c * lines + i) * outputs + j] = clipped(sum[c]);
+    }
+  }
+  std::vector<float> sums(outputs);
+  for (int c = channels - 1; c >= 0; --c) {
+    for (int64_t i = 0; i < std::ssize(rows.first); ++i) {
+      std::ranges::fill(sums, 0.0F);
+      for (int64_t t = 0; t < rows.taps; ++t) {
+        const float weight = rows.weights[i * rows.taps + t];
+        const uint8_t* from = &narrow[(c * lines + rows.first[i] - top + t) * outputs];
+        for (int64_t j = 0; j < outputs; ++j) sums[j] += weight * from[j];
+      }
+      planes = std::ranges::transform(sums, planes, clipped).out;
+    }
+  }
+}
+
 }  // namespace
 
-// Down the columns first: that pass runs along whole rows, which the compiler vectorises.
 void resample(const uint8_t* pixels, int64_t height, int64_t width, int channels, const View& view,
               uint8_t* planes) {
-  const Filter rows(height, view.top, view.height, view.rows);
-  const Filter columns(width, view.left, view.width, view.columns);
+  const Filter rows(height, view.top, view.height, view.rows, view.bicubic);
+  const Filter columns(width, view.left, view.width, view.columns, view.bicubic);
+  if (view.bicubic) return resample_bicubic(pixels, width, channels, rows, columns, planes);
+  // Down the columns first: that pass runs along whole rows, which the compiler vectorises.
   const int64_t count = (columns.first.back() + columns.taps - columns.first[0]) * channels;
   std::vector<float> storage(count + 3);  // the last vector's spare lanes
   float* __restrict line = storage.data();

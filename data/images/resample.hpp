@@ -1,5 +1,5 @@
-// Scales a region of an image with a triangle filter that widens when the image shrinks, so that
-// every pixel counts. This is what Pillow and torchvision call bilinear.
+// Scales a region of an image with a triangle or a cubic filter that widens when the image shrinks,
+// so that every pixel counts. These are what Pillow and torchvision call bilinear and bicubic.
 #pragma once
 
 #include "data/formats/dataset.hpp"

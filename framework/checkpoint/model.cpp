@@ -122,14 +122,16 @@ std::map<std::string, std::string> preparation(const proto::LayerParameter& laye
       {"std_value", list(t.std_value(), 1)},
       {"rgb", fmt::format("{}", t.rgb())}};
   if (which == Preparation::values) return settings;
-  settings.insert({{"crop_size", std::to_string(t.crop_size())},
-                   {"resize", std::to_string(t.resize())},
-                   {"pad", std::to_string(t.pad())},
-                   {"mirror", fmt::format("{}", t.mirror())},
-                   {"force_gray", fmt::format("{}", t.force_gray())},
-                   {"is_color", fmt::format("{}", listed.is_color())},
-                   {"new_height", std::to_string(listed.new_height())},
-                   {"new_width", std::to_string(listed.new_width())}});
+  settings.insert(
+      {{"crop_size", std::to_string(t.crop_size())},
+       {"resize", std::to_string(t.resize())},
+       {"interpolation", proto::TransformationParameter::Interpolation_Name(t.interpolation())},
+       {"pad", std::to_string(t.pad())},
+       {"mirror", fmt::format("{}", t.mirror())},
+       {"force_gray", fmt::format("{}", t.force_gray())},
+       {"is_color", fmt::format("{}", listed.is_color())},
+       {"new_height", std::to_string(listed.new_height())},
+       {"new_width", std::to_string(listed.new_width())}});
   return settings;
 }
 

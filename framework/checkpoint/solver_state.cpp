@@ -31,6 +31,7 @@ proto::SolverState run_fields(const SolverState& state) {
     carried.set_name(name);
     to_blob(values, *carried.mutable_values());
   }
+  if (!state.precision.empty()) file.set_precision(state.precision);
   return file;
 }
 
@@ -41,6 +42,7 @@ void take_run_fields(const proto::SolverState& file, SolverState& state) {
     first.push_back({file.first_weights(i), file.first_fingerprint(i)});
   for (const auto& carried : file.carried())
     state.carried[carried.name()] = to_array(carried.values());
+  state.precision = file.precision();
 }
 
 SolverState read_binary_state(const std::string& path) {

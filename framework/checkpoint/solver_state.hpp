@@ -29,6 +29,7 @@ struct SolverState {
   // From version 2 on.
   std::optional<std::vector<FirstWeights>> first_weights;
   std::map<std::string, Array> carried;  // by recurrent layers, from one batch to the next
+  std::string precision;                 // empty if it does not tell
 };
 
 SolverState read_solver_state(const std::string& path);

@@ -8,6 +8,8 @@
 #include "framework/config/net_text.hpp"
 #include "framework/log.hpp"
 #include "framework/net/classes.hpp"
+#include "framework/onnx/export.hpp"
+#include "framework/onnx/import.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::framework {
@@ -213,6 +215,7 @@ void log_report(const LoadReport& report) {
 }
 
 void save_weights(Net& net, const std::string& path, WeightFormat format, bool with_gradients) {
+  if (onnx::has_onnx_name(path)) return onnx::write_model(net, path);
   write_weights_file(net, describe_model(net.core()), path,
                      path.ends_with(".h5") ? WeightFormat::hdf5 : format, with_gradients);
 }

@@ -15,7 +15,9 @@
 #include "framework/config/net_text.hpp"
 #include "framework/log.hpp"
 #include "framework/net/core.hpp"
+#include "framework/onnx/import.hpp"
 #include "framework/quoting.hpp"
+#include "framework/zoo/pretrained.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -201,6 +203,8 @@ void require_known_version(const std::string& path, int64_t version, int latest)
 }
 
 WeightsFile read_weights_file(const std::string& path) {
+  if (Overrides none; onnx::has_onnx_name(path)) return onnx::read_model(path, none);
+  if (const Pretrained* model = pretrained_weights(path)) return read_pretrained(*model);
   if (data::is_safetensors(path)) return read_safetensors(path);
   return data::naming_mistakes(
       path, [&] { return data::is_hdf5_file(path) ? read_hdf5(path) : read_binary(path); });
@@ -213,6 +217,8 @@ std::vector<WeightsFile> read_weights_files(const std::vector<std::string>& path
 }
 
 uint32_t weights_fingerprint(const std::string& path) {
+  if (const Pretrained* model = pretrained_weights(path))
+    return std::stoul(model->weights.sha256.substr(0, 8), nullptr, 16);
   if (!data::is_safetensors(path)) return data::file_checksum(path);
   uint32_t sum = 0;
   for (const std::string& shard : data::safetensors_files(path)) sum += data::file_checksum(shard);

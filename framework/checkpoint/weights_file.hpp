@@ -1,5 +1,5 @@
 // Reading and writing the three formats of weights: .caffemodel (current, V1 and NVCaffe's), HDF5
-// and safetensors.
+// and safetensors. ONNX files are read as weights too.
 #pragma once
 
 #include <optional>
@@ -29,6 +29,7 @@ struct WeightsFile {
   proto::Model model;
 };
 
+// `path` may be the name of a pretrained model.
 WeightsFile read_weights_file(const std::string& path);
 std::vector<WeightsFile> read_weights_files(const std::vector<std::string>& paths);
 // Tells one file's bytes, or its shards', from another's.

@@ -6,6 +6,7 @@
 #include "data/files.hpp"
 #include "framework/log.hpp"
 #include "framework/spelling.hpp"
+#include "framework/zoo/shipped.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -354,6 +355,11 @@ Expansion expand_config(const std::string& text, const std::string& file, Overri
 }
 
 std::string read_config_text(const std::string& file) {
+  if (std::optional<std::string> text = shipped_text(file)) return std::move(*text);
+  if (file.find_first_of("./") == std::string::npos && !data::path_exists(file)) {
+    fail("cannot read {}: No such file or directory, and no shipped model has that name. {}", file,
+         suggest(file, shipped_models(), "`cortado models` lists them"));
+  }
   return data::read_text(file, kMaxFileBytes);
 }
 

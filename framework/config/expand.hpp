@@ -24,6 +24,7 @@ struct Expansion {
 // take their values from `trained`.
 Expansion expand_config(const std::string& text, const std::string& file, Overrides& overrides,
                         const proto::NetRecipe& trained = {});
+// `file` may also be the name of a shipped model.
 std::string read_config_text(const std::string& file);
 
 }  // namespace cortado::framework

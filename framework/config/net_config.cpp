@@ -10,6 +10,7 @@
 #include "framework/config/net_text.hpp"
 #include "framework/config/unread.hpp"
 #include "framework/log.hpp"
+#include "framework/onnx/import.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -154,6 +155,7 @@ proto::NetParameter net_from(const Expansion& expansion, const std::string& file
 }
 
 proto::NetParameter read_net(const std::string& file, Overrides& overrides) {
+  if (onnx::has_onnx_name(file)) return onnx::read_layers(file, overrides);
   proto::NetParameter net = net_from(expand_config(read_config_text(file), file, overrides), file);
   warn_of_unread_settings(net);
   return net;

@@ -8,7 +8,7 @@
 
 namespace cortado::framework {
 
-// Both expand the text and upgrade old forms.
+// Both expand the text and upgrade old forms. The file may also be an ONNX model.
 proto::NetParameter read_net(const std::string& file, Overrides& overrides);
 proto::NetParameter parse_net(const std::string& text);
 

@@ -79,7 +79,8 @@ RunOptions run_options(const RunSettings& settings) {
                          .tune = settings.tune},
                 .fuse = !settings.no_fusion,
                 .reuse_memory = !settings.no_reuse,
-                .overlap = !settings.no_overlap},
+                .overlap = !settings.no_overlap,
+                .recompute = !settings.no_recompute},
       .memory_limit = settings.memory_limit};
   if (!settings.target.empty()) {
     options.device = target_card(settings.target);

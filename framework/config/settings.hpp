@@ -26,6 +26,7 @@ struct RunSettings {
   bool no_fusion = false;
   bool no_reuse = false;
   bool no_overlap = false;
+  bool no_recompute = false;
   std::optional<uint64_t> workspace_limit;
   uint64_t memory_limit = 0;
 };

@@ -8,7 +8,9 @@
 #include "framework/config/net_text.hpp"
 #include "framework/config/unread.hpp"
 #include "framework/log.hpp"
+#include "framework/onnx/import.hpp"
 #include "framework/spelling.hpp"
+#include "framework/zoo/shipped.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -143,10 +145,11 @@ void read_nets(SolverConfig& config, const Expansion& expansion, Overrides& over
   const Settings& s = config.settings;
   const auto from_file = [&](const std::string& field, const std::string& path) {
     std::error_code ignored;
-    require(std::filesystem::exists(path, ignored),
+    require(std::filesystem::exists(path, ignored) || shipped_text(path),
             "{}: there is no file {}. Relative paths start at the working directory; write "
-            "\"${{here}}/name\" for a file beside this one",
-            config.origin(field), path);
+            "\"${{here}}/name\" for a file beside this one. {}",
+            config.origin(field), path,
+            suggest(path, shipped_models(), "`cortado models` lists the nets that go by name"));
     return read_net(path, overrides);
   };
   const auto inline_net = [&](proto::NetParameter net, const std::string& field, int number = 0) {
@@ -234,6 +237,8 @@ SolverConfig solver_from(const std::string& text, const std::string& file, Overr
   check_settings(config);
   check_rate_fields(config);
   read_nets(config, expansion, overrides, state);
+  if (onnx::has_onnx_name(config.train_net.origin()) && s.weights().empty())
+    s.add_weights(config.train_net.origin());
   return config;
 }
 
@@ -245,7 +250,8 @@ std::string SolverConfig::origin(const std::string& field) const {
 
 SolverConfig read_solver(const std::string& file, Overrides& overrides,
                          const proto::NetState& state) {
-  return solver_from(read_config_text(file), file, overrides, state);
+  const std::string path = solver_path(file);
+  return solver_from(read_config_text(path), path, overrides, state);
 }
 
 SolverConfig parse_solver(const std::string& text) {

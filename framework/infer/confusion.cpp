@@ -15,7 +15,10 @@ std::optional<int> scoring_layer(const proto::NetParameter& net, bool labelled) 
     const proto::LayerParameter& layer = net.layer(i);
     const bool scores = layer.type() == "SoftmaxWithLoss" || layer.type() == "Accuracy";
     if (scores && layer.bottom_size() >= 2) return i;
-    if (!labelled && layer.type() == "Softmax" && layer.bottom_size() == 1) return i;
+    if (labelled || layer.type() != "Softmax" || layer.bottom_size() != 1) continue;
+    // One with a product behind it is attention.
+    const auto multiplies = [](const auto& later) { return later.type() == "MatMul"; };
+    if (std::none_of(net.layer().begin() + i, net.layer().end(), multiplies)) return i;
   }
   return std::nullopt;
 }

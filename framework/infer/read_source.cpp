@@ -10,7 +10,9 @@
 #include "framework/config/unread.hpp"
 #include "framework/log.hpp"
 #include "framework/net/recording/image_source.hpp"
+#include "framework/onnx/import.hpp"
 #include "framework/spelling.hpp"
+#include "framework/zoo/pretrained.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -47,15 +49,32 @@ void log_other_preparation(const proto::NetParameter& net, const Layers& trained
 
 }  // namespace
 
-ReadSource::ReadSource(NetSource source)
-    : files_(read_weights_files(source.weights)),
-      as_trained_(source.phase == proto::TEST || source.prototxt.empty()) {
+bool brings_weights(const std::string& model) {
+  return onnx::has_onnx_name(model) || pretrained_net(model) != nullptr;
+}
+
+ReadSource::ReadSource(NetSource source, Fetch fetch)
+    : as_trained_(source.phase == proto::TEST || source.prototxt.empty()) {
+  // An ONNX model is weights that carry their net. Its variables are set as it is read.
+  const bool imports = onnx::has_onnx_name(source.prototxt);
+  if (imports) source.weights.insert(source.weights.begin(), std::exchange(source.prototxt, ""));
+  as_trained_ |= imports;
+  for (const std::string& path : source.weights) {
+    files_.push_back(onnx::has_onnx_name(path) ? onnx::read_model(path, source.overrides)
+                                               : read_weights_file(path));
+  }
+  const Pretrained* named = pretrained_net(source.prototxt);
+  if (named != nullptr && files_.empty() && fetch == Fetch::if_no_weights)
+    files_.push_back(read_pretrained(*named));
   std::string carrier;
   for (const WeightsFile& file : files_) {
     if (file.model.has_version()) carrier = file.path;
     if (file.model.has_version() || (carrier.empty() && file.model.has_classes()))
       model = file.model;
   }
+  if (source.prototxt.empty() && carrier.empty() && !source.weights.empty() &&
+      pretrained_weights(source.weights[0]) != nullptr)
+    source.prototxt = source.weights[0];
   proto::NetState state = source.state;
   state.set_phase(source.phase);
   if (source.prototxt.empty()) {
@@ -64,7 +83,10 @@ ReadSource::ReadSource(NetSource source)
     require(!carrier.empty(),
             "{} holds weights alone, and not their net; name its prototxt with -model",
             join(source.weights));
-    config = carried_net(model, carrier, state, source.overrides);
+    if (imports) carrier = files_[0].path;
+    Overrides none;
+    config = carried_net(imports ? files_[0].model : model, carrier, state,
+                         onnx::has_onnx_name(carrier) ? none : source.overrides);
   } else {
     read_prototxt(source, state);
   }
@@ -88,6 +110,9 @@ void ReadSource::read_prototxt(NetSource& source, const proto::NetState& state) 
 // Why stored shapes may not fit the net, and what to do about it.
 std::string ReadSource::remedy() const {
   if (!as_trained_) return "To train this layer afresh, rename it";
+  if (const Pretrained* published = pretrained_net(files_.back().path))
+    return fmt::format("These weights are for the net of -model {}, with its own variables",
+                       published->name);
   if (model.has_version())
     return "The weights carry the net that they were trained in; to use it, leave out -model and "
            "-set";
@@ -127,7 +152,7 @@ std::unique_ptr<Net> make_net(proto::NetParameter config, const RunOptions& opti
 }
 
 std::unique_ptr<Net> open_net(const NetSource& source, const RunOptions& options) {
-  const ReadSource read(source);
+  const ReadSource read(source, Fetch::if_no_weights);
   std::unique_ptr<Net> net =
       make_net(read.config, settled(options, read.config), {MissingData::defer});
   read.load_into(*net, /*whole=*/source.phase == proto::TEST);

@@ -7,9 +7,15 @@
 
 namespace cortado::framework {
 
+// Whether what is named as the net has weights of its own: an ONNX file, or a pretrained model.
+bool brings_weights(const std::string& model);
+
+// Whether a pretrained model that is named as the net brings its weights. Timing needs none.
+enum class Fetch { no, if_no_weights };
+
 class ReadSource {
  public:
-  explicit ReadSource(NetSource source);
+  explicit ReadSource(NetSource source, Fetch fetch = Fetch::no);
 
   // Loads and logs the weights, if there are any. With `whole` it throws if they lack a layer,
   // unless the config gives its blobs.

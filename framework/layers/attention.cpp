@@ -34,7 +34,8 @@ std::array<Tensor, 3> split_sources(const std::vector<Tensor>& sources, int64_t 
 AttentionSettings read_settings(Forward& f, int sources) {
   const proto::AttentionParameter& given = f.config().attention_param();
   AttentionSettings settings{.scale = given.scale(),
-                             .causal = given.causal() ? Causal::top_left : Causal::none};
+                             .causal = given.causal() ? Causal::top_left : Causal::none,
+                             .math = f.math()};
   if (given.lengths()) {
     const Tensor keys = f.bottom(sources == 1 ? 0 : 1);
     settings.key_lengths = f.indices(sources, {keys.sizes[0]}, keys.sizes[1] + 1);

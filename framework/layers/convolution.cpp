@@ -47,6 +47,9 @@ struct Shape {
         pair(s.has_stride_h() || s.has_stride_w(), s.stride_h(), s.stride_w()), axes, 1, 1);
     geometry.pad = per_axis("pad", s.pad(),
                             pair(s.has_pad_h() || s.has_pad_w(), s.pad_h(), s.pad_w()), axes, 0, 0);
+    if (!s.pad_after().empty())
+      geometry.pad_after = per_axis("pad_after", s.pad_after(), std::nullopt, axes, 0, 0);
+    output_padding = per_axis("output_padding", s.output_padding(), std::nullopt, axes, 0, 0);
     geometry.dilation = per_axis("dilation", s.dilation(), std::nullopt, axes, 1, 1);
     geometry.groups = s.group();
     batch.assign(x.sizes.begin(), x.sizes.begin() + axis);
@@ -68,6 +71,7 @@ struct Shape {
 
   ConvGeometry geometry;
   Dims kernel;
+  Dims output_padding;
   Dims batch;  // the axes before the channels
   Dims input;  // with those merged into one
 };
@@ -101,8 +105,13 @@ void convolution(Forward& f, Variant variant) {
       settings.bias_term() ? f.parameter({outputs}, settings.bias_filler()) : Parameter();
   const Tensor w = f.operand(weights);
   const Dims bottom_sizes = f.bottom(0).sizes;
-  const Dims output =
-      (transposed ? conv_input_sizes : conv_output_sizes)(shape.input, w.sizes, geometry);
+  Dims output = (transposed ? conv_input_sizes : conv_output_sizes)(shape.input, w.sizes, geometry);
+  for (size_t i = 0; i < shape.kernel.size(); ++i) {
+    require(shape.output_padding[i] < (transposed ? geometry.stride[i] : 1),
+            "output_padding is {}; only Deconvolution takes it, and less than the stride",
+            to_string(shape.output_padding));
+    output[2 + i] += shape.output_padding[i];
+  }
 
   std::vector<Tensor> inputs;
   for (int i = 0; i < f.bottoms(); ++i) {

@@ -43,7 +43,11 @@ void choose_geometry(const Forward& f, const Transform& transform, data::Samplin
   constexpr uint32_t kMaxSide = 1U << 14;
   require(transform.min_area() >= 0 && transform.min_area() <= 1,
           "min_area is {}; it must be from 0 to 1", transform.min_area());
-  if (transform.resize() == 0 && transform.min_area() == 0) return;
+  sampling.bicubic = transform.interpolation() == Transform::BICUBIC;
+  if (transform.resize() == 0 && transform.min_area() == 0) {
+    require(!sampling.bicubic, "interpolation is for resize and min_area; give one, or remove it");
+    return;
+  }
   require(transform.crop_size() > 0, "resize and min_area need a crop_size");
   require(std::max(transform.resize(), transform.crop_size()) <= kMaxSide,
           "resize and crop_size are limited to {}", kMaxSide);

@@ -49,9 +49,23 @@ PoolGeometry geometry_of(const proto::PoolingParameter& s, const Dims& image) {
                          s.has_stride_w(), s.stride_w()),
       .pad = per_axis("pad", s.has_pad(), s.pad(), s.has_pad_h(), s.pad_h(), s.has_pad_w(),
                       s.pad_w())};
+  const auto listed = [&](const char* name, const auto& values, bool given_otherwise, Dims& into) {
+    if (values.empty()) return;
+    require(!given_otherwise && values.size() == std::ssize(image),
+            "give {} a value for each of the {} spatial axes, and leave out the field that it "
+            "replaces",
+            name, image.size());
+    into.assign(values.begin(), values.end());
+  };
+  listed("window", s.window(), s.has_kernel_size() || s.has_kernel_h(), geometry.window);
+  listed("step", s.step(), s.has_stride() || s.has_stride_h(), geometry.stride);
+  listed("pad_before", s.pad_before(), s.has_pad() || s.has_pad_h(), geometry.pad);
+  listed("pad_after", s.pad_after(), false, geometry.pad_after);
+  if (geometry.mode == PoolMode::average && !s.count_padding())
+    geometry.mode = PoolMode::average_inside;
   if (s.global_pooling()) {
-    require(!s.has_kernel_size() && !s.has_kernel_h() && product(geometry.stride) == 1 &&
-                geometry.pad == Dims(image.size(), 0),
+    require(geometry.window == Dims(image.size(), 0) && product(geometry.stride) == 1 &&
+                geometry.pad == Dims(image.size(), 0) && geometry.pad_after.empty(),
             "global_pooling takes no kernel, stride or pad; remove them");
     geometry.window = image;
   }

@@ -30,8 +30,14 @@ size_t available_bytes(const RunOptions& options) {
   return options.memory_limit > 0 ? std::min(bytes, options.memory_limit) : bytes;
 }
 
-int64_t largest_fitting_batch(int64_t too_large, RunOptions options, const MemoryProbe& need_at) {
+int64_t largest_fitting_batch(int64_t too_large, RunOptions options, size_t available,
+                              const MemoryProbe& need_at) {
+  // Nothing is timed for a card that is only described.
   options.graph.plan.tune = false;
+  if (options.device.is_cuda()) {
+    options.device.index = -1;
+    options.device.memory_bytes = std::max<size_t>(available, 1);
+  }
   const QuietLog quiet;
   int64_t fits = 0;
   try {
@@ -135,6 +141,7 @@ MemoryNeed RunContext::compile() {
   for (const auto& routine : routines) {
     if (!routine->executable) {
       for (const auto& storage : routine->storages) storage->declare_external(routine->graph);
+      options.plan.tune = options_.graph.plan.tune && !routine->same_on_all_ranks;
       routine->executable.emplace(routine->graph, options_.device, options);
     }
     arena = std::max(arena, routine->executable->arena_bytes());
@@ -180,7 +187,7 @@ void RunContext::prepare() {
 void RunContext::prepare(int64_t batch, const MemoryProbe& need_at) {
   const MemoryNeed need = compile();
   if (!need.fits()) {
-    const int64_t fits = largest_fitting_batch(batch, options_, need_at);
+    const int64_t fits = largest_fitting_batch(batch, options_, need.available, need_at);
     throw Error(
         fmt::format("at batch {} the net needs {} of memory, but {} is available; {}", batch,
                     format_bytes(need.needed), format_bytes(need.available),

@@ -26,6 +26,8 @@ struct Routine {
   std::vector<std::shared_ptr<Storage>> storages;
   std::optional<Executable> executable;
   bool bound = false;
+  // Every rank must get the same bits from it, so its engines are never chosen by timing.
+  bool same_on_all_ranks = false;
 
   // The nodes that are added from now on are this author's.
   void begin(const Author& author);

@@ -61,9 +61,9 @@ Array Net::gradient(const Parameter& parameter) {
   const GradientState::Kind kind = store.gradient_state.kind;
   require(kind == GradientState::kept || !parameter.record->learns(),
           "parameter {} has no gradient: {}", parameter.record->name,
-          kind == GradientState::none
-              ? "run a backward pass or a step first"
-              : "a step under a memory limit keeps none; set snapshot_diff, or lift the limit");
+          kind == GradientState::none ? "run a backward pass or a step first"
+                                      : "a step under a memory limit keeps none, nor one with "
+                                        "keep_gradients off; set snapshot_diff, or lift the limit");
   return store.gradient(parameter, [&](const Tensor& view) {
     const Storage& storage = store.gradients->holds(view) ? *store.gradients : *store.gradient_unit;
     return storage.read(core_->context->stream(), view);

@@ -11,7 +11,7 @@
 namespace cortado::framework {
 namespace {
 
-const std::vector<std::string> kPrecisions = {"fp32", "tf32", "bf16", "fp16"};
+const std::vector<std::string> kPrecisions = {"fp32", "tf32", "bf16", "fp16", "auto"};
 
 bool is_unset(const Device& device) { return device.name.empty(); }
 
@@ -99,14 +99,22 @@ std::string precision_name(Precision precision) {
   return precision == Precision::unset ? "unset" : kPrecisions[static_cast<int>(precision)];
 }
 
+Precision automatic_precision(const Device& device) {
+  if (!device.is_cuda()) return Precision::fp32;
+  return device.architecture >= 80 ? Precision::bf16 : Precision::fp16;
+}
+
 RunOptions settled(RunOptions options, const proto::NetParameter& net,
                    const proto::SolverParameter& solver) {
   require_engine_layers(options, net);
   if (is_unset(options.device)) options.device = choose_device(solver, *options.ranks);
   const Device& device = options.device;
   options.precision = named_precision(options, net, solver);
-  if (options.precision == Precision::unset)
+  if (options.precision == Precision::automatic) options.precision = automatic_precision(device);
+  if (options.precision == Precision::unset) {
     options.precision = device.is_cuda() ? Precision::tf32 : Precision::fp32;
+    options.precision_by_default = true;
+  }
   if (options.seed == kUnsetSeed)
     options.seed = solver.random_seed() >= 0 ? solver.random_seed() : std::random_device()();
   log_info(fmt::format("Using {} in {}",
@@ -122,6 +130,8 @@ const std::shared_ptr<RunContext>& Runtime::context(const proto::NetParameter& n
   if (context_) return context_;
   if (is_unset(options_.device)) options_.device = Device::cpu();
   options_.precision = named_precision(options_, net, {});
+  if (options_.precision == Precision::automatic)
+    options_.precision = automatic_precision(options_.device);
   if (options_.precision == Precision::unset) options_.precision = Precision::fp32;
   if (options_.seed == kUnsetSeed) options_.seed = 0;
   return context_ = std::make_shared<RunContext>(options_);

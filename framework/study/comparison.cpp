@@ -245,7 +245,8 @@ RunSettings reference_settings(const RunSettings& own, const std::string& agains
   for (const std::string& word : split_commas(against)) {
     if (word == "cpu" || word == "gpu") {
       run.gpu = word == "cpu" ? "" : own.gpu.empty() ? "0" : own.gpu;
-    } else if (word == "fp32" || word == "tf32" || word == "bf16" || word == "fp16") {
+    } else if (word == "fp32" || word == "tf32" || word == "bf16" || word == "fp16" ||
+               word == "auto") {
       run.precision = word;
     } else {
       run.engine += word + ",";

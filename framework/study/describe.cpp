@@ -7,6 +7,7 @@
 #include "framework/config/net_config.hpp"
 #include "framework/log_output.hpp"
 #include "framework/study/measure.hpp"
+#include "framework/study/precision_gain.hpp"
 
 namespace cortado::framework {
 
@@ -86,7 +87,9 @@ std::string hash_of(const std::string& bytes) {
 Subject::Subject(const StudySettings& settings)
     : source(net_source(settings.model, settings.weights,
                         settings.phase == "TEST" ? proto::TEST : proto::TRAIN, settings.run)),
-      options(settled(run_options(settings.run), net)) {}
+      options(settled(run_options(settings.run), net)) {
+  options.keep_gradients = settings.run.no_recompute;  // as in `cortado train`
+}
 
 std::string Subject::name() const {
   return net.name().empty() ? std::filesystem::path(net.origin()).stem().string() : net.name();
@@ -94,6 +97,9 @@ std::string Subject::name() const {
 
 Config Subject::config() const {
   const Device& device = options.device;
+  // What `auto` came to is compared by itself, so a net is the same net with it or without.
+  proto::NetParameter hashed = net;
+  if (hashed.precision() == "auto") hashed.clear_precision();
   return {.device = device.is_cuda()
                         ? device.name
                         : fmt::format("{} ({} threads)", device.name, device.processors),
@@ -101,7 +107,7 @@ Config Subject::config() const {
           .phase = proto::Phase_Name(net.state().phase()),
           .batch = batch_size(net),
           .memory_limit = options.memory_limit,
-          .net_hash = hash_of(net_text(net))};
+          .net_hash = hash_of(net_text(hashed))};
 }
 
 StepRecord describe(const Subject& subject, TimedStep& step) {
@@ -134,6 +140,7 @@ StepRecord describe(const Subject& subject, TimedStep& step) {
 StepRecord plan_step(const StudySettings& settings) {
   const Subject subject(settings);
   TimedStep step(subject.net, subject.options);
+  log_gain_of_auto(step.net());
   return describe(subject, step);
 }
 

@@ -266,7 +266,8 @@ Ablation run_ablation(const StudySettings& settings) {
   };
   options.memory_limit = 0;
   graph.plan.engine = "im2col";
-  graph.fuse = graph.reuse_memory = graph.overlap = false;
+  options.keep_gradients = true;
+  graph.fuse = graph.reuse_memory = graph.overlap = graph.recompute = false;
   add("im2col + GEMM");
   graph.plan.engine.clear();
   add("+ implicit GEMM");

@@ -127,7 +127,8 @@ std::string Snapshots::begin() {
                     .seed = run_.context->options().seed,
                     .type = run_.settings.type(),
                     .first_weights = first_weights,
-                    .carried = gather_carried()};
+                    .carried = gather_carried(),
+                    .precision = precision_name(run_.context->options().precision)};
   saved_iteration = run_.iteration;
   if (!writes) return prefix.state_path(run_.iteration);
 

@@ -2,6 +2,7 @@
 
 #include "framework/log.hpp"
 #include "framework/progress.hpp"
+#include "framework/study/precision_gain.hpp"
 #include "framework/train/learning_rate.hpp"
 #include "framework/train/reporter.hpp"
 #include "framework/train/slips.hpp"
@@ -168,6 +169,7 @@ class Solver::Loop {
 Solver::Solver(SolverConfig config, const RunOptions& options, const Start& start) {
   const RunOptions chosen = settle_training(config, options);
   chosen.ranks->together([&] { loop_ = std::make_unique<Loop>(std::move(config), chosen); });
+  log_gain_of_auto(loop_->run.net.core());
   go_to_start(loop_->run, loop_->snapshots, start);
 }
 

@@ -153,6 +153,11 @@ void restore_state(Run& run, Snapshots& snapshots, const std::string& path,
     restore_history(run, state);
   });
   restore_carried(run, state, path);
+  if (const std::string now = precision_name(run.context->options().precision);
+      !state.precision.empty() && state.precision != now) {
+    log_warning(fmt::format("the run was in {0} and goes on in {1}; -precision {0} would keep it",
+                            state.precision, now));
+  }
   run.trainer->set_loss_scaling(state.loss_scaling);
   run.net.clear_gradients();
   run.net.core().next_pass = state.iteration * run.settings.iter_size();

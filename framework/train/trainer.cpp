@@ -51,7 +51,10 @@ Trainer::Trainer(NetCore& net, const proto::SolverParameter& settings, bool time
   const bool exchanges = context.ranks().count() > 1 || context.options().traced;
   const bool needs_all_gradients = exchanges || iter_size_ > 1 || loss_scale_ ||
                                    settings.clip_gradients() >= 0 || settings.snapshot_diff();
-  transient_gradients_ = context.options().memory_limit > 0 && !needs_all_gradients;
+  const RunOptions& options = context.options();
+  const bool saves_memory =
+      options.memory_limit > 0 || (!options.keep_gradients && options.device.is_cuda());
+  transient_gradients_ = saves_memory && !needs_all_gradients;
   pass_ = std::make_shared<Pass>(net.record({.backward = true,
                                              .accumulate = iter_size_ > 1,
                                              .loss_scale = loss_scale_,
@@ -61,6 +64,7 @@ Trainer::Trainer(NetCore& net, const proto::SolverParameter& settings, bool time
   pass_->routine->use(scaling_);
   if (exchanges) exchange_.emplace(net, *pass_->routine);
   if (iter_size_ > 1 || exchange_) update_ = context.new_routine();
+  if (exchange_) update_->same_on_all_ranks = true;
   record_update(update_ ? *update_ : *pass_->routine, /*own_gradients=*/true);
   net.accumulates = iter_size_ > 1;
 }

@@ -43,6 +43,14 @@ TEST_F(Command, TrainsTestsAndResumesWithEveryStyleOfFlag) {
                "Loaded 1 layers: fc");
 }
 
+TEST_F(Command, ARunGoesOnInAnotherPrecisionWithAWarning) {
+  succeed("train -solver solver -cpu -set max_iter=20 -precision fp16");
+  const std::string resume = "train -solver solver -cpu -snapshot toy_iter_20.solverstate ";
+  expect_holds(succeed(resume + "-precision auto"), "was in fp16 and goes on in fp32");
+  expect_holds(log, "Iteration 30, loss = ");
+  EXPECT_EQ(succeed(resume + "-precision fp16").find("goes on in"), std::string::npos);
+}
+
 TEST_F(Command, MistakesGetOneMessageAndAFailingStatus) {
   put_file("typo", "layer {\n  nmae: 'x' }");
   const std::pair<std::string, std::string> cases[] = {

@@ -103,6 +103,40 @@ TEST(Views, TheCentreCropIsTorchvisions) {
   EXPECT_DOUBLE_EQ(view.top, 16 * 375.0 / 256);
   EXPECT_DOUBLE_EQ(view.left, 58 * 500.0 / 341);
   EXPECT_DOUBLE_EQ(view.width, 224 * 500.0 / 341);
+  // 58.5 went down to an even number, and 59.5 goes up.
+  EXPECT_DOUBLE_EQ(resized_crop(0, 256, 343, 256, 224, false).left, 60);
+}
+
+// The values are those of torchvision's resize and center_crop on a Pillow image.
+TEST(Views, BicubicGivesPillowsPixels) {
+  std::string stripes;
+  for (int i = 0; i < 7 * 11; ++i)
+    stripes += (i % 11 * (i % 11) + 3 * (i / 11)) % 5 < 2 ? '\xff' : '\0';
+  const auto scaled = [&](int64_t shorter, int64_t crop) {
+    View view = resized_crop(0, 7, 11, shorter, crop, false);
+    view.bicubic = true;
+    const Record record = resample({.sizes = {1, 7, 11}, .pixels = stripes}, view);
+    return std::vector<uint8_t>(record.pixels.begin(), record.pixels.end());
+  };
+  EXPECT_EQ(scaled(4, 3), (std::vector<uint8_t>{113, 113, 20, 97, 97, 125, 108, 108, 143}));
+  EXPECT_EQ(scaled(9, 4),
+            (std::vector<uint8_t>{0, 59, 59, 0, 61, 167, 167, 61, 237, 87, 87, 237, 61, 0, 0, 61}));
+}
+
+TEST(Views, ABicubicViewOfAJpegComesFromItsFullSize) {
+  const std::string file = encode_image(waves(3, 304, 400), "jpg");
+  const Record whole = decode_image(file, {3});
+  for (int trial = 0; trial < 12; ++trial) {
+    View view = random_region(trial, 304, 400, 0.05, 14 << trial % 4);
+    view.bicubic = true;
+    const Record wanted = resample(whole, view);
+    const Record got = decode_image(file, {3}, [&](int64_t, int64_t) { return view; });
+    ASSERT_EQ(got.sizes, wanted.sizes);
+    double sum = 0;
+    for (size_t i = 0; i < got.pixels.size(); ++i)
+      sum += std::abs(pixel(got, i) - pixel(wanted, i));
+    EXPECT_LE(sum / got.pixels.size(), 0.01) << trial;
+  }
 }
 
 TEST(Augment, EachChangeKeepsWhatItShould) {

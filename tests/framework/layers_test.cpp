@@ -113,6 +113,20 @@ const LayerCase kCases[] = {
     {"Split", "top: 'rest'"},
     {"Crop", "crop_param { offset: [1, 0] }", {kImage, {1, 1, 2, 2}}},
     {"Tile", "tile_param { axis: 2 tiles: 3 }"},
+    {"Pad", "pad_param { before: [0, 1, 0, 2] after: [0, 0, 1, 1] value: 3 }"},
+    {"Take", "take_param { axis: 2 first: 1 count: 2 step: 2 }", {{2, 3, 5}}},
+    {"Take", "take_param { axis: 1 index: [2, 0, 2, 1] }", {{2, 3, 2, 2}}},
+    {"Reduce", "reduce_param { operation: MEAN axis: [0, 2] }"},
+    {"Reduce", "reduce_param { operation: MAX axis: [1, -1] }"},
+    {"Pooling",
+     "pooling_param { pool: AVE window: [2, 3] step: [1, 2] pad_after: [1, 1] count_padding: false "
+     "}"},
+    {"Convolution",
+     "convolution_param { num_output: 2 kernel_size: 2 pad_after: 1 weight_filler { type: 'xavier' "
+     "} }"},
+    {"Deconvolution",
+     "convolution_param { num_output: 2 kernel_size: 2 stride: 2 output_padding: 1 weight_filler { "
+     "type: 'xavier' } }"},
     {"ShuffleChannel", "shuffle_channel_param { group: 2 }", {{2, 6, 2, 2}}},
     {"BatchReindex", "", {{4, 2, 3}, {5}}, 1},
     {"Parameter", "parameter_param { shape { dim: [2, 3] } }", {}},

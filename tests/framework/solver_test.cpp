@@ -211,27 +211,41 @@ TEST_P(Training, UnderAMemoryLimitABadLossStillHoldsBackEveryUpdate) {
 }
 
 TEST_P(Training, AnUpdateFromTheHalvesIsAStep) {
+  const auto both = [&](const std::string& settings, Precision precision, bool fuse) {
+    const auto start = [&] {
+      return Solver(parse_solver(kToy + "base_lr: 0.01 " + settings),
+                    {.device = device(),
+                     .precision = precision,
+                     .graph = {.plan = {.deterministic = true}, .fuse = fuse},
+                     .seed = 1});
+    };
+    Solver stepped = start(), by_hand = start();
+    stepped.step(8);
+    by_hand.step(1);
+    for (int t = 1; t < 7; ++t) {
+      for (int i = 0; i < by_hand.settings().iter_size(); ++i) {
+        by_hand.net().forward();
+        by_hand.net().backward();
+      }
+      by_hand.apply_update();
+    }
+    expect_error([&] { by_hand.apply_update(); }, "no gradients to apply");
+    by_hand.step(1);
+    return std::pair(all_parameters(by_hand.net()), all_parameters(stepped.net()));
+  };
   const std::pair<std::string, Precision> variants[] = {
       {"momentum: 0.9", Precision::fp32},
       {"type: 'AdamW' iter_size: 2 clip_gradients: 1", Precision::fp32},
       {"type: 'LARS' weight_decay: 0.1", Precision::bf16}};
+  // On a GPU a whole step fuses more: its backward pass may work batch norm out again from weights
+  // that a caller could change between two halves. So there the bits are equal only without fusion.
   for (const auto& [settings, precision] : variants) {
-    SCOPED_TRACE(settings);
-    const auto stepped = solver(kToy + "base_lr: 0.01 " + settings, precision),
-               by_hand = solver(kToy + "base_lr: 0.01 " + settings, precision);
-    stepped->step(8);
-    by_hand->step(1);
-    for (int t = 1; t < 7; ++t) {
-      for (int i = 0; i < by_hand->settings().iter_size(); ++i) {
-        by_hand->net().forward();
-        by_hand->net().backward();
-      }
-      by_hand->apply_update();
-    }
-    expect_error([&] { by_hand->apply_update(); }, "no gradients to apply");
-    by_hand->step(1);
-    EXPECT_EQ(all_parameters(by_hand->net()), all_parameters(stepped->net()));
+    const auto [by_hand, stepped] = both(settings, precision, /*fuse=*/!device().is_cuda());
+    EXPECT_EQ(by_hand, stepped) << settings;
   }
+  const auto [by_hand, stepped] = both(variants[0].first, Precision::fp32, /*fuse=*/true);
+  for (size_t i = 0; i < stepped.size(); ++i)
+    EXPECT_NEAR(by_hand[i], stepped[i], 1e-5 * std::max(1.0F, std::abs(stepped[i])));
 }
 
 TEST_P(Training, ASeededGradientIsAppliedOnceAndNeverDropped) {
@@ -254,6 +268,19 @@ TEST_P(Training, ASeededGradientIsAppliedOnceAndNeverDropped) {
   lean->step(1);
   expect_error([&] { lean->net().gradient(lean->net().distinct_parameters()[0]); },
                "memory limit keeps none");
+}
+
+TEST_P(Training, KeepingNoGradientsChangesNoWeight) {
+  const auto trained = [&](bool keep_gradients) {
+    Solver run(parse_solver(kToy + "base_lr: 0.01 momentum: 0.9"),
+               {.device = device(),
+                .graph = {.plan = {.deterministic = true}},
+                .seed = 1,
+                .keep_gradients = keep_gradients});
+    run.step(4);
+    return all_parameters(run.net());
+  };
+  EXPECT_EQ(trained(false), trained(true));
 }
 
 TEST_P(Training, TheConfigChoosesWhatTheOptionsLeaveUnset) {

@@ -51,8 +51,10 @@ class Spellings : public test::OnEachDevice {
     return names;
   }
 
-  Values gradients(const Dims& sizes, const std::string& text, bool fuse) const {
-    const auto net = make_net(text, {.device = device(), .graph = {.fuse = fuse}});
+  Values gradients(const Dims& sizes, const std::string& text, bool fuse,
+                   Precision precision = Precision::fp32) const {
+    const auto net =
+        make_net(text, {.device = device(), .precision = precision, .graph = {.fuse = fuse}});
     proto::FillerParameter noise;
     noise.set_type("gaussian");
     net->set_input("x", {sizes, fill(noise, sizes, 1)});
@@ -104,6 +106,30 @@ TEST_P(Spellings, OfABlockWithBatchNorm) {
                 branch + sum + layer("Flatten", "'s'", "p") + back,
                 branch + layer("Flatten", "'b'", "f") + layer("Flatten", "'r'", "g") +
                     layer("Eltwise", "'f', 'g'", "p") + back});
+}
+
+// Against fp32. No activation's slope jumps, so that rounding tips no tie.
+TEST_P(Spellings, FuseInTf32AtNoCostInAccuracy) {
+  const Dims sizes = {4, 64, 12, 12};
+  const std::string text =
+      whole(sizes, conv("'x'", "r") + layer("BatchNorm", "'r'", "m") +
+                       formula("'m'", "a", "x * sigmoid(x)") + conv("'a'", "c") +
+                       layer("BatchNorm", "'c'", "n") +
+                       layer("Scale", "'n'", "b", "scale_param { bias_term: true }") +
+                       layer("Eltwise", "'b', 'r'", "y") + conv("'y'", "z"));
+  const Values exact = gradients(sizes, text, /*fuse=*/false);
+  const auto error = [&](bool fuse) {
+    const Values got = gradients(sizes, text, fuse, Precision::tf32);
+    double squares = 0, scale = 0;
+    for (size_t i = 0; i < exact.size(); ++i) {
+      squares += std::pow(got[i] - exact[i], 2);
+      scale += std::pow(exact[i], 2);
+    }
+    return std::sqrt(squares / scale);
+  };
+  const double unfused = error(false);
+  EXPECT_LT(unfused, 0x1p-9);
+  EXPECT_LE(error(true), 1.5 * unfused + 1e-5);
 }
 
 TEST_P(Spellings, OfATransformersFeedForward) {

@@ -9,6 +9,7 @@
 #include "data/images/images.hpp"
 #include "framework/checkpoint/blobs.hpp"
 #include "framework/checkpoint/solver_state.hpp"
+#include "framework/infer/read_source.hpp"
 #include "framework/log.hpp"
 #include "framework/net/core.hpp"
 #include "framework/solver.hpp"
@@ -177,6 +178,35 @@ Seeds safetensors_seeds() {
   return {data::read_file("seed.safetensors")};
 }
 
+// ONNX models, as far as a net of their layers.
+
+void parse_onnx(const std::string& bytes) {
+  const NetSource source{.prototxt = as_file(bytes, "input.onnx")};
+  const ReadSource read(source);
+  // Not loaded, since a few bytes can ask for any amount of memory.
+  make_net(read.config, {.device = Device::cpu(), .precision = Precision::fp32, .seed = 0});
+}
+
+Seeds onnx_seeds() {
+  const std::string sequence = R"(
+    layer { name: "in" type: "Input" top: "x" input_param { shape { dim: [1, 2, 3, 2] } } }
+    layer { name: "d" type: "Deconvolution" bottom: "x" top: "d" convolution_param { num_output: 3 kernel_size: 2 } }
+    layer { name: "r" type: "Resize" bottom: "d" top: "r" resize_param { height: 2 width: 4 } }
+    layer { name: "p" type: "Pad" bottom: "r" top: "p" pad_param { before: [0, 0, 1, 0] after: [0, 0, 0, 0] } }
+    layer { name: "f" type: "Flatten" bottom: "p" top: "f" flatten_param { axis: 2 } }
+    layer { name: "n" type: "LayerNorm" bottom: "f" top: "f" }
+    layer { name: "a" type: "Attention" bottom: "f" top: "a" attention_param { num_heads: 2 } }
+    layer { name: "i" type: "InnerProduct" bottom: "a" top: "i" inner_product_param { num_output: 2 axis: 2 } }
+    layer { name: "g" type: "GELU" bottom: "i" top: "i" })";
+  Seeds seeds;
+  for (const std::string& text : {kSmallNet, sequence}) {
+    Net net(select_layers(parse_net(text), proto::TEST), std::make_shared<Runtime>());
+    save_weights(net, "seed.onnx");
+    seeds.push_back(data::read_file("seed.onnx"));
+  }
+  return seeds;
+}
+
 // A problem's line, with its tensors and formulas. One that is valid prints and parses back.
 
 void parse_problem(const std::string& line) {
@@ -220,6 +250,7 @@ const std::map<std::string, Target>& targets() {
       {"data_file", {parse_data_file, data_file_seeds}},
       {"snapshot", {parse_snapshot, snapshot_seeds}},
       {"safetensors", {parse_safetensors, safetensors_seeds}},
+      {"onnx", {parse_onnx, onnx_seeds}},
       {"problem", {parse_problem, problem_seeds}},
       {"log", {parse_log, log_seeds}}};
   return kTargets;

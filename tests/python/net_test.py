@@ -6,6 +6,7 @@ import tempfile
 import threading
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import cortado
 import numpy as np
@@ -48,6 +49,15 @@ class InScratchFolder(unittest.TestCase):
 
 
 class Net(InScratchFolder):
+    def test_a_shipped_model_goes_by_name(self):
+        self.assertEqual(cortado.Net("lenet").params["conv1"][0].shape[1], 1)
+        offline = {"HF_HUB_OFFLINE": "1", "CORTADO_CACHE_DIR": "cache"}
+        with (
+            mock.patch.dict(os.environ, offline),
+            self.assertRaisesRegex(cortado.Error, "as cache/hub/timm/resnet18.a1_in1k/model"),
+        ):
+            cortado.Net("resnet18")
+
     def test_both_passes_match_numpy_as_the_batch_changes(self):
         net = self.net(LINEAR)
         self.assertEqual((net.inputs, net.outputs), (["x"], ["y"]))

@@ -3,11 +3,12 @@
 import itertools
 import json
 import re
+import subprocess
 import unittest
 from pathlib import Path
 from xml.etree import ElementTree
 
-from support import NET, ODD_NAME, CommandTest
+from support import BUILD, NET, ODD_NAME, ROOT, CommandTest
 
 
 class Explain(CommandTest):
@@ -46,6 +47,74 @@ class Explain(CommandTest):
             {("conv1", "cpu"), ("conv2", "im2col")},
         )
 
+    def test_auto_follows_the_device(self):
+        Path("auto").write_text(NET + 'precision: "auto"')
+        plain = self.json_of("explain -model net")["config"]
+        self.assertNotIn("No precision", self.log)  # the CPU has nothing to gain
+        self.assertEqual(self.json_of("explain -model auto")["config"], plain)
+        self.need_cuda_engines()
+        for card, precision in ("t4", "fp16"), ("a100", "bf16"), ("rtx5090", "bf16"):
+            for flags in "-model auto", "-model net -precision auto":
+                step = self.json_of(f"explain -target {card} {flags}")
+                self.assertEqual(step["config"]["precision"], precision)
+                self.assertNotIn("No precision", self.log)
+        step = self.json_of("explain -target a100 -model auto -precision tf32")
+        self.assertEqual(step["config"]["precision"], "tf32")
+        self.assertNotIn("No precision", self.log)
+
+    def test_the_log_says_what_auto_would_gain(self):
+        self.need_cuda_engines()
+        line = "explain -target l4 -model net -batch 512 -set width=256"
+        narrow = self.json_of(line + " -precision bf16")
+        wide = self.json_of(line)
+        self.assertEqual(wide["config"]["precision"], "tf32")
+        said = re.search(r"auto would give bf16, .* ([\d.]+) times as fast in (\d+)% of", self.log)
+        seconds = [sum(each["seconds"] for each in step["launches"]) for step in (wide, narrow)]
+        memory = [step["arena_bytes"] + step["fixed_bytes"] for step in (wide, narrow)]
+        self.assertAlmostEqual(float(said[1]), seconds[0] / seconds[1], delta=0.051)
+        self.assertAlmostEqual(int(said[2]), 100 * memory[1] / memory[0], delta=0.51)
+
+    def test_every_shipped_net_says_auto(self):
+        nets = [*ROOT.glob("models/*/net.prototxt"), *ROOT.glob("models/*/*_net.prototxt")]
+        self.assertGreater(len(nets), 10)
+        for net in nets:
+            self.assertIn('\nprecision: "auto"\n', net.read_text(), net)
+
+    def need_cuda_engines(self):
+        line = [BUILD / "cortado", "explain", "-target", "t4", "-model", "net"]
+        if "no CUDA engines" in subprocess.run(line, capture_output=True, text=True).stderr:
+            self.skipTest("this build has no CUDA engines to plan with")
+
+    def test_a_gpu_saves_the_memory_that_is_nearly_free(self):
+        self.need_cuda_engines()
+        line = f"explain -model {ROOT}/models/unet/net.prototxt -batch 16 -target a100"
+        lean, full = self.json_of(line), self.json_of(line + " -no_recompute")
+        repeated = [each["primitive"] for each in lean["launches"] if each["recomputed"]]
+        self.assertFalse([name for name in repeated if name.startswith("conv")])
+        self.assertLess(lean["arena_bytes"], 0.9 * full["arena_bytes"])
+        self.assertLess(lean["fixed_bytes"], full["fixed_bytes"])
+        seconds = [sum(each["seconds"] for each in step["launches"]) for step in (lean, full)]
+        self.assertLess(seconds[0], 1.05 * seconds[1])
+
+    def test_tensor_cores_of_any_card_take_the_same_fusions(self):
+        self.need_cuda_engines()
+        line = f"explain -model {ROOT}/models/resnet50/net.prototxt -batch 64 -no_recompute "
+        for flags in "-target t4", "-target l4", "-target a100 -precision tf32":
+            problems = [each["problem"] for each in self.json_of(line + flags)["launches"]]
+            self.assertFalse([each for each in problems if each.startswith("moments")], flags)
+            for form in "conv_wgrad_normalizing", "conv_dgrad_fused .*dscale=.*", ".* source2=":
+                self.assertTrue(any(re.match(form, each) for each in problems), (flags, form))
+
+    def test_attention_follows_the_precision(self):
+        Path("attention").write_text("""
+            layer { type: "Input" top: "x" input_param { shape { dim: [2, 9, 4] } } }
+            layer { name: "qkv" type: "InnerProduct" bottom: "x" top: "qkv"
+                    inner_product_param { axis: 2 num_output: 24 } }
+            layer { type: "Attention" bottom: "qkv" top: "y" loss_weight: 1 }""")
+        for precision, rounded in ("tf32", ["fwd", "bwd"]), ("fp32", []):
+            text = self.cortado("explain -model attention -precision " + precision)
+            self.assertEqual(re.findall(r"attention_(fwd|bwd) .* math=tf32", text), rounded)
+
     def test_bad_flags_are_explained(self):
         for flags, words in [
             ("-layer conv3", "Did you mean"),
@@ -53,7 +122,7 @@ class Explain(CommandTest):
             ("-engine fc=im2col", "it runs nothing in that layer"),
             ("-engine caller", "it runs nothing in this net"),
             ("-engine sm91", 'has no engine "sm91"'),
-            ("-target h1000", "choose h100"),
+            ("-target h1000", "choose from t4, a100"),
             ("-json missing/step.json", "cannot write in the folder missing"),
         ]:
             self.refuses("explain -model net " + flags, words)

@@ -21,7 +21,7 @@ TEST: Final = "TEST"
 Floats = NDArray[np.float32]
 FilePath = str | os.PathLike[str]
 Device = Literal["cpu"] | int
-Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+Precision = Literal["fp32", "tf32", "bf16", "fp16", "auto"]
 
 _WEIGHTS_ENDINGS = (".caffemodel", ".h5", ".safetensors")
 
@@ -311,7 +311,7 @@ class Net:
         self._native.set_memory_data(layer, _floats(samples), _floats(labels))
 
     def copy_from(self, weights: FilePath) -> None:
-        """Loads the layers that a .caffemodel, .h5 or .safetensors file has, by name."""
+        """Loads the layers that a .caffemodel, .h5, .safetensors or .onnx file has, by name."""
         with self._state.synchronized():
             self._load(os.fspath(weights))
 

@@ -44,12 +44,13 @@ bool surely_has_all_scans(const jpeg_decompress_struct& jpeg) {
   return !jpeg.arith_code;
 }
 
-// Chooses the view, and the smallest scale that needs no enlarging afterwards.
+// Chooses the view, and the smallest scale that needs no enlarging afterwards. A bicubic view is to
+// have Pillow's pixels, which come from the full size.
 View scale_for_view(jpeg_decompress_struct& jpeg, bool transposed, const Framing& framing) {
   View view = transposed ? framing(jpeg.image_width, jpeg.image_height)
                          : framing(jpeg.image_height, jpeg.image_width);
   jpeg.scale_num = jpeg.scale_denom = 1;
-  while (jpeg.scale_denom < 8 && view.height >= 2.0 * view.rows &&
+  while (!view.bicubic && jpeg.scale_denom < 8 && view.height >= 2.0 * view.rows &&
          view.width >= 2.0 * view.columns) {
     jpeg.scale_denom *= 2;
     for (double* length : {&view.top, &view.left, &view.height, &view.width}) *length /= 2;
@@ -60,8 +61,8 @@ View scale_for_view(jpeg_decompress_struct& jpeg, bool transposed, const Framing
 // Narrows decoding to the view and the margin that the filters read, and moves the view to match.
 // Returns the number of rows to read.
 int64_t crop_to_view(jpeg_decompress_struct& jpeg, View& view) {
-  const auto span = [](double start, double length, int64_t outputs, double size) {
-    const double margin = length / outputs + 3;
+  const auto span = [&view](double start, double length, int64_t outputs, double size) {
+    const double margin = (view.bicubic ? 2 : 1) * length / outputs + 3;
     const auto first = static_cast<JDIMENSION>(std::max(0.0, start - margin));
     const auto end = static_cast<JDIMENSION>(std::min(size, std::ceil(start + length + margin)));
     return std::pair(first, end - first);

@@ -1,0 +1,312 @@
+#include "framework/onnx/export.hpp"
+
+#include <algorithm>
+#include <climits>
+
+#include "cortado/device.hpp"
+#include "data/files.hpp"
+#include "data/formats/safetensors.hpp"
+#include "data/unicode.hpp"
+#include "framework/checkpoint/model.hpp"
+#include "framework/config/net_config.hpp"
+#include "framework/infer/confusion.hpp"
+#include "framework/log_output.hpp"
+#include "framework/net/recording/image_source.hpp"
+#include "framework/net/recording/recorder.hpp"
+#include "framework/onnx/export/pixels.hpp"
+#include "framework/onnx/import.hpp"
+#include "framework/onnx/metadata.hpp"
+#include "framework/quoting.hpp"
+#include "framework/spelling.hpp"
+
+namespace cortado::framework::onnx {
+namespace {
+
+using proto::LayerParameter;
+
+// The oldest that has LayerNormalization.
+constexpr int64_t kOpset = 17, kIrVersion = 8;
+
+// One write of a blob: the layer, and the number of its top.
+using Write = std::pair<int, int>;
+
+// The part of a TEST net that gives its answers. Its layers of data are Input layers.
+class Deployed {
+ public:
+  explicit Deployed(Net& net) : config(net.config()) {
+    const std::map<std::string, Dims>& sizes = net.core().first_sizes;
+    const std::vector<LayerState>& states = net.core().layers;
+    for (int i = 0; i < config.layer_size(); ++i) {
+      LayerParameter& layer = *config.mutable_layer(i);
+      if (!states[i].feed) continue;
+      if (reads_images(layer)) {
+        images[i] = layer;
+        *images[i].mutable_transform_param()->mutable_trained() = states[i].images;
+      }
+      LayerParameter input;
+      input.set_type("Input");
+      input.set_name(layer.name());
+      *input.mutable_top() = layer.top();
+      for (const std::string& top : layer.top())
+        input.mutable_input_param()->add_shape()->mutable_dim()->Add(sizes.at(top).begin(),
+                                                                     sizes.at(top).end());
+      layer = input;
+    }
+    choose_outputs();
+  }
+
+  proto::NetParameter config;
+  std::map<int, LayerParameter> images;     // by layer: how its first top is prepared
+  std::vector<std::vector<Write>> bottoms;  // by layer
+  std::map<Write, int> readers;             // of the writes that are needed
+  std::vector<Write> outputs;
+
+  bool needs(int layer) const {
+    const auto next = readers.lower_bound({layer, 0});
+    return next != readers.end() && next->first.first == layer;
+  }
+
+ private:
+  // What turns a loss's first bottom into answers takes the loss's place.
+  void replace_loss(LayerParameter& layer, const std::string& type) {
+    layer.set_type(type);
+    layer.mutable_bottom()->DeleteSubrange(1, layer.bottom_size() - 1);
+    layer.clear_top();
+    layer.add_top("probabilities");
+    while (std::ranges::count_if(config.layer(), [&](const LayerParameter& other) {
+             return std::ranges::count(other.top(), layer.top(0)) > 0;
+           }) > 1)
+      layer.set_top(0, layer.top(0) + "_");
+    layer.clear_loss_weight();
+    layer.clear_propagate_down();
+  }
+
+  static bool judges(const LayerParameter& layer) {
+    return find_layer_type(layer.type()).traits.loss || layer.type() == "Accuracy" ||
+           std::ranges::any_of(layer.loss_weight(), [](float weight) { return weight != 0; });
+  }
+
+  // A net that scores classes gives their probabilities. Another with losses gives what those
+  // compare with their targets, and one with none gives the tops that nothing reads.
+  void choose_outputs() {
+    if (const std::optional<int> scoring = scoring_layer(config, /*labelled=*/true)) {
+      LayerParameter& layer = *config.mutable_layer(*scoring);
+      if (layer.type() == "Accuracy")
+        layer.mutable_softmax_param()->set_axis(layer.accuracy_param().axis());
+      const auto written =
+          std::find_if(std::make_reverse_iterator(config.layer().begin() + *scoring),
+                       config.layer().rend(), [&](const LayerParameter& other) {
+                         return std::ranges::count(other.top(), layer.bottom(0)) > 0;
+                       });
+      const bool has_softmax = written->type() == "Softmax" && !written->softmax_param().log();
+      replace_loss(layer, has_softmax ? "Split" : "Softmax");
+      outputs = {{*scoring, 0}};
+    }
+    const bool classifies = !outputs.empty();
+    std::map<std::string, Write> last;
+    std::set<Write> unread;
+    for (int i = 0; i < config.layer_size(); ++i) {
+      LayerParameter& layer = *config.mutable_layer(i);
+      if (layer.type() == "SigmoidCrossEntropyLoss" && !classifies) {
+        replace_loss(layer, "Sigmoid");
+        outputs.emplace_back(i, 0);
+      }
+      std::vector<Write>& read = bottoms.emplace_back();
+      for (const std::string& name : layer.bottom()) unread.erase(read.emplace_back(last.at(name)));
+      const size_t compared = layer.type() == "ContrastiveLoss" ? 2 : 1;
+      for (size_t j = 0; j < std::min(compared, read.size()) && !classifies && judges(layer); ++j) {
+        if (std::ranges::count(outputs, read[j]) == 0) outputs.push_back(read[j]);
+      }
+      for (int j = 0; j < layer.top_size(); ++j) {
+        last[layer.top(j)] = {i, j};
+        if (layer.type() != "Input") unread.emplace(i, j);
+      }
+    }
+    if (outputs.empty()) outputs.assign(unread.begin(), unread.end());
+    require(!outputs.empty(), "{}: the net computes nothing to export", config.origin());
+    for (const Write& output : outputs) ++readers[output];
+    for (int i = config.layer_size() - 1; i >= 0; --i) {
+      for (size_t j = 0; j < bottoms[i].size() && needs(i); ++j) ++readers[bottoms[i][j]];
+    }
+  }
+};
+
+// The sizes of all that is needed, with this batch or else the net's own.
+std::map<Write, Dims> sizes_at(const Deployed& deployed, int64_t batch) {
+  const QuietLog quiet;
+  proto::NetParameter config = deployed.config, none;
+  if (batch > 0) set_batch_size(config, batch);
+  none.mutable_state()->set_phase(proto::TEST);
+  const RunOptions options = {.device = Device::cpu(), .precision = Precision::fp32, .seed = 0};
+  NetCore net(none, std::make_shared<RunContext>(options));
+  Recorder recorder(net, {});
+  std::map<Write, Dims> sizes;
+  for (int i = 0; i < config.layer_size(); ++i) {
+    if (!deployed.needs(i)) continue;
+    net.add_layer(config.layer(i));
+    recorder.record_layer(net.config.layer_size() - 1);
+    for (int j = 0; j < config.layer(i).top_size(); ++j)
+      sizes[{i, j}] = recorder.layers.back().tops[j]->tensor.sizes;
+  }
+  return sizes;
+}
+
+const Export& export_of(const std::string& type) {
+  for (const auto* exports : {&window_exports(), &arithmetic_exports(), &shape_exports()}) {
+    if (exports->contains(type)) return exports->at(type);
+  }
+  fail("it has no counterpart");
+}
+
+class ModelWriter {
+ public:
+  // Recording the net with two batches shows which sizes follow the batch.
+  ModelWriter(Net& net, const Deployed& deployed, bool free_batch)
+      : net_(net), deployed_(deployed) {
+    try {
+      sizes_ = sizes_at(deployed, free_batch ? 2 : 0);
+      other_sizes_ = free_batch ? sizes_at(deployed, 3) : sizes_;
+    } catch (const Error&) {
+      if (free_batch) throw NeedsFixedBatch();
+      throw;
+    }
+  }
+
+  onnx_schema::ModelProto write() {
+    Names refusals;
+    for (int i = 0; i < deployed_.config.layer_size(); ++i) {
+      if (!deployed_.needs(i)) continue;
+      const LayerParameter& layer = deployed_.config.layer(i);
+      g_.layer = layer.name();
+      try {
+        layer.type() == "Input" ? write_inputs(i) : write_layer(i);
+      } catch (const Error& error) {
+        refusals.push_back(fmt::format("{} \"{}\" ({})", layer.type(), layer.name(), error.what()));
+      }
+    }
+    require(refusals.empty(), "these layers cannot be exported: {}", join(refusals, SIZE_MAX));
+    for (const Write& output : deployed_.outputs) write_output(output);
+
+    onnx_schema::ModelProto model;
+    model.set_ir_version(kIrVersion);
+    model.add_opset_import()->set_version(kOpset);
+    model.mutable_opset_import(0)->set_domain("");
+    model.set_producer_name("Cortado");
+    model.set_producer_version(version());
+    g_.graph.set_name(net_.config().name().empty() ? "net" : printable(net_.config().name()));
+    *model.mutable_graph() = std::move(g_.graph);
+    Names classes = net_.class_names();
+    for (std::string& name : classes) name = data::is_utf8(name) ? name : printable(name);
+    if (!classes.empty()) metadata_[kClassNamesKey] = data::to_json_list(classes);
+    for (const auto& [key, value] : metadata_) {
+      model.add_metadata_props()->set_key(key);
+      model.mutable_metadata_props()->rbegin()->set_value(value);
+    }
+    return model;
+  }
+
+ private:
+  BlobSizes sizes_of(const Write& blob) const { return {sizes_.at(blob), other_sizes_.at(blob)}; }
+
+  // Returns its name, which is the blob's if that is free.
+  std::string describe(const Write& blob, onnx_schema::ValueInfoProto& info) {
+    info.set_name(g_.unique(deployed_.config.layer(blob.first).top(blob.second)));
+    auto& type = *info.mutable_type()->mutable_tensor_type();
+    type.set_elem_type(onnx_schema::TensorProto::FLOAT);
+    auto& shape = *type.mutable_shape();
+    const BlobSizes both = sizes_of(blob);
+    for (int axis = 0; axis < both.rank(); ++axis) {
+      auto& dim = *shape.add_dim();
+      if (both.sizes[axis] == both.other[axis]) dim.set_dim_value(both.sizes[axis]);
+      if (both.sizes[axis] == 2 && both.other[axis] == 3) dim.set_dim_param("batch");
+    }
+    return info.name();
+  }
+
+  // A net that is given its inputs has no preprocessing, and takes that of its weights.
+  const LayerParameter* preparation(int i) const {
+    if (deployed_.images.contains(i)) return &deployed_.images.at(i);
+    const NetCore& core = net_.core();
+    const bool only_input =
+        std::ranges::count(deployed_.config.layer(), "Input", &LayerParameter::type) == 1;
+    if (core.layers[i].feed || !only_input || sizes_.at({i, 0}).size() != 4) return nullptr;
+    return counterpart(deployed_.config.layer(i), core.trained.image_layer());
+  }
+
+  void write_inputs(int i) {
+    for (int j = 0; j < deployed_.config.layer(i).top_size(); ++j) {
+      if (!deployed_.readers.contains({i, j})) continue;
+      std::string& name = names_[{i, j}] = describe({i, j}, *g_.graph.add_input());
+      const LayerParameter* images = j == 0 ? preparation(i) : nullptr;
+      if (images == nullptr) continue;
+      warn_if_guessed(*images);
+      name = prepare_pixels(g_, *images, sizes_.at({i, 0}), name);
+      metadata_.merge(image_metadata(*images, sizes_.at({i, 0})));
+    }
+  }
+
+  void write_layer(int i) {
+    ExportedLayer layer{deployed_.config.layer(i)};
+    const Export& write = export_of(layer.config.type());
+    require(!layer.config.has_phase() || layer.config.phase() == proto::TEST, "its phase is TRAIN");
+    for (const Write& bottom : deployed_.bottoms[i]) {
+      layer.bottoms.push_back(names_[bottom]);
+      layer.in.push_back(sizes_of(bottom));
+    }
+    if (!layer.bottoms.empty()) {
+      const auto is_bottom = [&](const auto& entry) { return entry.second == layer.x(); };
+      layer.sole_reader = deployed_.readers.at(deployed_.bottoms[i][0]) == 1 &&
+                          std::ranges::count_if(names_, is_bottom) == 1;
+    }
+    for (int j = 0; j < layer.config.top_size(); ++j) layer.out.push_back(sizes_of({i, j}));
+    for (const Parameter& parameter : net_.core().layers[i].parameters)
+      layer.parameters.push_back(net_.read(parameter));
+    const Names tops = write(g_, layer);
+    for (int j = 0; j < layer.config.top_size(); ++j) names_[{i, j}] = tops.at(j);
+  }
+
+  void write_output(const Write& output) {
+    g_.layer = deployed_.config.layer(output.first).name();
+    g_.node("Identity", {names_.at(output)});
+    g_.graph.mutable_node()->rbegin()->set_output(0, describe(output, *g_.graph.add_output()));
+  }
+
+  Net& net_;
+  const Deployed& deployed_;
+  std::map<Write, Dims> sizes_, other_sizes_;
+  std::map<Write, std::string> names_;
+  std::map<std::string, std::string> metadata_;
+  GraphWriter g_;
+};
+
+onnx_schema::ModelProto model_of(Net& net) {
+  const Deployed deployed(net);
+  try {
+    return ModelWriter(net, deployed, /*free_batch=*/true).write();
+  } catch (const NeedsFixedBatch&) {
+    log_warning(
+        fmt::format("The net's layers depend on its batch size, so the model takes {} alone",
+                    batch_size(deployed.config)));
+    return ModelWriter(net, deployed, /*free_batch=*/false).write();
+  }
+}
+
+}  // namespace
+
+void write_model(Net& net, const std::string& path) {
+  if (net.config().state().phase() == proto::TRAIN) {
+    const proto::Model both = describe_model(net.core());
+    proto::NetParameter config = both.test_net();
+    give_trained_images(config, both.image_layer());
+    Net test(
+        std::make_shared<NetCore>(config, net.core().context, DataOptions{MissingData::defer}));
+    test.core().classes = net.core().classes;
+    test.core().trained = net.core().trained;
+    return write_model(test, path);
+  }
+  const onnx_schema::ModelProto model = model_of(net);
+  require(model.ByteSizeLong() <= INT_MAX, "{} would pass the format's limit of 2 GiB", path);
+  data::write_file(path, model.SerializeAsString());
+}
+
+}  // namespace cortado::framework::onnx
