@@ -24,6 +24,11 @@ constexpr std::array kLiveShares = {1.0, 0.995, 0.988, 0.975, 0.95, 0.9, 0.8, 0.
 // Of the bytes that keeping every layer's result takes, which is what other frameworks need.
 constexpr double kUsualShare = 0.75;
 
+// For run_at(). A capture costs about as much as ten runs' launches, and is never given up.
+constexpr int kVisitsToCapture = 3;
+constexpr int kMostCaptures = 32;
+constexpr size_t kMostVisits = 256;
+
 Schedule compile(const Graph& graph, const Device& device, const GraphOptions& options) {
   Program whole(graph, device, options);
   whole.drop_dead_nodes();
@@ -69,7 +74,8 @@ Schedule compile(const Graph& graph, const Device& device, const GraphOptions& o
 struct Executable::State {
   Device device;
   PlanOptions plan_options;
-  Graph declarations;  // which buffers are external or kept
+  Graph declarations;                    // which buffers are external or kept
+  std::vector<Tensor> external_tensors;  // a view of each external buffer
   int parts = 1;
   Schedule schedule;
 
@@ -84,12 +90,26 @@ struct Executable::State {
   std::map<int, Handle> marks;  // events, by step
   std::optional<Stream> marked_work;
 
-  Stream new_stream(bool urgent) const {
+  // From run_at() on.
+  struct Visit {
+    int count = 0;
+    Backend::Replay replay;
+  };
+  std::map<std::pair<int, std::vector<void*>>, Visit> visits;  // by part and addresses
+  int captures = 0;
+
+  Stream new_stream(bool urgent, bool internal = true) const {
     const Handle handle = DeviceScope(device)->create_stream(urgent);
     Stream stream(device, handle.get());
     state_of(stream).owned = handle;
-    state_of(stream).internal = true;
+    state_of(stream).internal = internal;
     return stream;
+  }
+
+  void open_streams(bool internal) {
+    if (!streams.empty()) return;
+    // The main stream is the critical path, so its blocks go first.
+    for (const bool urgent : {true, false}) streams.push_back(new_stream(urgent, internal));
   }
 
   void build_plans() {
@@ -111,6 +131,30 @@ struct Executable::State {
     build();
     for (std::future<void>& helper : helpers) helper.get();
     for (std::optional<Plan>& plan : built) plans.push_back(std::move(*plan));
+  }
+
+  // The addresses of all that one part uses, or all parts for -1.
+  Bindings place(const Bindings& externals, void* memory, int part) const {
+    require(memory != nullptr || schedule.arena_bytes == 0,
+            "the graph needs an arena of {} bytes, not null", schedule.arena_bytes);
+    require(
+        schedule.arena_bytes == 0 || reinterpret_cast<uintptr_t>(memory) % kMemoryAlignment == 0,
+        "the arena is at {}; align it to {} bytes", memory, kMemoryAlignment);
+    Bindings all = externals;
+    for (const Step& step : schedule.steps) {
+      if (part >= 0 && step.part != part) continue;
+      for (const auto& [name, tensor, access] : step.problem.operands()) {
+        if (declarations.is_external(tensor)) {
+          require(externals.contains(tensor), "{}: {}'s {} is external but has no address; bind it",
+                  step.labels[0], step.problem.name(), name);
+          continue;
+        }
+        const size_t offset =
+            schedule.offsets.at(tensor.buffer) + tensor.offset * size_of(tensor.type);
+        all.bind(tensor, static_cast<std::byte*>(memory) + offset);
+      }
+    }
+    return all;
   }
 
   void run_step(int i, Stream& stream) const {
@@ -157,9 +201,26 @@ struct Executable::State {
 
   void require_ready(const Stream& stream) const {
     require(bound, "the graph has no addresses yet; call bind() before running it");
+    require_device(stream);
+  }
+
+  void require_device(const Stream& stream) const {
     require(stream.device().kind == device.kind && stream.device().index == device.index,
             "the graph is compiled for {}, but the stream is on {}", device.name,
             stream.device().name);
+  }
+
+  void require_part(int part) const {
+    require(part >= 0 && part < parts, "the graph has {} parts, so no part {}", parts, part);
+  }
+
+  Visit& visit(const Bindings& externals, void* memory, int part) {
+    std::vector<void*> addresses = {memory};
+    for (const Tensor& tensor : external_tensors)
+      addresses.push_back(externals.contains(tensor) ? externals[tensor] : nullptr);
+    if (visits.size() >= kMostVisits)
+      std::erase_if(visits, [](const auto& entry) { return !entry.second.replay; });
+    return visits[{part, std::move(addresses)}];
   }
 
   void run(int part, Stream& stream) {
@@ -178,7 +239,10 @@ Executable::Executable(const Graph& graph, const Device& device, const GraphOpti
                        .schedule = compile(graph, device, options)}) {
   for (const Graph::Entry& node : graph.nodes()) {
     for (const Operand& operand : node.problem.operands()) {
-      if (graph.is_external(operand.tensor)) state_->declarations.external(operand.tensor);
+      if (graph.is_external(operand.tensor) && !state_->declarations.is_external(operand.tensor)) {
+        state_->declarations.external(operand.tensor);
+        state_->external_tensors.push_back(operand.tensor);
+      }
       if (graph.is_kept(operand.tensor)) state_->declarations.keep(operand.tensor);
     }
   }
@@ -192,30 +256,15 @@ const std::vector<Step>& Executable::steps() const { return state_->schedule.ste
 const std::vector<Placement>& Executable::placements() const { return state_->schedule.placements; }
 size_t Executable::arena_bytes() const { return state_->schedule.arena_bytes; }
 
+void Executable::build() {
+  if (state_->plans.empty()) state_->build_plans();
+}
+
 void Executable::bind(const Bindings& externals, void* arena) {
   State& state = *state_;
-  require(arena != nullptr || arena_bytes() == 0, "the graph needs an arena of {} bytes, not null",
-          arena_bytes());
-  require(arena_bytes() == 0 || reinterpret_cast<uintptr_t>(arena) % kMemoryAlignment == 0,
-          "the arena is at {}; align it to {} bytes", arena, kMemoryAlignment);
-  Bindings bindings = externals;
-  for (const Step& step : steps()) {
-    for (const auto& [name, tensor, access] : step.problem.operands()) {
-      if (state.declarations.is_external(tensor)) {
-        require(externals.contains(tensor), "{}: {}'s {} is external but has no address; bind it",
-                step.labels[0], step.problem.name(), name);
-        continue;
-      }
-      const size_t offset =
-          state.schedule.offsets.at(tensor.buffer) + tensor.offset * size_of(tensor.type);
-      bindings.bind(tensor, static_cast<std::byte*>(arena) + offset);
-    }
-  }
-  if (state.streams.empty()) {
-    state.build_plans();
-    // The main stream is the critical path, so its blocks go first.
-    for (const bool urgent : {true, false}) state.streams.push_back(state.new_stream(urgent));
-  }
+  Bindings bindings = state.place(externals, arena, -1);
+  build();
+  state.open_streams(/*internal=*/true);
   state.bindings = std::move(bindings);
   state.arena = static_cast<std::byte*>(arena);
   state.replays.assign(state.parts + 1, nullptr);
@@ -232,9 +281,38 @@ void* Executable::address(const Tensor& tensor) const {
 void Executable::run(Stream& stream) { state_->run(-1, stream); }
 
 void Executable::run(Stream& stream, int part) {
-  require(part >= 0 && part < state_->parts, "the graph has {} parts, so no part {}", state_->parts,
-          part);
+  state_->require_part(part);
   state_->run(part, stream);
+}
+
+void Executable::run_at(const Bindings& externals, void* arena, Stream& stream, int part,
+                        bool may_capture) {
+  State& state = *state_;
+  state.require_part(part);
+  state.require_device(stream);
+  require(!state.bound, "the graph is bound to its addresses; call run()");
+  build();
+  const DeviceScope scope(state.device);
+  State::Visit* visit = may_capture ? &state.visit(externals, arena, part) : nullptr;
+  if (visit != nullptr && visit->replay) return visit->replay(stream);
+
+  const auto move_in = [&state, bindings = state.place(externals, arena, part), arena] {
+    state.bindings = bindings;
+    state.arena = static_cast<std::byte*>(arena);
+  };
+  if (visit != nullptr && ++visit->count >= kVisitsToCapture && state.captures < kMostCaptures) {
+    ++state.captures;
+    state.open_streams(/*internal=*/false);  // since these graphs may run at once
+    visit->replay = scope->capture(state.streams[0], [&state, move_in, part](Stream& on) {
+      move_in();
+      state.queue(part, on);
+    });
+    return visit->replay(stream);
+  }
+  move_in();
+  for (int i = 0; i < std::ssize(state.plans); ++i) {
+    if (steps()[i].part == part) state.run_step(i, stream);
+  }
 }
 
 void Executable::mark(const std::vector<int>& steps) {

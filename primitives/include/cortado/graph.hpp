@@ -129,6 +129,13 @@ class Executable {
   // Queues every part, or one.
   void run(Stream& stream);
   void run(Stream& stream, int part);
+  // For a caller whose memory moves from one run to the next, and in place of bind() and run():
+  // queues one part at these addresses. Only the part's own externals need one. With `may_capture`,
+  // addresses that keep coming back get a CUDA graph; it must be false if `stream` is being
+  // captured itself. Runs with different arenas may overlap on different streams.
+  void run_at(const Bindings& externals, void* arena, Stream& stream, int part, bool may_capture);
+  // Compiles the steps' kernels, which the first bind() or run_at() does otherwise.
+  void build();
   // For work that starts while a run goes on, such as sending gradients. Later runs signal when
   // they have passed each of these steps.
   void mark(const std::vector<int>& steps);

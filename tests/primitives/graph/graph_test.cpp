@@ -201,6 +201,39 @@ TEST_P(Graphs, AStemAndAStridedBottleneck) {
   }
 }
 
+// The same addresses come often enough to be captured, and others are tried in between.
+TEST_P(Graphs, PartsRunAtTheAddressesThatEachRunGives) {
+  const Tensor x = Tensor::packed(f32, {4}), y = Tensor::like(x);
+  Graph graph;
+  graph.external(x);
+  graph.external(y);
+  const Tensor doubled = graph.evaluate(x * 2);
+  graph.cut();
+  graph.add(assign(y, doubled + 1));
+
+  Executable executable(graph, device());
+  Stream stream(device());
+  const Buffer memory(device(), 4 * x.bytes());
+  const auto place = [&](int i) { return static_cast<float*>(memory.data()) + 4 * i; };
+  const std::array arenas = {Buffer(device(), executable.arena_bytes()),
+                             Buffer(device(), executable.arena_bytes())};
+  EXPECT_THROW(executable.run_at({{y, place(0)}}, arenas[0].data(), stream, 0, true), Error);
+  for (int round = 0; round < 12; ++round) {
+    const std::array<float, 8> given = {1.0F * round, 0, 0, 0, -3.0F * round};
+    stream.copy(place(0), given.data(), sizeof(given));
+    const bool may_capture = round % 5 != 4;
+    const int swap = round % 3 == 2 ? 1 : 0;
+    for (const int i : {0, 1})
+      executable.run_at({{x, place(i)}}, arenas[i ^ swap].data(), stream, 0, may_capture);
+    for (const int i : {1, 0})
+      executable.run_at({{y, place(2 + i)}}, arenas[i].data(), stream, 1, may_capture);
+    std::array<float, 8> got{};
+    stream.copy(got.data(), place(2), sizeof(got));
+    stream.synchronize();
+    for (const int i : {0, 1}) EXPECT_EQ(got[4 * i], 2 * given[4 * (i ^ swap)] + 1) << round;
+  }
+}
+
 TEST_P(Graphs, PartsCallsAndKeptTensors) {
   const Tensor x = Tensor::packed(f32, {2});
   const Tensor copy = Tensor::like(x);
