@@ -21,6 +21,7 @@ struct ParameterRecord;
 struct Parameter {
   Tensor value;                       // f32, in this layer's sizes
   ParameterRecord* record = nullptr;  // the same for all layers that share it
+  bool lent = false;                  // another framework holds it, and gave it its first values
 };
 
 }  // namespace cortado::framework

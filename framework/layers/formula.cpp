@@ -65,9 +65,10 @@ void formula_layer(Forward& f) {
 
   const bool totals = settings.total() != Settings::NONE;
   const Tensor like = result_like(f, bottoms);
-  const Tensor y =
-      f.compute(like, on_bottoms(formula),
-                totals || !f.config().loss_weight().empty() ? DataType::f32 : like.type);
+  const DataType type = totals || !f.config().loss_weight().empty() ? DataType::f32
+                        : f.config().has_forward_type()             ? f.type()
+                                                                    : like.type;
+  const Tensor y = f.compute(like, on_bottoms(formula), type);
   const float share = settings.total() == Settings::MEAN ? 1.0F / y.count() : 1;
   f.set_top(0, totals ? f.sum({}, y, share) : y);
 

@@ -15,6 +15,7 @@ using formula::select;
 struct RunningStatistics {
   Tensor mean, variance, weight;
   bool averages = false;
+  bool start_empty = true;
 
   Expression estimate(const Tensor& sum) const {
     return averages ? Expression(sum) : select(equal(weight, 0), 0, sum / weight);
@@ -24,7 +25,7 @@ struct RunningStatistics {
     const double m = static_cast<double>(batch.x.count()) / mean.count();
     const Expression unbiased = batch.variance * (m > 1 ? m / (m - 1) : 1);
     if (averages) {
-      const Expression kept = select(equal(variance, 0), 0, decay);  // nothing yet to keep
+      const Expression kept = start_empty ? select(equal(variance, 0), 0, decay) : decay;
       f.update(mean, kept * mean + (1 - kept) * batch.mean);
       f.update(variance, kept * variance + (1 - kept) * unbiased);
     } else {
@@ -55,10 +56,11 @@ void batch_norm(Forward& f) {
   }
 
   const auto statistic = [&](const Dims& of, float first) {
-    return f.parameter(of, constant_filler(first), ParameterKind::statistic).value;
+    return f.parameter(of, constant_filler(first), ParameterKind::statistic);
   };
-  const RunningStatistics running{statistic(channels, 0), statistic(channels, 0),
-                                  statistic({1}, affine ? 1 : 0), affine};
+  const Parameter means = statistic(channels, 0);
+  const RunningStatistics running{means.value, statistic(channels, 0).value,
+                                  statistic({1}, affine ? 1 : 0).value, affine, !means.lent};
   const bool global = settings.has_use_global_stats() ? settings.use_global_stats() : !f.training();
   const float epsilon = settings.eps();
   const Tensor mean = per_channel(), variance = per_channel(), normalized = Tensor::like(x);

@@ -93,8 +93,7 @@ Parameter Forward::parameter(const Dims& sizes, const proto::FillerParameter& fi
 }
 
 Tensor Forward::operand(const Parameter& parameter) const {
-  if (type() == DataType::f32) return parameter.value;
-  return ParameterStore::view_in(*recorder_.net.context->parameters().rounded, parameter.value);
+  return type() == DataType::f32 ? parameter.value : recorder_.rounded(parameter);
 }
 
 Tensor Forward::state(int number, const Dims& sizes) {
@@ -193,10 +192,7 @@ void Backward::set_bottom(int i, const Expression& gradient) {
 
 std::optional<Backward::Target> Backward::target(const Parameter& parameter) {
   if (!parameter.record->learns()) return std::nullopt;
-  const bool first = recorder_.gradients_written.insert(parameter.record).second;
-  const Storage& gradients = *recorder_.net.context->parameters().gradients;
-  return Target{ParameterStore::view_in(gradients, parameter.value),
-                first && !recorder_.options.accumulate ? 0.0F : 1.0F};
+  return recorder_.gradient_target(parameter);
 }
 
 void Backward::sum_into(const Parameter& parameter, const Expression& formula, int axis, int rank) {

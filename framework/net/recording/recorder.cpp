@@ -257,10 +257,7 @@ void Recorder::seed_gradients() {
   }
 }
 
-void Recorder::record_backward() {
-  const std::shared_ptr<Storage>& gradients = net.context->parameters().gradients;
-  if (!options.transient_gradients) pass.routine->use(gradients);
-  seed_gradients();
+void Recorder::propagate_gradients() {
   for (int i = static_cast<int>(layers.size()) - 1; i >= 0; --i) {
     const LayerRecord& layer = layers[i];
     const auto reached = [](const Value* top) { return top->gradient.has_value(); };
@@ -270,6 +267,13 @@ void Recorder::record_backward() {
     Backward calls(*this, i);
     within(place_of(config), [&] { layer.backward(calls); });
   }
+}
+
+void Recorder::record_backward() {
+  const std::shared_ptr<Storage>& gradients = net.context->parameters().gradients;
+  if (!options.transient_gradients) pass.routine->use(gradients);
+  seed_gradients();
+  propagate_gradients();
 
   pass.routine->begin({"outputs"});
   for (const Parameter& parameter : net.distinct_parameters()) {
@@ -319,6 +323,16 @@ Parameter Recorder::declare_parameter(int layer, const Dims& sizes,
   // A layer that shares a statistic must see what an earlier layer made of it.
   if (updated.contains({parameter.value.buffer, parameter.value.offset})) record_updates();
   return parameter;
+}
+
+Tensor Recorder::rounded(const Parameter& parameter) {
+  return ParameterStore::view_in(*net.context->parameters().rounded, parameter.value);
+}
+
+Backward::Target Recorder::gradient_target(const Parameter& parameter) {
+  const bool first = gradients_written.insert(parameter.record).second;
+  return {ParameterStore::view_in(*net.context->parameters().gradients, parameter.value),
+          first && !options.accumulate ? 0.0F : 1.0F};
 }
 
 // Another net's layer of the same name, or a layer of this net with the same `param { name }`, may

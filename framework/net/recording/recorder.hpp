@@ -36,14 +36,18 @@ class Recorder {
   };
 
   Recorder(NetCore& net, PassOptions options);
+  virtual ~Recorder() = default;
   // Call it for each layer in turn, and then finish().
   void record_layer(int index);
   Pass finish();
 
   // Brings the sum of a value's gradients into a tensor of the value's type and layout.
   Tensor stored_gradient(Value& value);
-  Parameter declare_parameter(int layer, const Dims& sizes, const proto::FillerParameter& filler,
-                              ParameterKind kind);
+  // These three say where parameters, their 16-bit copies and their gradients lie.
+  virtual Parameter declare_parameter(int layer, const Dims& sizes,
+                                      const proto::FillerParameter& filler, ParameterKind kind);
+  virtual Tensor rounded(const Parameter& parameter);
+  virtual Backward::Target gradient_target(const Parameter& parameter);
   Graph& graph() { return pass.routine->graph; }
 
   NetCore& net;
@@ -54,12 +58,17 @@ class Recorder {
   std::vector<Assignment> updates;                 // of statistics, not yet recorded
   std::set<std::pair<uint64_t, int64_t>> updated;  // their buffers and offsets
 
+ protected:
+  virtual bool take_given_data(int index);
+  void record_updates();
+  // From the gradients that the values hold, through every layer that they reach.
+  void propagate_gradients();
+  Value& value_named(const std::string& name) const { return *by_name_.at(name); }
+
  private:
   void connect(int index, const LayerType& type);
-  bool take_given_data(int index);
   void call(int index, const LayerType& type);
   void record_forward(int index);
-  void record_updates();
   void record_results();
   void seed_gradients();
   void record_backward();

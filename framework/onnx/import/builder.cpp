@@ -107,7 +107,7 @@ const BuiltLayer* Builder::layer_of(const Value& x, const std::string& type) con
 
 Value Builder::blob(const Value& x, bool may_learn) {
   if (!x.constant) return x;
-  require(x.constant->count() > 0, "it has a tensor with no elements, {}", list_text(x.sizes));
+  require(product(x.sizes) > 0, "it has a tensor with no elements, {}", list_text(x.sizes));
   const bool learns = may_learn && !x.constant->source.empty();
   BuiltLayer layer{.parameters = {x.constant},
                    .name = learns ? x.constant->source : name + ".constant"};
@@ -148,6 +148,7 @@ void Builder::reserve(const Dims& sizes, int64_t given) {
 Value Builder::gathered(const Value& x, const Dims& sizes,
                         const std::function<int64_t(const Dims&)>& from, double otherwise) {
   const Constant& given = *x.constant;
+  require(!given.lent, "it would rearrange a parameter");
   reserve(sizes, given.count());
   Constant result{.sizes = sizes, .whole = given.whole, .source = given.source};
   for_each_place(sizes, [&](const Dims& place) {
@@ -183,9 +184,15 @@ Value Builder::reshape(const Value& x, const Dims& sizes, std::optional<int> bat
           "{} cannot be reshaped to {}", list_text(x.sizes), list_text(sizes));
   if (x.sizes == sizes) return x;
   if (x.constant) {
-    reserve(sizes, x.constant->count());
     Constant result = *x.constant;
     result.sizes = sizes;
+    if (result.lent) {
+      const std::optional<Tensor> view = result.lent.reshape(sizes);
+      require(view.has_value(), "it would copy a parameter to reshape it");
+      result.lent = *view;
+    } else {
+      reserve(sizes, result.count());
+    }
     return constant(std::move(result));
   }
   const BuiltLayer* earlier = layer_of(x, "Reshape");
@@ -222,6 +229,10 @@ Value Builder::permute(const Value& x, const std::vector<int>& order) {
   require(std::ranges::is_permutation(order, same), "{} is no order of the axes of {}",
           list_text({order.begin(), order.end()}), list_text(x.sizes));
   if (order == same) return x;
+  if (x.constant && x.constant->lent) {
+    const Tensor view = x.constant->lent.permute(order);
+    return constant({.sizes = view.sizes, .source = x.constant->source, .lent = view});
+  }
   if (x.constant) {
     Dims sizes, from(x.rank());
     for (const int axis : order) sizes.push_back(x.sizes[axis]);
@@ -284,6 +295,7 @@ Value Builder::take(const Value& x, int axis, int64_t first, int64_t count, int6
 
 Value Builder::expand(const Value& x, const Dims& sizes) {
   const Dims all = broadcast_sizes({x, Value{.sizes = sizes}});
+  if (all == x.sizes) return x;
   if (x.constant)
     return gathered(x, all, [&](const Dims& place) { return position_in(x.sizes, place); });
   Value top = with_rank(x, static_cast<int>(all.size()));
@@ -302,7 +314,7 @@ Value Builder::with_rank(const Value& x, int rank) {
 }
 
 Value Builder::once_along(const Value& x, int axis) {
-  if (!x.constant || x.sizes[axis] <= 1) return x;
+  if (!x.constant || x.constant->lent || x.sizes[axis] <= 1) return x;
   const int64_t stride = product_of(x.sizes, axis + 1, x.rank());
   for (int64_t i = 0; i < x.constant->count(); ++i) {
     if (i / stride % x.sizes[axis] > 0 && x.constant->at(i) != x.constant->at(i - stride)) return x;

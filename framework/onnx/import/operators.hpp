@@ -21,6 +21,9 @@ struct Constant {
   std::vector<float> floats;
   // The stored tensor that it is, or stems from. Only such constants learn in fine-tuning.
   std::string source;
+  // In place of values: a view of the caller's memory, which may change from run to run. It can be
+  // reshaped, permuted and made a parameter, but nothing is computed from it beforehand.
+  Tensor lent;
 
   int64_t count() const { return whole ? std::ssize(integers) : std::ssize(floats); }
   double at(int64_t i) const { return whole ? static_cast<double>(integers[i]) : floats[i]; }
@@ -56,6 +59,7 @@ struct GraphInput {
 struct OperatorGraph {
   std::string name;
   int64_t opset = 0;
+  bool hosted = false;  // it may also use the operators whose names start with "cortado."
   std::vector<GraphInput> inputs;
   std::map<std::string, SharedConstant> stored;
   std::vector<Operator> operators;  // each after those that it reads

@@ -20,7 +20,8 @@ enum class Result {
 };
 
 bool all_constant(const Values& values) {
-  return std::ranges::all_of(values, [](const Value& x) { return x.constant != nullptr; });
+  return std::ranges::all_of(values,
+                             [](const Value& x) { return x.constant && !x.constant->lent; });
 }
 
 Value folded(Builder& b, const Values& operands, bool whole, const Fold& fold) {

@@ -50,11 +50,13 @@ class Translator {
   }
 
   Translation run() {
+    std::map<std::string, std::string> reasons;
     for (const Operator& op : operators_) {
       try {
         translate_operator(op);
       } catch (const Error& error) {
         refusals_[fmt::format("{} ({})", op.type, error.what())].push_back('"' + op.name + '"');
+        reasons[op.name] = error.what();
         go_on_behind(op);
       }
     }
@@ -63,10 +65,10 @@ class Translator {
       lines.push_back(reason + " at " + join(nodes, SIZE_MAX));
     std::string message;
     for (const std::string& line : lines) message += (message.empty() ? "" : "; ") + line;
-    require(lines.empty(),
-            "these nodes cannot be imported: {}. docs/reference/onnx.md lists the operators",
-            message);
-    return finish();
+    if (lines.empty()) return finish();
+    throw Refusal("these nodes cannot be imported: " + message +
+                      ". docs/reference/onnx.md lists the operators",
+                  std::move(reasons));
   }
 
  private:
@@ -90,7 +92,8 @@ class Translator {
 
   void translate_operator(const Operator& op) {
     const OperatorType* type = OperatorType::find(op.type);
-    require(type != nullptr, "it is not supported");
+    require(type != nullptr && (graph_.hosted || !op.type.starts_with("cortado.")),
+            "it is not supported");
     for (const auto& [name, attribute] : op.attributes)
       require(std::ranges::count(type->attributes, name) > 0, "it has the attribute {}", name);
     Call& call = calls_.emplace_back(Call{.op = op, .opset = graph_.opset});
