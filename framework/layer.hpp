@@ -64,6 +64,8 @@ class Forward : public LayerCalls {
 
   int tops() const;
   bool training() const;
+  // Whether the solver holds the layer as it is, so that it must not update its statistics.
+  bool frozen() const;
   // The net's class_name entries.
   std::vector<std::string> class_names() const;
   // Logs a warning with the layer's name and line, once.
@@ -73,6 +75,8 @@ class Forward : public LayerCalls {
   // Whether the backward pass will ask for this bottom's gradient.
   bool needs_gradient(int i) const;
   void set_top(int i, const Tensor& value);
+  // Makes top 0 bottom 0 itself.
+  void pass_through();
   // Makes top 0 a formula of bottom 0, and its derivative the backward pass.
   void apply(const Expression& formula);
   void on_backward(std::function<void(Backward&)> record);

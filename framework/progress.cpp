@@ -1,5 +1,7 @@
 #include "framework/progress.hpp"
 
+#include <utility>
+
 #include "framework/log_output.hpp"
 
 namespace cortado::framework {
@@ -9,31 +11,41 @@ double seconds_of(std::chrono::duration<double> duration) { return duration.coun
 
 }  // namespace
 
-Progress::Progress(std::string label, int64_t done, int64_t total, int64_t images)
+Progress::Progress(std::string label, int64_t done, int64_t total, int64_t images, int64_t epoch)
     : label_(std::move(label)),
       first_(done),
       total_(total),
       images_(images),
+      epoch_(epoch),
       interactive_(log_is_interactive()),
-      drawn_(done) {}
+      drawn_(done),
+      last_(done) {}
 
 Progress::~Progress() { set_status_line(""); }
+
+std::string Progress::time_left(int64_t done) const {
+  const auto left =
+      static_cast<int64_t>(seconds_of(Clock::now() - began_) / (done - first_) * (total_ - done));
+  return fmt::format("{}:{:02}:{:02} left", left / 3600, left / 60 % 60, left % 60);
+}
 
 void Progress::update(int64_t done, std::optional<float> loss) {
   constexpr double kSecondsPerFrame = 0.25;
   constexpr int64_t kWidth = 16;
+  const auto epoch_of = [&](int64_t steps) { return (steps + epoch_ - 1) / epoch_; };
+  if (std::exchange(last_, done) < done && epoch_ > 0 && done % epoch_ == 0)
+    log_info(fmt::format("Epoch {} of {} is done, {}", epoch_of(done), epoch_of(total_),
+                         time_left(done)));
   if (!interactive_ || done <= drawn_) return;
   const Clock::time_point now = Clock::now();
   const double seconds = seconds_of(now - drawn_at_);
   if (seconds < kSecondsPerFrame) return;
-  // The rate is the present one; the time left goes by the whole run, tests and snapshots included.
-  const auto left =
-      static_cast<int64_t>(seconds_of(now - began_) / (done - first_) * (total_ - done));
-  set_status_line(fmt::format("{} [{:<{}}] {:2}%  {:.0f} images/s{}  {}:{:02}:{:02} left", label_,
+  const std::string label =
+      epoch_ > 0 ? fmt::format("Epoch {}/{}", epoch_of(done), epoch_of(total_)) : label_;
+  set_status_line(fmt::format("{} [{:<{}}] {:2}%  {:.0f} images/s{}  {}", label,
                               std::string(kWidth * done / total_, '#'), kWidth, 100 * done / total_,
                               (done - drawn_) * images_ / seconds,
-                              loss ? fmt::format("  loss {:.4g}", *loss) : "", left / 3600,
-                              left / 60 % 60, left % 60));
+                              loss ? fmt::format("  loss {:.4g}", *loss) : "", time_left(done)));
   drawn_at_ = now;
   drawn_ = done;
 }

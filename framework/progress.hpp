@@ -11,7 +11,8 @@ namespace cortado::framework {
 // Counts `total` steps of `images` each, from `done`. The bar goes when this does.
 class Progress {
  public:
-  Progress(std::string label, int64_t done, int64_t total, int64_t images);
+  // With the steps of an `epoch`, the bar counts epochs, and the log has a line for each.
+  Progress(std::string label, int64_t done, int64_t total, int64_t images, int64_t epoch = 0);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
@@ -24,12 +25,15 @@ class Progress {
  private:
   using Clock = std::chrono::steady_clock;
 
+  // By the whole run so far, tests and snapshots included.
+  std::string time_left(int64_t done) const;
+
   const std::string label_;
-  const int64_t first_, total_, images_;
+  const int64_t first_, total_, images_, epoch_;
   const bool interactive_;
   const Clock::time_point began_ = Clock::now();
   Clock::time_point drawn_at_ = began_;
-  int64_t drawn_;
+  int64_t drawn_, last_;
   std::optional<Clock::time_point> watched_at_;
   double waited_ = 0;
   bool warned_ = false;

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,12 @@ class Solver {
   int64_t iteration() const;
   // With epochs turned into iterations.
   const proto::SolverParameter& settings() const;
+  // The best test so far, by the solver's best_by. Its weights are in settings().best_weights().
+  struct Best {
+    double value = 0;
+    int64_t iteration = 0;
+  };
+  std::optional<Best> best() const;
 
   // Asked after each iteration and each test batch. What any rank asks for, all do.
   void set_action_source(std::function<Action()> source);
@@ -58,7 +65,7 @@ class Solver {
 
   // Does what solve() does before its first step: allocates, and takes the snapshot prefix.
   void prepare();
-  // Runs to max_iter.
+  // Runs to max_iter, or until its patience ends.
   void solve();
   // Runs this many iterations, or fewer if asked to stop, and waits for them.
   void step(int64_t iterations);

@@ -6,6 +6,7 @@
 #include "framework/checkpoint/blobs.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/config/net_text.hpp"
+#include "framework/infer/mirrored.hpp"
 #include "framework/net/recording/image_source.hpp"
 #include "framework/spelling.hpp"
 
@@ -70,6 +71,7 @@ bool same_layers(NetParameter a, NetParameter b) {
 // A program may have changed the net since it was read, and its recipe is then of no use.
 NetParameter stored_form(const NetParameter& config) {
   NetParameter net = bare_net(config);
+  remove_mirrored_views(net);
   if (!net.has_recipe()) return net;
   Overrides none;
   const std::optional<NetParameter> again = expanded(net, "the recipe", net.state(), none);

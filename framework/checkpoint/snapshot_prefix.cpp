@@ -10,11 +10,11 @@
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
-#include <map>
 #include <mutex>
 
 #include "data/files.hpp"
 #include "framework/checkpoint/snapshot_files.hpp"
+#include "framework/checkpoint/solver_state.hpp"
 #include "framework/log.hpp"
 
 namespace cortado::framework {
@@ -101,9 +101,32 @@ void SnapshotPrefix::continue_from(const std::string& state) {
   }
 }
 
+void SnapshotPrefix::add_copy(const std::string& path) {
+  const auto resolved = [](const std::string& name) {
+    std::error_code ignored;
+    return fs::weakly_canonical(fs::absolute(name), ignored).string();
+  };
+  for (const auto& [other, checksum] : copies_)
+    require(resolved(other) != resolved(path),
+            "the best and the last weights would both go to {}; name one anew", path);
+  require(!resolved(path).starts_with(resolved(prefix_ + "_iter_")),
+          "{} is named as the snapshots are; name it anew", path);
+  copies_[path];
+}
+
 void SnapshotPrefix::claim() {
   lock();
   if (claim_ == lock_->claims) return;
+  for (const auto& [path, checksum] : copies_) {
+    require(!input_at(path),
+            "this run would overwrite its starting weights {}; start from a copy of them, or give "
+            "the run a place of its own",
+            path);
+    require(!fs::is_directory(path), "cannot write weights to {}, which is a folder", path);
+    std::error_code reported_below;
+    fs::create_directories(fs::absolute(path).parent_path(), reported_below);
+    data::require_writable(path);
+  }
   move_aside(claim_ ? 0 : first_foreign_);
   claim_ = ++lock_->claims;
 }
@@ -123,25 +146,77 @@ void SnapshotPrefix::make_room(int64_t iteration) {
     move_aside(iteration);
 }
 
-void SnapshotPrefix::move_aside(int64_t from_iteration) const {
-  std::vector<SnapshotFile> files = snapshot_files(prefix_);
-  std::erase_if(files, [&](const SnapshotFile& file) { return file.iteration < from_iteration; });
-  if (std::ranges::all_of(
-          files, [&](const SnapshotFile& file) { return input_at(file.path).has_value(); }))
-    return;
+void SnapshotPrefix::write_copy(const std::string& path, int64_t iteration) {
+  const std::string source = weights_path(iteration);
+  const uint32_t checksum = data::file_checksum(source);
+  if (data::path_exists(path)) {
+    const uint32_t present = data::file_checksum(path);
+    if (present == checksum) {
+      copies_.at(path) = checksum;
+      return;
+    }
+    if (present != copies_.at(path)) move_files({path});
+  }
+  data::replace_file(path, [&](const std::string& aside) {
+    std::error_code error;
+    fs::copy_file(source, aside, fs::copy_options::overwrite_existing, error);
+    require(!error, "cannot write {}: {}", path, error.message());
+  });
+  copies_.at(path) = checksum;
+}
+
+void SnapshotPrefix::prune(int64_t newest, int64_t count, int64_t spared, uint64_t seed) const {
+  for (const SnapshotFile& file : snapshot_files(prefix_)) {
+    if (file.kind != SnapshotFile::state || file.iteration > newest || count-- > 0) continue;
+    const std::string weights = weights_path(file.iteration);
+    if (file.iteration == spared || input_at(weights)) continue;
+    try {
+      const SolverState state = read_solver_state(file.path);
+      if (state.seed != seed || !fs::equivalent(weights_of(state, file.path), weights)) continue;
+      fs::remove(file.path);
+      fs::remove(weights);
+    } catch (const std::exception& error) {
+      log_warning(fmt::format("Leaving an old snapshot: {}", error.what()));
+    }
+  }
+}
+
+void SnapshotPrefix::move_aside(int64_t from_iteration) {
+  const std::vector<SnapshotFile> all = snapshot_files(prefix_);
+  // The oldest go first, so that a move that is cut short leaves the newest to resume from.
+  std::vector<std::string> files;
+  for (const SnapshotFile& file : all) {
+    if (file.iteration >= from_iteration) files.insert(files.begin(), file.path);
+  }
+  for (auto& [path, ours] : copies_) {
+    ours.reset();
+    if (!data::path_exists(path)) continue;
+    const uint32_t checksum = data::file_checksum(path);
+    const auto source = std::ranges::find_if(all, [&](const SnapshotFile& file) {
+      return file.kind == SnapshotFile::weights && data::file_checksum(file.path) == checksum;
+    });
+    if (source != all.end() && source->iteration < from_iteration) ours = checksum;
+    // A resumed run leaves one whose snapshot is gone, until it has another to put there.
+    if (from_iteration == 0 || (source != all.end() && !ours)) files.insert(files.begin(), path);
+  }
+  if (!std::ranges::all_of(files,
+                           [&](const std::string& file) { return input_at(file).has_value(); }))
+    move_files(files);
+}
+
+void SnapshotPrefix::move_files(const std::vector<std::string>& files) const {
   std::string folder;
   for (int number = 1; folder.empty() || data::path_exists(folder); ++number)
     folder = fmt::format("{}_earlier_{}", prefix_, number);
-  // The oldest go first, so that a move that is cut short leaves the newest to resume from.
-  std::ranges::reverse(files);
   try {
     fs::create_directory(folder);
-    for (const SnapshotFile& file : files) {
-      const fs::path target = folder / fs::path(file.path).filename();
-      if (input_at(file.path)) {
-        fs::copy_file(file.path, target);  // its state needs it beside it
+    for (const std::string& file : files) {
+      fs::path target = folder / fs::path(file).filename();
+      while (fs::exists(target)) target.replace_filename("_" + target.filename().string());
+      if (input_at(file)) {
+        fs::copy_file(file, target);  // its state needs it beside it
       } else {
-        fs::rename(file.path, target);
+        fs::rename(file, target);
       }
     }
   } catch (const fs::filesystem_error& error) {

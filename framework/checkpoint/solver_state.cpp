@@ -8,18 +8,17 @@
 #include "data/formats/mistaken_files.hpp"
 #include "framework/checkpoint/blobs.hpp"
 #include "framework/log.hpp"
-#include "framework/proto/solver.pb.h"
 
 namespace cortado::framework {
 namespace {
 
-constexpr int kVersion = 2;
+constexpr int kVersion = 3;
 
 [[noreturn]] void refuse_weights_as_state(const std::string& path) {
   fail("{} holds weights, not a solver state; start from it with -weights", path);
 }
 
-// The fields of version 2. HDF5 files hold them as this message too.
+// The fields from version 2 on. HDF5 files hold them as this message too.
 proto::SolverState run_fields(const SolverState& state) {
   proto::SolverState file;
   for (const FirstWeights& weights : state.first_weights.value_or(std::vector<FirstWeights>())) {
@@ -32,6 +31,7 @@ proto::SolverState run_fields(const SolverState& state) {
     to_blob(values, *carried.mutable_values());
   }
   if (!state.precision.empty()) file.set_precision(state.precision);
+  if (state.best.has_by()) *file.mutable_best() = state.best;
   return file;
 }
 
@@ -43,6 +43,7 @@ void take_run_fields(const proto::SolverState& file, SolverState& state) {
   for (const auto& carried : file.carried())
     state.carried[carried.name()] = to_array(carried.values());
   state.precision = file.precision();
+  state.best = file.best();
 }
 
 SolverState read_binary_state(const std::string& path) {
@@ -61,6 +62,8 @@ SolverState read_binary_state(const std::string& path) {
   for (const proto::BlobProto& blob : file.history()) {
     state.history.push_back(within(path, [&] { return to_array(blob); }));
   }
+  for (const proto::BlobProto& blob : file.live_weights())
+    state.live_weights.push_back(within(path, [&] { return to_array(blob); }));
   if (file.has_weights_checksum()) state.weights_checksum = file.weights_checksum();
   if (file.has_seed()) state.seed = file.seed();
   state.type = file.type();
@@ -78,6 +81,10 @@ SolverState read_hdf5_state(const std::string& path) {
                     static_cast<int>(file.read_integer("/current_step"))};
   for (size_t i = 0, count = file.children("/history").size(); i < count; ++i) {
     state.history.push_back(file.read(fmt::format("/history/{}", i)));
+  }
+  if (file.contains("/live_weights")) {
+    for (size_t i = 0, count = file.children("/live_weights").size(); i < count; ++i)
+      state.live_weights.push_back(file.read(fmt::format("/live_weights/{}", i)));
   }
   if (file.contains("/weights_checksum")) {
     state.weights_checksum = static_cast<uint32_t>(file.read_integer("/weights_checksum"));
@@ -97,6 +104,7 @@ void write_binary_state(const SolverState& state, const std::string& path) {
   proto::SolverState file = run_fields(state);
   file.set_version(kVersion);
   file.set_type(state.type);
+  for (const Array& array : state.live_weights) to_blob(array, *file.add_live_weights());
   std::string bytes = file.SerializeAsString();
   file.Clear();
   file.set_weights_checksum(data::file_checksum(state.weights_path));
@@ -106,8 +114,8 @@ void write_binary_state(const SolverState& state, const std::string& path) {
   for (const Array& array : state.history) to_blob(array, *file.add_history());
   if (state.seed) file.set_seed(*state.seed);
   file.mutable_loss_scale()->Add(state.loss_scaling.begin(), state.loss_scaling.end());
-  require(file.ByteSizeLong() <= INT_MAX, "{} would pass the format's limit of 2 GiB; use HDF5",
-          path);
+  require(bytes.size() + file.ByteSizeLong() <= INT_MAX,
+          "{} would pass the format's limit of 2 GiB; use HDF5", path);
   file.AppendToString(&bytes);
   data::write_file(path, bytes);
 }
@@ -124,6 +132,9 @@ void write_hdf5_state(const SolverState& state, const std::string& path) {
   for (size_t i = 0; i < state.history.size(); ++i) {
     file.write(fmt::format("/history/{}", i), state.history[i]);
   }
+  if (!state.live_weights.empty()) file.add_group("/live_weights");
+  for (size_t i = 0; i < state.live_weights.size(); ++i)
+    file.write(fmt::format("/live_weights/{}", i), state.live_weights[i]);
   if (state.seed) file.write_integer("/seed", static_cast<int64_t>(*state.seed));
   if (!state.type.empty()) file.write_text("/type", state.type);
   if (!state.loss_scaling.empty()) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "framework/checkpoint/weights_file.hpp"
+#include "framework/proto/solver.pb.h"
 
 namespace cortado::framework {
 
@@ -30,6 +31,9 @@ struct SolverState {
   std::optional<std::vector<FirstWeights>> first_weights;
   std::map<std::string, Array> carried;  // by recurrent layers, from one batch to the next
   std::string precision;                 // empty if it does not tell
+  // From version 3 on.
+  std::vector<Array> live_weights;  // if the file of weights holds their average
+  proto::SolverState::Best best;
 };
 
 SolverState read_solver_state(const std::string& path);

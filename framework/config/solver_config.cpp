@@ -17,8 +17,8 @@ namespace {
 
 using Settings = proto::SolverParameter;
 
-const std::vector<std::string> kTypes = {"SGD",      "Nesterov", "AdaGrad", "RMSProp",
-                                         "AdaDelta", "Adam",     "AdamW",   "LARS"};
+const std::vector<std::string> kTypes = {"SGD",  "Nesterov", "AdaGrad", "RMSProp", "AdaDelta",
+                                         "Adam", "AdamW",    "LARS",    "LAMB",    "Muon"};
 
 void override_fields(std::vector<Entry>& entries, Overrides& overrides) {
   for (const auto& given : overrides.values) {
@@ -27,7 +27,9 @@ void override_fields(std::vector<Entry>& entries, Overrides& overrides) {
     if (field == nullptr || overrides.declared.contains(name)) continue;
     std::erase_if(entries, [&](const Entry& entry) { return entry.name == name; });
     const std::string flag = "-set " + name;
-    if (field->cpp_type() == google::protobuf::FieldDescriptor::CPPTYPE_STRING) {
+    const bool quoted_list =
+        field->is_repeated() && (given.second.starts_with("[\"") || given.second.starts_with("['"));
+    if (field->cpp_type() == google::protobuf::FieldDescriptor::CPPTYPE_STRING && !quoted_list) {
       entries.push_back({name, flag, Entry::Kind::string, given.second});
       continue;
     }
@@ -38,6 +40,10 @@ void override_fields(std::vector<Entry>& entries, Overrides& overrides) {
   }
   for (int i = 0; i < Settings::descriptor()->field_count(); ++i)
     overrides.declared.emplace(Settings::descriptor()->field(i)->name());
+}
+
+std::string weights_ending(const Settings& s) {
+  return s.snapshot_format() == Settings::HDF5 ? ".caffemodel.h5" : ".caffemodel";
 }
 
 void check_settings(const SolverConfig& config) {
@@ -90,6 +96,35 @@ void check_settings(const SolverConfig& config) {
   if (s.type() == "AdaGrad" || s.type() == "RMSProp") {
     check(s.momentum() == 0, "momentum", "does not apply to " + s.type() + "; remove it");
   }
+  check(s.ema_decay() >= 0 && s.ema_decay() < 1, "ema_decay",
+        fmt::format("is {:g}; it must be from 0 to below 1", s.ema_decay()));
+  for (const proto::ParamGroup& group : s.param_group()) {
+    if (group.has_only()) one_of("param_group", group.only(), {"matrices", "vectors"});
+    for (const float value : {group.lr_mult(), group.decay_mult()})
+      check(std::isfinite(value) && value >= 0, "param_group",
+            fmt::format("has a multiplier of {:g}; it must be 0 or more", value));
+  }
+  constexpr uint32_t kMostMuonSteps = 20;
+  check(s.type() == "Muon" || !s.has_muon(), "muon", "needs type: \"Muon\"");
+  one_of("muon", s.muon().others(), {"AdamW", "Nesterov"});
+  one_of("muon", s.muon().scaling(), {"adamw", "aspect", "none"});
+  check(s.muon().momentum() >= 0 && s.muon().momentum() < 1, "muon",
+        "needs a momentum from 0 to below 1");
+  check(s.muon().steps() >= 1 && s.muon().steps() <= kMostMuonSteps, "muon",
+        fmt::format("takes from 1 to {} steps", kMostMuonSteps));
+
+  const char* by = "needs best_by, which names a result of the test, such as \"accuracy\"";
+  check(!s.best_by().empty() || s.patience() == 0, "patience", by);
+  check(!s.best_by().empty() || !s.has_best_is(), "best_is", by);
+  check(!s.best_by().empty() || s.best_weights().empty(), "best_weights", by);
+  check(s.best_by().empty() || !s.test_iter().empty(), "best_by",
+        "needs a test; add test_epochs: 1");
+  if (s.has_best_is()) one_of("best_is", s.best_is(), {"highest", "lowest"});
+  const std::string ending = weights_ending(s);
+  for (const auto& [field, path] :
+       {std::pair("best_weights", s.best_weights()), {"last_weights", s.last_weights()}})
+    check(path.empty() || path.ends_with(ending), field,
+          fmt::format("is {}, but is a copy of a snapshot, and so must end in {}", path, ending));
   check(std::isfinite(s.gamma()), "gamma", "must be finite");
   check(std::isfinite(s.power()), "power", "must be finite");
   check(s.iter_size() >= 1, "iter_size", "must be 1 or more");
@@ -202,7 +237,11 @@ void read_nets(SolverConfig& config, const Expansion& expansion, Overrides& over
 }
 
 void fill_defaults(Settings& s) {
-  if (s.type() == "AdamW" && !s.has_momentum()) s.set_momentum(0.9F);
+  if ((s.type() == "AdamW" || s.type() == "LAMB" || s.type() == "Muon") && !s.has_momentum())
+    s.set_momentum(0.9F);
+  if (s.type() == "LAMB" && !s.has_delta()) s.set_delta(1e-6F);
+  if (!s.best_by().empty() && s.best_weights().empty())
+    s.set_best_weights(s.snapshot_prefix() + "_best" + weights_ending(s));
   if (s.test_epochs() > 0 && s.test_iter().empty()) {
     const int named = s.test_net_size() + s.test_net_param_size();
     s.mutable_test_iter()->Resize(std::max({named, s.test_state_size(), 1}), 0);

@@ -17,11 +17,12 @@ namespace {
 // A type reads the message that is named after it, and any that lists it here.
 const std::map<std::string, std::set<std::string>> kSharedMessages = {
     {"convolution_param", {"Deconvolution", "ConvolutionDepthwise", "Im2col"}},
-    {"loss_param", {"SoftmaxWithLoss", "SigmoidCrossEntropyLoss", "InfogainLoss"}},
+    {"loss_param", {"SoftmaxWithLoss", "SigmoidCrossEntropyLoss", "InfogainLoss", "DiceLoss"}},
     {"norm_param", {"LayerNorm", "RMSNorm", "GroupNorm", "InstanceNorm"}},
     {"recurrent_param", {"LSTM", "GRU", "RNN"}},
     {"softmax_param", {"SoftmaxWithLoss"}},
-    {"transform_param", {"Data", "ImageData"}}};
+    {"transform_param", {"Data", "ImageData"}},
+    {"views_param", {"MergeViews"}}};
 
 // Makes "InnerProduct" and "inner_product" the same.
 std::string folded(std::string name) {

@@ -10,6 +10,10 @@
 
 namespace cortado::framework {
 
+std::string Score::name() const {
+  return index ? fmt::format("{}[{}]", output.name, *index) : output.name;
+}
+
 std::string Score::text() const {
   const std::string plain = fmt::format("{} = {:g}", output.name, value);
   if (output.loss_weight == 0) return plain;
@@ -75,16 +79,18 @@ void WholeSet::find_selective_outputs() {
       const proto::AccuracyParameter& accuracy = layer.accuracy_param();
       if (accuracy.has_ignore_label()) output.ignored = accuracy.ignore_label();
       if (layer.top_size() == 2) selective_[layer.top(1)] = {output.labels, output.ignored, true};
-    } else if (loss.has_ignore_label()) {
+    } else if (layer.type() != "DiceLoss") {
       const bool valid_by_default =
           layer.type() == "SoftmaxWithLoss" || layer.type() == "InfogainLoss";
       const bool valid = loss.has_normalization()
                              ? loss.normalization() == proto::LossParameter::VALID
                          : loss.has_normalize() ? loss.normalize()
                                                 : valid_by_default;
-      if (valid) output.ignored = loss.ignore_label();
+      if (valid && loss.has_ignore_label()) output.ignored = loss.ignore_label();
+      if (valid && layer.type() == "SoftmaxWithLoss")
+        output.class_weights.assign(loss.class_weight().begin(), loss.class_weight().end());
     }
-    if (output.ignored) selective_[layer.top(0)] = output;
+    if (output.ignored || !output.class_weights.empty()) selective_[layer.top(0)] = output;
   }
 }
 
@@ -98,7 +104,9 @@ std::vector<double> WholeSet::weights_of(const Pass& pass, const std::string& ou
   const Array labels = pass.results->read(net_.context->stream(), pass.blobs.at(rule.labels));
   for (const float label : labels.values) {
     if (rule.ignored && std::floor(label) == *rule.ignored) continue;
-    ++weights.at(rule.by_class ? static_cast<size_t>(label) : 0);
+    const auto index = static_cast<size_t>(label);
+    weights.at(rule.by_class ? index : 0) +=
+        rule.class_weights.empty() ? 1 : rule.class_weights.at(index);
   }
   return weights;
 }
@@ -154,7 +162,7 @@ std::optional<Scores> WholeSet::score(const Visit& visit) {
   scores.loss = ranks.sum({scores.loss})[0];
   for (size_t i = 0; i < sums.size(); ++i) {
     Score& score = scores.outputs[i];
-    score.value = sums[i] / std::max(totals[i], 1.0);
+    score.value = totals[i] > 0 ? sums[i] / totals[i] : 0;
     // The objective took this term by sample, where it should have gone by scored label.
     if (selective_.contains(score.output.name))
       scores.loss += score.output.loss_weight * (score.value - by_sample[i]);

@@ -14,6 +14,8 @@ struct Score {
   std::optional<int64_t> index;  // if the output has several values
   double value = 0;
 
+  // Such as "accuracy" or "by_class[2]".
+  std::string name() const;
   // Such as "loss = 0.5 (* 1 = 0.5 loss)".
   std::string text() const;
 };
@@ -51,11 +53,12 @@ class WholeSet {
   std::optional<Scores> score(const Visit& visit);
 
  private:
-  // An output that is a mean over some of the labels alone.
+  // An output that is a mean over some of the labels alone, or a weighted one.
   struct Selective {
     std::string labels;  // the blob
     std::optional<int64_t> ignored;
     bool by_class = false;  // value i is the mean over the label i
+    std::vector<float> class_weights;
   };
 
   void find_selective_outputs();

@@ -1,6 +1,7 @@
 // Layers that apply a formula to each value. How one is written decides its slope at a kink.
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "framework/layer.hpp"
 
@@ -103,8 +104,27 @@ const LayerType kDropout("Dropout", [](Forward& f) {
   require(ratio >= 0 && ratio < 1, "dropout_ratio is {}; it must be from 0 to below 1", ratio);
   if (f.training() && ratio > 0)
     return f.apply(f.bottom(0) * select(f.random() >= ratio, 1 / (1 - ratio), 0));
-  f.set_top(0, f.bottom(0));
-  f.on_backward([](Backward& b) { b.set_bottom(0, b.top(0)); });
+  f.pass_through();
+});
+
+const LayerType kDropPath("DropPath", [](Forward& f) {
+  const proto::DropPathParameter& settings = f.config().drop_path_param();
+  float ratio = settings.ratio();
+  require(ratio >= 0 && ratio < 1, "ratio is {}; it must be from 0 to below 1", ratio);
+  if (settings.has_blocks() || !settings.place().empty()) {
+    const int64_t place =
+        std::accumulate(settings.place().begin(), settings.place().end(), int64_t{0});
+    require(place < settings.blocks(),
+            "its place is {}, but blocks is {}; give a number above that", place,
+            settings.blocks());
+    if (settings.blocks() > 1) ratio *= static_cast<float>(place) / (settings.blocks() - 1);
+  }
+  if (!f.training() || ratio == 0) return f.pass_through();
+  const Tensor x = f.bottom(0);
+  require(x.rank() >= 1, "its bottom has no axes");
+  const Tensor samples = Tensor::packed(DataType::f32, {x.sizes[0]});
+  f.apply(x *
+          f.compute(samples, select(f.random() >= ratio, 1 / (1 - ratio), 0)).along(0, x.rank()));
 });
 
 }  // namespace

@@ -1,4 +1,7 @@
 // The losses. Each top is one f32, whose gradient is usually just its loss weight.
+#include <cfloat>
+#include <cmath>
+
 #include "cortado/index.hpp"
 #include "cortado/softmax.hpp"
 #include "framework/checkpoint/blobs.hpp"
@@ -27,9 +30,24 @@ Expression counts(const Forward& f, const Tensor& labels) {
   return ignore ? 1 - equal(floor(labels), static_cast<double>(*ignore)) : Expression(1);
 }
 
-// What a sum of losses over these labels is divided by.
+// The class weights along this axis of x, or an absent tensor if there are none.
+Tensor class_weights(Forward& f, const Tensor& x, int axis) {
+  const auto& weights = f.config().loss_param().class_weight();
+  if (weights.empty()) return {};
+  require(weights.size() == x.sizes[axis],
+          "it has {} class_weight for {} classes; give one for each, in the order of their labels",
+          weights.size(), x.sizes[axis]);
+  for (const float weight : weights)
+    require(weight >= 0 && std::isfinite(weight), "a class_weight is {}; it must be 0 or more",
+            weight);
+  return f.constant({{weights.size()}, {weights.begin(), weights.end()}}).along(axis, x.rank());
+}
+
+// What a sum of losses over these labels is divided by. Labels that do not weigh the same have the
+// sum of `weights` in place of their number.
 Expression normalizer(Forward& f, const Tensor& labels, int64_t batch,
-                      LossSettings::NormalizationMode mode = LossSettings::VALID) {
+                      LossSettings::NormalizationMode mode = LossSettings::VALID,
+                      const std::optional<Expression>& weights = {}) {
   const LossSettings& settings = f.config().loss_param();
   if (settings.has_normalization()) {
     mode = settings.normalization();
@@ -38,6 +56,7 @@ Expression normalizer(Forward& f, const Tensor& labels, int64_t batch,
   }
   if (mode == LossSettings::NONE) return 1;
   if (mode == LossSettings::BATCH_SIZE) return static_cast<double>(batch);
+  if (mode == LossSettings::VALID && weights) return max(f.sum({}, *weights), kLeastProbability);
   if (mode == LossSettings::VALID && ignored_label(f)) return max(f.sum({}, counts(f, labels)), 1);
   return static_cast<double>(labels.count());
 }
@@ -77,6 +96,47 @@ Tensor probabilities(Forward& f, const Tensor& x, int axis) {
   return y;
 }
 
+// With mixup, each sample has a second label, which takes a share of its loss.
+struct Labels {
+  Tensor own, other, share;
+};
+
+Labels labels_of(Forward& f, const Tensor& x, int axis) {
+  const Tensor own = f.indices(1, positions_of(x, axis), x.sizes[axis], ignored_label(f));
+  if (f.bottoms() < 3) return {own};
+  const Tensor& mixes = f.bottom(2);
+  require(mixes.sizes == Dims{own.count(), 2},
+          "\"{}\" is {}, but must be the third top of a data layer, with a row for each label",
+          f.config().bottom(2), to_string(mixes.sizes));
+  return {own, f.compute(own, f.reshape(mixes.slice(1, 0, 1), own.sizes)),
+          f.reshape(mixes.slice(1, 1, 1), own.sizes)};
+}
+
+Expression one_hot(const Forward& f, const Tensor& labels, int axis) {
+  return counts(f, labels) * equal(index(axis), floor(labels));
+}
+
+// As PyTorch's: the weights multiply the target of each class, smoothed or not.
+void weighted_cross_entropy(Forward& f, int axis, const Labels& labels, const Tensor& weights) {
+  const Tensor x = f.bottom(0), log_p = Tensor::like(x, DataType::f32);
+  f.add(SoftmaxForward{.x = x, .y = log_p, .axis = axis, .log = true});
+  Expression hot = one_hot(f, labels.own, axis), counted = counts(f, labels.own);
+  if (labels.share) {
+    hot = (1 - labels.share) * hot + labels.share * one_hot(f, labels.other, axis);
+    counted = (1 - labels.share) * counted + labels.share * counts(f, labels.other);
+  }
+  const double smoothing = f.config().loss_param().label_smoothing();
+  const Expression target = weights * ((1 - smoothing) * hot + smoothing / x.sizes[axis] * counted);
+  const Expression divisor =
+      normalizer(f, labels.own, count_of(x, 0, axis), LossSettings::VALID, weights * hot);
+  set_loss(f, -target * max(log_p, std::log(FLT_MIN)), divisor);
+  if (f.tops() == 2) f.set_top(1, f.compute(log_p, exp(log_p)));
+  f.on_backward([=](Backward& b) {
+    b.set_bottom(
+        0, (exp(log_p) * b.sum(labels.own.sizes, target) - target) * b.top_formula(0) / divisor);
+  });
+}
+
 void softmax_with_loss(Forward& f) {
   const Tensor x = f.bottom(0);
   const int axis = axis_of(x, f.config().softmax_param().axis());
@@ -84,25 +144,17 @@ void softmax_with_loss(Forward& f) {
                                       f.config().loss_param().label_smoothing()};
   require(settings.smoothing >= 0 && settings.smoothing <= 1,
           "label_smoothing is {}; it must be from 0 to 1", settings.smoothing);
-  const Tensor labels = f.indices(1, positions_of(x, axis), x.sizes[axis], settings.ignore);
+  const Labels labels = labels_of(f, x, axis);
+  if (const Tensor weights = class_weights(f, x, axis))
+    return weighted_cross_entropy(f, axis, labels, weights);
   const auto losses_of = [&](const Tensor& targets) {
     Tensor losses = Tensor::like(targets);
     f.add(CrossEntropyForward{.x = x, .labels = targets, .losses = losses, .settings = settings});
     return losses;
   };
-  Expression losses = losses_of(labels);
-  // Mixup: each sample has a second label, which takes a share of its loss.
-  Tensor other_labels, share;
-  if (f.bottoms() == 3) {
-    const Tensor& mixes = f.bottom(2);
-    require(mixes.sizes == Dims{labels.count(), 2},
-            "\"{}\" is {}, but must be the third top of a data layer, with a row for each label",
-            f.config().bottom(2), to_string(mixes.sizes));
-    other_labels = f.compute(labels, f.reshape(mixes.slice(1, 0, 1), labels.sizes));
-    share = f.reshape(mixes.slice(1, 1, 1), labels.sizes);
-    losses = (1 - share) * losses + share * losses_of(other_labels);
-  }
-  const Expression divisor = normalizer(f, labels, count_of(x, 0, axis));
+  Expression losses = losses_of(labels.own);
+  if (labels.share) losses = (1 - labels.share) * losses + labels.share * losses_of(labels.other);
+  const Expression divisor = normalizer(f, labels.own, count_of(x, 0, axis));
   set_loss(f, losses, divisor);
   if (f.tops() == 2) f.set_top(1, probabilities(f, x, axis));
 
@@ -119,8 +171,8 @@ void softmax_with_loss(Forward& f) {
       b.add(gradient);
       return gradient.dx;
     };
-    Expression dx = gradient_of(labels);
-    if (share) dx = (1 - share) * dx + share * gradient_of(other_labels);
+    Expression dx = gradient_of(labels.own);
+    if (labels.share) dx = (1 - labels.share) * dx + labels.share * gradient_of(labels.other);
     b.set_bottom(0, dx);
   });
 }
@@ -129,9 +181,37 @@ void sigmoid_cross_entropy(Forward& f) {
   const Tensor x = f.bottom(0), target = second_like_first(f);
   const Expression counted = counts(f, target);
   const Expression divisor = normalizer(f, target, x.sizes[0], LossSettings::BATCH_SIZE);
-  set_loss(f, counted * (max(x, 0) - x * target + log1p(exp(-abs(x)))), divisor);
+  Expression terms = max(x, 0) - x * target + log1p(exp(-abs(x))), slope = sigmoid(x) - target;
+  if (const Tensor weights = class_weights(f, x, std::min(x.rank() - 1, 1))) {
+    const Expression extra = (weights - 1) * target;  // times -log(sigmoid(x))
+    terms = terms + extra * (max(-x, 0) + log1p(exp(-abs(x))));
+    slope = slope - extra * sigmoid(-x);
+  }
+  set_loss(f, counted * terms, divisor);
+  f.on_backward(
+      [=](Backward& b) { b.set_bottom(0, counted * slope * b.top_formula(0) / divisor); });
+}
+
+void dice(Forward& f) {
+  const Tensor x = f.bottom(0);
+  const float smooth = f.config().dice_loss_param().smooth();
+  require(smooth > 0, "smooth is {}; it must be above 0", smooth);
+  require(x.rank() >= 2 && x.sizes[1] >= 2,
+          "\"{}\" is {}, but needs a score for each of two or more classes on axis 1",
+          f.config().bottom(0), to_string(x.sizes));
+  const Tensor labels = labels_of(f, x, 1).own, p = probabilities(f, x, 1);
+  const Expression hot = one_hot(f, labels, 1), counted = counts(f, labels);
+  Dims by_class(x.rank(), 1);
+  by_class[1] = x.sizes[1];
+  const Expression overlap = 2 * f.sum(by_class, p * hot) + smooth;
+  const Expression total = f.sum(by_class, counted * p + hot) + smooth;
+  const Tensor weights = class_weights(f, x, 1);
+  const Expression share =
+      weights ? weights / max(f.sum({}, weights), kLeastProbability) : Expression(1.0 / x.sizes[1]);
+  set_loss(f, share * (1 - overlap / total), 1);
   f.on_backward([=](Backward& b) {
-    b.set_bottom(0, counted * (sigmoid(x) - target) * b.top_formula(0) / divisor);
+    const Expression dp = share * (counted * overlap / total - 2 * hot) / total;
+    b.set_bottom(0, p * (dp - b.sum(labels.sizes, p * dp)) * b.top_formula(0));
   });
 }
 
@@ -244,18 +324,28 @@ LayerType::Function without_smoothing(const LayerType::Function& loss) {
   };
 }
 
+LayerType::Function without_weights_or_smoothing(const LayerType::Function& loss) {
+  return without_smoothing([loss](Forward& f) {
+    require(f.config().loss_param().class_weight().empty(),
+            "class_weight applies to SoftmaxWithLoss, SigmoidCrossEntropyLoss and DiceLoss alone; "
+            "remove it");
+    loss(f);
+  });
+}
+
 constexpr LayerTraits kLoss = {.bottoms = {2}, .loss = true};
 const LayerType kSoftmaxWithLoss("SoftmaxWithLoss", softmax_with_loss,
                                  {.bottoms = {2, 3}, .tops = {1, 2}, .loss = true});
 const LayerType kSigmoidLoss("SigmoidCrossEntropyLoss", without_smoothing(sigmoid_cross_entropy),
                              kLoss);
-const LayerType kInfogain("InfogainLoss", without_smoothing(infogain),
+const LayerType kDice("DiceLoss", without_smoothing(dice), kLoss);
+const LayerType kInfogain("InfogainLoss", without_weights_or_smoothing(infogain),
                           {.bottoms = {2, 3}, .tops = {1, 2}, .loss = true});
-const LayerType kMultinomial("MultinomialLogisticLoss", without_smoothing(multinomial_logistic),
-                             kLoss);
-const LayerType kHinge("HingeLoss", without_smoothing(hinge), kLoss);
-const LayerType kEuclidean("EuclideanLoss", without_smoothing(euclidean), kLoss);
-const LayerType kContrastive("ContrastiveLoss", without_smoothing(contrastive),
+const LayerType kMultinomial("MultinomialLogisticLoss",
+                             without_weights_or_smoothing(multinomial_logistic), kLoss);
+const LayerType kHinge("HingeLoss", without_weights_or_smoothing(hinge), kLoss);
+const LayerType kEuclidean("EuclideanLoss", without_weights_or_smoothing(euclidean), kLoss);
+const LayerType kContrastive("ContrastiveLoss", without_weights_or_smoothing(contrastive),
                              {.bottoms = {3}, .loss = true});
 
 }  // namespace

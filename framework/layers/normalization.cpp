@@ -61,7 +61,8 @@ void batch_norm(Forward& f) {
   const Parameter means = statistic(channels, 0);
   const RunningStatistics running{means.value, statistic(channels, 0).value,
                                   statistic({1}, affine ? 1 : 0).value, affine, !means.lent};
-  const bool global = settings.has_use_global_stats() ? settings.use_global_stats() : !f.training();
+  const bool global =
+      f.frozen() || (settings.has_use_global_stats() ? settings.use_global_stats() : !f.training());
   const float epsilon = settings.eps();
   const Tensor mean = per_channel(), variance = per_channel(), normalized = Tensor::like(x);
   const Moments moments{.x = x, .mean = mean, .variance = variance};

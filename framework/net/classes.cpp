@@ -237,8 +237,9 @@ bool keeps_classes(NetCore& net, const proto::Classes& trained, const std::strin
 }
 
 bool scores_classes(const proto::LayerParameter& layer) {
-  static const std::set<std::string> types = {"SoftmaxWithLoss", "Accuracy", "HingeLoss",
-                                              "InfogainLoss", "MultinomialLogisticLoss"};
+  static const std::set<std::string> types = {"SoftmaxWithLoss", "Accuracy",
+                                              "HingeLoss",       "DiceLoss",
+                                              "InfogainLoss",    "MultinomialLogisticLoss"};
   return types.contains(layer.type()) && layer.bottom_size() >= 2;
 }
 

@@ -36,6 +36,7 @@ struct LayerState {
   std::string key;  // its name, made unique within the net
   std::vector<Parameter> parameters;
   std::map<std::pair<int, Dims>, std::shared_ptr<Storage>> states;  // see Forward::state()
+  bool frozen = false;                                              // by the solver
 
   // Of a data layer.
   std::shared_ptr<data::Feed> feed;

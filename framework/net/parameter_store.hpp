@@ -22,6 +22,9 @@ struct ParameterRecord {
   std::optional<Array> preset;  // first values from the config, instead of the filler's
   std::optional<float> rate_mult;
   std::optional<float> decay_mult;
+  // The solver sets these two.
+  int64_t learning_steps = 0;  // above 0, it stays as it is after this many updates
+  bool by_muon = false;
 
   bool learns() const { return kind != ParameterKind::statistic && rate_mult != 0.0F; }
 };

@@ -11,9 +11,7 @@ Solver::Metrics log_outputs(const char* net, const std::string& prefix,
   Solver::Metrics metrics;
   for (const Score& score : scores) {
     log_info(fmt::format("    {} net output #{}: {}", net, metrics.size(), score.text()));
-    metrics.emplace_back(
-        prefix + score.output.name + (score.index ? fmt::format("[{}]", *score.index) : ""),
-        score.value);
+    metrics.emplace_back(prefix + score.name(), score.value);
   }
   return metrics;
 }

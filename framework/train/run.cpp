@@ -5,9 +5,11 @@
 
 #include "data/random.hpp"
 #include "framework/checkpoint/model.hpp"
+#include "framework/infer/mirrored.hpp"
 #include "framework/log.hpp"
 #include "framework/net/classes.hpp"
 #include "framework/spelling.hpp"
+#include "framework/train/groups.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -52,11 +54,17 @@ Run::Run(SolverConfig solver, const RunOptions& options)
   if (!classes.empty()) log_info(fmt::format("{} classes: {}", classes.size(), join(classes, 10)));
   for (int i = 0; i < std::ssize(config.test_nets); ++i)
     add_test(config.test_nets[i], settings.test_iter(i));
+  apply_groups(config, net.core());
   trainer.emplace(net.core(), settings);
+  if (!settings.best_by().empty()) {
+    const Pass& test = tests.at(0).pass();
+    best.emplace(config, scores_of(test, std::vector<double>(test.output_count())));
+  }
 }
 
 void Run::add_test(proto::NetParameter test, int batches) {
   give_trained_images(test, image_layers(net.core()));
+  if (settings.test_mirror()) add_mirrored_views(test);
   NetCore& core =
       test_nets.emplace_back(std::make_shared<NetCore>(std::move(test), context)).core();
   line_up_classes(core, net.core().classes, "the training net");
@@ -83,12 +91,16 @@ void Run::count_epochs() {
   };
   if (s.epochs() > 0) {
     s.set_max_iter(iterations("epochs", s.epochs()));
+    epoch_iterations = s.max_iter() / s.epochs();
     log_info(fmt::format("{} epochs of {} samples are {} iterations", s.epochs(),
                          net.core().feed()->epoch_size(), s.max_iter()));
   }
   if (s.warmup_epochs() > 0) s.set_warmup_iter(iterations("warmup_epochs", s.warmup_epochs()));
   if (s.test_epochs() > 0) s.set_test_interval(iterations("test_epochs", s.test_epochs()));
   if (s.snapshot_epochs() > 0) s.set_snapshot(iterations("snapshot_epochs", s.snapshot_epochs()));
+  for (proto::ParamGroup& group : *s.mutable_param_group()) {
+    if (group.epochs() > 0) group.set_max_iter(iterations("param_group", group.epochs()));
+  }
   if (s.step_epochs().empty()) return;
   s.clear_stepvalue();
   for (const uint32_t epochs : s.step_epochs()) s.add_stepvalue(iterations("step_epochs", epochs));
@@ -129,11 +141,14 @@ void Run::require_equal_ranks() {
 
 // The sums are in double precision, so that statistics that are already equal keep their bits.
 void Run::average_statistics() {
-  Storage& flat = *context->parameters().statistics;
-  if (ranks().count() == 1 || flat.front().count() == 0) return;
-  const std::vector<float> own = flat.read(context->stream(), flat.front()).values;
-  const std::vector<double> means = ranks().mean({own.begin(), own.end()});
-  flat.write(context->stream(), flat.front(), {means.begin(), means.end()});
+  std::vector<Storage*> all = {context->parameters().statistics.get()};
+  if (ranks().count() == 1 || all[0]->front().count() == 0) return;
+  if (trainer->average() != nullptr) all.push_back(trainer->average()->statistics.get());
+  for (Storage* flat : all) {
+    const std::vector<float> own = flat->read(context->stream(), flat->front()).values;
+    const std::vector<double> means = ranks().mean({own.begin(), own.end()});
+    flat->write(context->stream(), flat->front(), {means.begin(), means.end()});
+  }
 }
 
 }  // namespace cortado::framework

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "framework/infer/evaluation.hpp"
+#include "framework/train/best.hpp"
 #include "framework/train/trainer.hpp"
 
 namespace cortado::framework {
@@ -32,6 +33,8 @@ class Run {
   std::deque<Net> test_nets;
   std::deque<Evaluation> tests;
   std::optional<Trainer> trainer;
+  std::optional<BestTest> best;
+  int64_t epoch_iterations = 0;  // 0 unless the solver's length is in epochs
 
   int64_t iteration = 0;
   int rate_drops = 0;

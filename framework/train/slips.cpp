@@ -65,7 +65,8 @@ void warn_of_double_softmax(const proto::NetParameter& net) {
           place_of(layer), before->bottom(0), before->name()));
     }
     const bool passes_on = layer.type() == "Reshape" || layer.type() == "Flatten" ||
-                           layer.type() == "Split" || layer.type() == "Dropout";
+                           layer.type() == "Split" || layer.type() == "Dropout" ||
+                           layer.type() == "MergeViews";
     const bool softmax = layer.type() == "Softmax" && !layer.softmax_param().log();
     for (const std::string& top : layer.top())
       softmax_of[top] = softmax ? &layer : passes_on ? before : nullptr;
@@ -92,13 +93,14 @@ void warn_of_unlike_phases(Run& run) {
 void require_statistics(Net& net) {
   for (int i = 0; i < net.config().layer_size(); ++i) {
     const proto::LayerParameter& layer = net.config().layer(i);
-    if (layer.type() != "BatchNorm" || !layer.batch_norm_param().use_global_stats()) continue;
+    const bool frozen = net.core().layers[i].frozen;
+    if (layer.type() != "BatchNorm" || !(frozen || layer.batch_norm_param().use_global_stats()))
+      continue;
     const Array variance = net.read(net.core().layers[i].parameters[1]);
-    require(
-        std::ranges::any_of(variance.values, [](float value) { return value != 0; }),
-        "{}: use_global_stats is true, but it has no statistics to use; load them with -weights, "
-        "or remove that field",
-        place_of(layer));
+    require(std::ranges::any_of(variance.values, [](float value) { return value != 0; }),
+            "{}: {}, but it has no statistics to use; load them with -weights, or {}",
+            place_of(layer), frozen ? "it is frozen" : "use_global_stats is true",
+            frozen ? "take it out of freeze" : "remove that field");
   }
 }
 

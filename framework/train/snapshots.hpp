@@ -28,6 +28,8 @@ class Snapshots {
 
   // Queues a copy within the device, and leaves the rest to a thread. Returns the state's path.
   std::string begin();
+  // Has that thread copy the present iteration's snapshot to the file of the best weights.
+  void keep_as_best();
   // Waits until that thread's lines are in the log, so that later ones follow them.
   void wait_for_log() const;
   // Both throw what the thread threw. The first waits for it.
@@ -41,9 +43,13 @@ class Snapshots {
  private:
   void require_possible() const;
   void require_outside_inputs() const;
+  // After a resume, brings the copies of the best and the last weights up to date.
+  void mend_copies();
+  void prune(int64_t newest, int64_t best) const;
   std::map<std::string, Array> gather_carried();
   // The thread's work. `state` has what the host knew when the copy was queued.
-  void write(SolverState state, proto::Model model, std::promise<void> logged);
+  void write(SolverState state, proto::Model model, const WeightAverage* average,
+             std::promise<void> logged);
 
   Run& run_;
   std::optional<proto::Model> model_;

@@ -40,12 +40,13 @@ class Solver::Loop {
   void run_to_end() {
     forget_actions();
     reporter.begin();
-    Progress progress(
-        "Training", run.iteration, end_,
-        batch_size(run.config.train_net) * settings.iter_size() * run.ranks().count());
+    Progress progress("Training", run.iteration, end_,
+                      batch_size(run.config.train_net) * settings.iter_size() * run.ranks().count(),
+                      run.epoch_iterations);
     while (run.iteration < end_ && !stopping) {
-      if (is_due(run.iteration, settings.test_interval()) &&
-          (run.iteration > 0 || settings.test_initialization()))
+      const bool ended_here = run.best && run.best->record.at_end();
+      if (ended_here || (is_due(run.iteration, settings.test_interval()) &&
+                         (run.iteration > 0 || settings.test_initialization())))
         test_all();
       if (!stopping) iterate();
       progress.update(run.iteration, reporter.last_loss());
@@ -83,8 +84,9 @@ class Solver::Loop {
     };
     const int64_t earlier_tests = run.iteration / std::max(settings.test_interval(), 1) -
                                   (settings.test_initialization() ? 0 : 1);
-    std::optional<Scores> scores =
-        run.tests.at(index).score(go_on, std::max<int64_t>(earlier_tests, 0));
+    std::optional<Scores> scores;
+    with_average_exchanged(
+        [&] { scores = run.tests.at(index).score(go_on, std::max<int64_t>(earlier_tests, 0)); });
     if (scores) {
       reporter.report_test(index, *scores);
     } else {
@@ -94,7 +96,19 @@ class Solver::Loop {
   }
 
   void test_all() {
-    for (int i = 0; i < std::ssize(run.tests) && !stopping; ++i) test(i);
+    std::optional<Scores> first;
+    for (int i = 0; i < std::ssize(run.tests) && !stopping; ++i) {
+      std::optional<Scores> scores = test(i);
+      if (i == 0) first = std::move(scores);
+    }
+    if (first && run.best && run.iteration > 0) judge(run.best->value_in(first->outputs));
+  }
+
+  void report_best() const {
+    if (!run.best || run.best->record.iter() == 0) return;
+    const proto::SolverState::Best& best = run.best->record;
+    log_info(fmt::format("The best {} was {:g}, at iteration {}; those weights are in {}",
+                         best.by(), best.value(), best.iter(), settings.best_weights()));
   }
 
   std::string snapshot() {
@@ -111,6 +125,11 @@ class Solver::Loop {
     run.ranks().together([&] { run.context->check_status(); });
   }
 
+  void finish() {
+    run.ranks().together([&] { snapshots.finish(); });
+    check_status();
+  }
+
   void forget_actions() { stopping = wants_stop_ = wants_snapshot_ = false; }
 
   Run run;
@@ -121,6 +140,38 @@ class Solver::Loop {
   bool stopping = false;
 
  private:
+  void with_average_exchanged(const std::function<void()>& action) {
+    exchange_average();
+    try {
+      action();
+    } catch (...) {
+      exchange_average();
+      throw;
+    }
+    exchange_average();
+  }
+
+  void exchange_average() {
+    if (WeightAverage* average = run.trainer->average()) average->exchange();
+    exchanged_ = !exchanged_;
+  }
+
+  void judge(double value) {
+    BestTest& best = *run.best;
+    best.record.clear_at_end();
+    if (best.improves(value)) {
+      if (!snapshots.saved()) snapshots.begin();
+      snapshots.keep_as_best();
+      snapshots.wait_for_log();
+      best.record.set_value(value);
+      best.record.set_iter(static_cast<int>(run.iteration));
+    } else if (best.out_of_patience(run.iteration) && run.iteration < end_) {
+      log_info(fmt::format("{} has not improved in {} tests, so training ends", best.record.by(),
+                           settings.patience()));
+      stopping = true;
+    }
+  }
+
   void iterate() {
     const float rate = learning_rate(settings, run.iteration, run.rate_drops);
     run.trainer->queue_step(run.iteration, rate, [&](int pass) { reporter.queue_loss_copy(pass); });
@@ -140,11 +191,6 @@ class Solver::Loop {
     snapshots.finish_if_written();
   }
 
-  void finish() {
-    run.ranks().together([&] { snapshots.finish(); });
-    check_status();
-  }
-
   void poll_action() {
     const Action action = action_source ? action_source() : Action::none;
     const bool saves = action == Action::snapshot || action == Action::snapshot_and_stop;
@@ -156,13 +202,21 @@ class Solver::Loop {
     if ((wants_snapshot_ || (wants_stop_ && saves_at_end_)) && run.iteration < end_ &&
         snapshots.blocked())
       return;
-    if (std::exchange(wants_snapshot_, false) && !snapshots.saved()) snapshot();
+    if (std::exchange(wants_snapshot_, false) && !snapshots.saved()) {
+      // In the middle of a test, the weights and their average have changed places.
+      if (exchanged_) {
+        with_average_exchanged([&] { snapshot(); });
+      } else {
+        snapshot();
+      }
+    }
     stopping = wants_stop_;
   }
 
   int64_t end_ = 0;
   bool saves_at_end_ = false;
   bool checked_ = false;
+  bool exchanged_ = false;
   bool wants_snapshot_ = false, wants_stop_ = false;
 };
 
@@ -180,6 +234,12 @@ Net& Solver::test_net(int index) { return loop_->run.test_nets.at(index); }
 int Solver::test_nets() const { return static_cast<int>(loop_->run.test_nets.size()); }
 int64_t Solver::iteration() const { return loop_->run.iteration; }
 const proto::SolverParameter& Solver::settings() const { return loop_->settings; }
+std::optional<Solver::Best> Solver::best() const {
+  const std::optional<BestTest>& best = loop_->run.best;
+  if (!best || best->record.iter() == 0) return std::nullopt;
+  return Best{best->record.value(), best->record.iter()};
+}
+
 std::vector<StepSpan> Solver::timeline() const { return loop_->run.trainer->timeline(); }
 
 void Solver::set_action_source(std::function<Action()> source) {
@@ -212,6 +272,12 @@ void Solver::solve() {
   loop.run_to_end();
   if (settings().snapshot_after_train() && !loop.snapshots.saved()) loop.snapshot();
   run.require_equal_ranks();
+  // The last weights may be the best. The pass below would change their running statistics.
+  if (run.best && !loop.stopping) {
+    loop.test_all();
+    loop.finish();
+  }
+  loop.report_best();
   if (loop.stopping) {
     log_info("Optimization stopped early.");
     return;
@@ -222,7 +288,7 @@ void Solver::solve() {
     loop.check_status();
     loop.reporter.report_last_pass();
   }
-  if (is_due(run.iteration, settings().test_interval())) loop.test_all();
+  if (!run.best && is_due(run.iteration, settings().test_interval())) loop.test_all();
   log_info("Optimization Done.");
 }
 

@@ -100,6 +100,18 @@ void restore_history(Run& run, const SolverState& state) {
   }
 }
 
+// The net has the snapshot's file of weights, which is their average if the state has others.
+void restore_average(Run& run, const SolverState& state) {
+  WeightAverage* average = run.trainer->average();
+  if (average != nullptr) average->forget();
+  if (state.live_weights.empty()) return;
+  if (average != nullptr) average->start();
+  const std::vector<Parameter> parameters = run.net.distinct_parameters();
+  require(state.live_weights.size() == parameters.size(), "it is damaged");
+  for (size_t i = 0; i < parameters.size(); ++i)
+    run.net.write(parameters[i], fitted(state.live_weights[i], parameters[i].value.sizes).values);
+}
+
 void restore_carried(Run& run, const SolverState& state, const std::string& path) {
   bool lacks = false;
   for (const auto& [name, storage] : carried_states(run)) {
@@ -121,6 +133,7 @@ LoadReport fine_tune(Run& run, Snapshots& snapshots, const std::vector<std::stri
   LoadReport report = load_files(run.nets(), read_weights_files(paths), WeightsUse::fine_tuning,
                                  "To train this layer afresh, rename it");
   log_report(report);
+  if (run.trainer->average() != nullptr) run.trainer->average()->forget();
   for (const std::string& path : paths) {
     snapshots.prefix.keep(path);
     snapshots.first_weights.push_back({path, weights_fingerprint(path)});
@@ -150,6 +163,7 @@ void restore_state(Run& run, Snapshots& snapshots, const std::string& path,
   run.prepare();
   within(path, [&] {
     restore_weights(run, own_weights);
+    restore_average(run, state);
     restore_history(run, state);
   });
   restore_carried(run, state, path);
@@ -163,6 +177,11 @@ void restore_state(Run& run, Snapshots& snapshots, const std::string& path,
   run.net.core().next_pass = state.iteration * run.settings.iter_size();
   run.iteration = state.iteration;
   run.rate_drops = state.rate_drops;
+  if (run.best) {
+    run.best->record =
+        state.best.by() == run.settings.best_by() ? state.best : proto::SolverState::Best();
+    run.best->record.set_by(run.settings.best_by());
+  }
 
   std::error_code absent;
   snapshots.prefix.continue_from(path);

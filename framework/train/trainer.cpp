@@ -1,9 +1,10 @@
 #include "framework/train/trainer.hpp"
 
+#include <algorithm>
 #include <cfloat>
 
-#include "cortado/optimizer.hpp"
 #include "framework/log.hpp"
+#include "framework/train/muon.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -18,7 +19,8 @@ UpdateRule rule_of(const std::string& type) {
       {"SGD", UpdateRule::sgd},           {"Nesterov", UpdateRule::nesterov},
       {"AdaGrad", UpdateRule::adagrad},   {"RMSProp", UpdateRule::rmsprop},
       {"AdaDelta", UpdateRule::adadelta}, {"Adam", UpdateRule::adam},
-      {"AdamW", UpdateRule::adamw},       {"LARS", UpdateRule::lars}};
+      {"AdamW", UpdateRule::adamw},       {"LARS", UpdateRule::lars},
+      {"LAMB", UpdateRule::lamb}};
   require(rules.contains(type), "there is no solver type \"{}\"", type);
   return rules.at(type);
 }
@@ -65,6 +67,7 @@ Trainer::Trainer(NetCore& net, const proto::SolverParameter& settings, bool time
   if (exchanges) exchange_.emplace(net, *pass_->routine);
   if (iter_size_ > 1 || exchange_) update_ = context.new_routine();
   if (exchange_) update_->same_on_all_ranks = true;
+  if (settings.ema_decay() > 0) average_.emplace(context, settings);
   record_update(update_ ? *update_ : *pass_->routine, /*own_gradients=*/true);
   net.accumulates = iter_size_ > 1;
 }
@@ -80,7 +83,7 @@ void Trainer::record_update(Routine& routine, bool own_gradients) {
       .rate = context.counters().rate,
       .step = context.counters().step,
       .skip = context.failed(),
-      .rule = rule_of(settings.type()),
+      .rule = rule_of(settings.type() == "Muon" ? settings.muon().others() : settings.type()),
       .momentum = settings.momentum(),
       .momentum2 = settings.type() == "RMSProp" ? settings.rms_decay() : settings.momentum2(),
       .delta = settings.delta(),
@@ -89,7 +92,7 @@ void Trainer::record_update(Routine& routine, bool own_gradients) {
       .trust = settings.lars_trust()};
   histories_ = {store.history};
   if (update.rule == UpdateRule::adadelta || update.rule == UpdateRule::adam ||
-      update.rule == UpdateRule::adamw) {
+      update.rule == UpdateRule::adamw || update.rule == UpdateRule::lamb) {
     histories_.push_back(store.history2);
     update.history2 = store.history2->front();
   }
@@ -98,13 +101,11 @@ void Trainer::record_update(Routine& routine, bool own_gradients) {
   if (&routine != pass_->routine.get()) routine.use(store.gradients);
   routine.use(scaling_);
 
-  for (const Parameter& parameter : net_.distinct_parameters()) {
-    const ParameterRecord& record = *parameter.record;
-    if (!record.learns()) continue;
-    update.segments.push_back({record.value.offset, record.value.count(),
-                               record.rate_mult.value_or(1), record.decay_mult.value_or(1)});
+  if (std::ranges::none_of(net_.distinct_parameters(), &ParameterRecord::learns,
+                           &Parameter::record)) {
+    if (average_) average_->record_step(routine, update.skip);
+    return;
   }
-  if (update.segments.empty()) return;
 
   Graph& graph = routine.graph;
   routine.begin({"update"});
@@ -133,11 +134,40 @@ void Trainer::record_update(Routine& routine, bool own_gradients) {
     if (scaled) numbers.outputs.push_back({store.gradient_unit->front(), unscale});
     graph.add(numbers);
   }
+  const Tensor failed = update.skip;
   if (scaled) {
     routine.use(store.gradient_unit);
-    update.skip = record_loss_scaling(routine, squared_norm, update.skip);
+    update.skip = record_loss_scaling(routine, squared_norm, failed);
   }
-  graph.add(update);
+  record_rules(graph, update);
+  if (average_) average_->record_step(routine, failed);
+}
+
+// One launch for all parameters, unless some are Muon's or stop learning early.
+void Trainer::record_rules(Graph& graph, const Update& common) const {
+  std::map<int64_t, std::vector<UpdateSegment>> by_steps;
+  std::vector<const ParameterRecord*> for_muon;
+  for (const Parameter& parameter : net_.distinct_parameters()) {
+    const ParameterRecord& record = *parameter.record;
+    if (!record.learns()) continue;
+    if (record.by_muon) {
+      for_muon.push_back(&record);
+    } else {
+      by_steps[record.learning_steps].push_back({record.value.offset, record.value.count(),
+                                                 record.rate_mult.value_or(1),
+                                                 record.decay_mult.value_or(1)});
+    }
+  }
+  for (const auto& [steps, segments] : by_steps) {
+    Update update = common;
+    update.segments = segments;
+    if (steps > 0) {
+      update.skip = number(DataType::i32);
+      graph.add(assign(update.skip, rests(steps, common)));
+    }
+    graph.add(update);
+  }
+  record_muon(graph, *net_.context, settings_.muon(), common, for_muon);
 }
 
 // Adjusts the scale for the next step, and returns whether to skip this one. After a failure the
@@ -169,6 +199,7 @@ void Trainer::queue_step(int64_t step, float rate, const std::function<void(int)
   RunContext& context = *net_.context;
   ParameterStore& store = context.parameters();
   context.ranks().together([&] {
+    if (average_ && !average_->started()) average_->start();
     for (int i = 0; i < iter_size_; ++i) {
       net_.load(*pass_, {.pass = step * iter_size_ + i, .step = step, .rate = rate});
       if (iter_size_ > 1 && i == 0) store.gradients->clear(context.stream());
@@ -194,6 +225,7 @@ void Trainer::queue_update(int64_t step, float rate) {
     record_update(*lone_update_, /*own_gradients=*/false);
   }
   context.prepare();
+  if (average_ && !average_->started()) average_->start();
   const Tensor& gradients = store.gradients->front();
   context.ranks().average(store.gradients->address(gradients), gradients.type, gradients.count(),
                           context.stream());
@@ -221,6 +253,7 @@ std::vector<const Storage*> Trainer::state() const {
   std::vector<const Storage*> all = {&net_.context->control(), scaling_.get()};
   for (const auto& history : histories_) all.push_back(history.get());
   if (exchange_) all.push_back(exchange_->storage().get());
+  if (average_) all.insert(all.end(), {average_->weights.get(), average_->statistics.get()});
   return all;
 }
 

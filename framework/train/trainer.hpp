@@ -4,9 +4,11 @@
 
 #include <functional>
 
+#include "cortado/optimizer.hpp"
 #include "framework/distributed/exchange.hpp"
 #include "framework/net/core.hpp"
 #include "framework/proto/solver.pb.h"
+#include "framework/train/average.hpp"
 
 namespace cortado::framework {
 
@@ -26,6 +28,8 @@ class Trainer {
   Pass& pass() { return *pass_; }
   // The flat buffers that the rule keeps: one or two.
   const std::vector<std::shared_ptr<Storage>>& histories() const { return histories_; }
+  // Null if the solver keeps none.
+  WeightAverage* average() { return average_ ? &*average_ : nullptr; }
   // See GradientExchange::timeline(). Empty for one rank that is not traced.
   std::vector<StepSpan> timeline() const;
 
@@ -40,6 +44,8 @@ class Trainer {
  private:
   // With `own_gradients`, they come from pass_, and so may be scaled and exchanged.
   void record_update(Routine& routine, bool own_gradients);
+  // `common` is an update with no segments.
+  void record_rules(Graph& graph, const Update& common) const;
   Tensor record_loss_scaling(Routine& routine, const Tensor& squared_norm, const Tensor& failed);
 
   NetCore& net_;
@@ -51,6 +57,7 @@ class Trainer {
   std::shared_ptr<Routine> lone_update_;  // for queue_update()
   std::shared_ptr<Routine> update_;       // null if it is part of the pass
   std::optional<GradientExchange> exchange_;
+  std::optional<WeightAverage> average_;
   std::vector<std::shared_ptr<Storage>> histories_;
   std::shared_ptr<Storage> scaling_;
   Tensor loss_scale_;

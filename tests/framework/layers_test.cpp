@@ -149,6 +149,23 @@ const LayerCase kCases[] = {
      "loss_param { ignore_label: 2 normalization: VALID }",
      {{2, 5}, {2, 5}},
      1},
+    {"SoftmaxWithLoss",
+     "loss_param { class_weight: [2, 0.5, 1] label_smoothing: 0.1 }",
+     {{4, 3}, {4}, {4, 2}},
+     1},
+    {"SoftmaxWithLoss",
+     "loss_param { class_weight: [2, 1, 3, 0] ignore_label: 1 }",
+     {kImage, {2, 3, 3}},
+     1},
+    {"SigmoidCrossEntropyLoss",
+     "loss_param { class_weight: [2, 0.5] ignore_label: 2 }",
+     {{5, 2}, {5, 2}},
+     1},
+    {"DiceLoss", "", {kImage, {2, 3, 3}}, 1},
+    {"DiceLoss",
+     "loss_param { class_weight: [2, 1, 3, 0] ignore_label: 1 }",
+     {kImage, {2, 3, 3}},
+     1},
     {"InfogainLoss", "loss_param { ignore_label: 0 }", {{2, 3, 2}, {2, 2}, {3, 3}}, 1},
     {"HingeLoss", "", {{4, 3}, {4}}, 1},
     {"HingeLoss", "hinge_loss_param { norm: L2 }", {{4, 3}, {4}}, 1},
@@ -407,6 +424,53 @@ TEST_P(Layers, AttentionWeighsTheValuesOfEachHead) {
   expect_top(layer + "causal: true }", {x}, {10, 0, 15, 0.268941});
   expect_top(layer + "lengths: true }", {x, {{1}, {1}}}, {10, 0, 0, 0});
   expect_top(layer + "mask: true }", {x, {{2}, {-INFINITY, 0}}}, {20, 1, 20, 1});
+}
+
+TEST_P(Layers, WeightedLossesAndDiceGiveWorkedValues) {
+  // The probabilities are 1/4 and 3/4 for the first sample, and 1/2 each for the second.
+  const Array scores = {{2, 2}, {0, std::log(3.0F), 0, 0}}, labels = {{2}, {1, 0}};
+  const float first = -std::log(0.75F), half = std::log(2.0F);
+  expect_top("type: 'SoftmaxWithLoss' loss_param { class_weight: [1, 3] }", {scores, labels},
+             {(3 * first + half) / 4});
+  expect_top("type: 'SigmoidCrossEntropyLoss' loss_param { class_weight: [5, 3] }",
+             {scores, {{2, 2}, {0, 1, 1, 0}}}, {(3 * first + 7 * half) / 2});
+  expect_top("type: 'DiceLoss'", {scores, labels}, {1 - (2 / 2.75F + 2.5F / 3.25F) / 2});
+}
+
+TEST_P(Layers, DropPathDropsWholeSamplesByItsPlace) {
+  const std::string text = "force_backward: true " + input("x", {1000, 2, 2, 2}) + R"(
+      layer { type: 'DropPath' bottom: 'x' top: 'y' loss_weight: 1 drop_path_param { ratio: 0.75 blocks: 4 place: [1, 1] } })";
+  const auto net = make_net(text, {.device = device()}), tested = make_net(text, {}, proto::TEST);
+  for (Net* each : {net.get(), tested.get()})
+    each->set_input("x", {{1000, 2, 2, 2}, Values(8000, 1)});
+  net->keep("x");
+  EXPECT_NEAR(net->forward_backward(), 8000, 800);
+  const Values y = net->blob("y").values;
+  EXPECT_EQ(std::set(y.begin(), y.end()), (std::set<float>{0, 2}));
+  for (size_t i = 0; i < y.size(); ++i) ASSERT_EQ(y[i], y[i / 8 * 8]) << i;
+  EXPECT_EQ(net->blob_gradient("x").values, y);
+  EXPECT_EQ(tested->forward(), 8000);
+}
+
+TEST_P(Layers, ViewsMirrorAndShiftAndTheirScoresAreAveraged) {
+  const auto top_of = [&](const std::string& layers) {
+    const auto net = make_net(input("x", {1, 1, 2, 3}) + layers, {.device = device()}, proto::TEST);
+    net->set_input("x", {{1, 1, 2, 3}, {1, 2, 4, 8, 16, 32}});
+    net->forward();
+    return net->blob("y").values;
+  };
+  const std::string shifted =
+      "layer { type: 'Views' bottom: 'x' top: 'y' views_param { shift: 1 } }";
+  EXPECT_EQ(top_of(shifted),
+            (Values{1, 2, 4, 8,  16, 32, 16, 8, 16, 2, 1, 2, 16, 32, 16, 2, 4, 2,
+                    4, 2, 1, 32, 16, 8,  16, 8, 16, 2, 1, 2, 16, 32, 16, 2, 4, 2}));
+  EXPECT_EQ(top_of(shifted + R"(layer { type: 'Flatten' bottom: 'y' top: 'y' }
+      layer { type: 'MergeViews' bottom: 'y' top: 'y' views_param { shift: 1 } })"),
+            (Values{9.25, 11, 9.25, 11, 9.25, 11}));
+  // Scores for each pixel are mirrored back.
+  EXPECT_EQ(top_of("layer { type: 'Views' bottom: 'x' top: 'y' } layer { type: 'MergeViews' "
+                   "bottom: 'y' top: 'y' }"),
+            (Values{1, 2, 4, 8, 16, 32}));
 }
 
 TEST_P(Layers, DropoutMasksTheGradientAlikeAndAnewAtEachPass) {

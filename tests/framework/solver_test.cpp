@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "data/files.hpp"
 #include "framework/net/core.hpp"
@@ -100,7 +102,11 @@ TEST_P(Training, StepsAreThoseWorkedByHand) {
       {"iter_size: 4", 2 - 0.1 * 3},
       {"iter_size: 2 clip_gradients: 1", 2 - 0.1 * 0.5},
       {"type: 'AdamW' weight_decay: 0.5", 2 - 0.1 * (1 + 1)},
-      {"type: 'LARS' weight_decay: 0.5 lars_trust: 0.1", 2 - 0.1 * 0.1 * 2}};
+      {"type: 'LARS' weight_decay: 0.5 lars_trust: 0.1", 2 - 0.1 * 0.1 * 2},
+      {"type: 'LAMB' weight_decay: 0.25", 2 - 0.1 * 2},
+      {"weight_decay: 0.5 param_group { layer: 'w' lr_mult: 2 } param_group { only: 'matrices' "
+       "lr_mult: 0.25 decay_mult: 3 } param_group { only: 'vectors' lr_mult: 0 }",
+       2 - 0.05 * (3 + 3)}};
   for (const auto& [settings, wanted] : cases) {
     for (const Precision precision : {Precision::fp32, Precision::fp16}) {
       const auto run = solver(one_weight(3) + "base_lr: 0.1 " + settings, precision);
@@ -126,9 +132,12 @@ TEST_P(Training, Fp16SkipsStepsUntilTheScaleFits) {
 TEST_P(Training, ResumingChangesNoBit) {
   std::vector<std::pair<std::string, Precision>> variants = {
       {"momentum: 0.9", Precision::fp32},
-      {"type: 'Adam' momentum: 0.9 iter_size: 2", Precision::bf16}};
+      {"type: 'Adam' momentum: 0.9 iter_size: 2", Precision::bf16},
+      {"type: 'LAMB' weight_decay: 0.1 ema_decay: 0.9 freeze: 'c1' test_mirror: true",
+       Precision::fp32},
+      {"type: 'Muon' ema_decay: 0.9 param_group { layer: 'c?' max_iter: 12 }", Precision::bf16}};
 #ifdef CORTADO_WITH_HDF5
-  variants.emplace_back("momentum: 0.9 snapshot_format: HDF5", Precision::fp16);
+  variants.emplace_back("momentum: 0.9 ema_decay: 0.9 snapshot_format: HDF5", Precision::fp16);
 #endif
   for (const auto& [settings, precision] : variants) {
     SCOPED_TRACE(settings);
@@ -167,6 +176,7 @@ TEST_P(Training, AMemoryLimitShortensLivesAndChangesNoBit) {
       {"momentum: 0.9", Precision::fp32, true},
       {"momentum: 0.9 type: 'Adam'", Precision::bf16, true},
       {"type: 'LARS'", Precision::bf16, true},
+      {"type: 'Muon' muon { layer: 'c2' } ema_decay: 0.5", Precision::bf16, true},
       {"clip_gradients: 0.1", Precision::bf16, false},
       {"", Precision::fp16, false}};
   for (const auto& [settings, precision, transient] : variants) {
@@ -236,7 +246,8 @@ TEST_P(Training, AnUpdateFromTheHalvesIsAStep) {
   const std::pair<std::string, Precision> variants[] = {
       {"momentum: 0.9", Precision::fp32},
       {"type: 'AdamW' iter_size: 2 clip_gradients: 1", Precision::fp32},
-      {"type: 'LARS' weight_decay: 0.1", Precision::bf16}};
+      {"type: 'LARS' weight_decay: 0.1", Precision::bf16},
+      {"type: 'Muon' weight_decay: 0.1", Precision::fp32}};
   // On a GPU a whole step fuses more: its backward pass may work batch norm out again from weights
   // that a caller could change between two halves. So there the bits are equal only without fusion.
   for (const auto& [settings, precision] : variants) {
@@ -313,6 +324,203 @@ TEST_P(Training, BadLabelsAndLossesStopTheRunAndSaveNothing) {
                "the loss is -inf at iteration 1");
   EXPECT_FALSE(data::path_exists("toy_iter_5.caffemodel"));
   EXPECT_FALSE(data::path_exists("w_iter_5.caffemodel"));
+}
+
+// X <- a X + (b A + c A A) X with A = X X^T, from X over its norm.
+std::vector<double> newton_schulz(std::vector<double> x, size_t rows, int steps) {
+  const size_t columns = x.size() / rows;
+  const auto times_gram = [&](const std::vector<double>& y) {
+    std::vector<double> z(x.size());
+    for (size_t i = 0; i < rows; ++i) {
+      for (size_t j = 0; j < rows; ++j) {
+        const double gram =
+            std::inner_product(&x[i * columns], &x[i * columns] + columns, &x[j * columns], 0.0);
+        for (size_t k = 0; k < columns; ++k) z[i * columns + k] += gram * y[j * columns + k];
+      }
+    }
+    return z;
+  };
+  const double norm = std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0));
+  for (double& value : x) value /= norm;
+  for (int step = 0; step < steps; ++step) {
+    const std::vector<double> once = times_gram(x), twice = times_gram(once);
+    for (size_t i = 0; i < x.size(); ++i)
+      x[i] = 3.4445 * x[i] - 4.7750 * once[i] + 2.0315 * twice[i];
+  }
+  return x;
+}
+
+TEST_P(Training, MuonFollowsItsFormula) {
+  // A wide matrix, and a tall one.
+  std::string text = kToy;
+  text.replace(text.find("kernel_size: 3 weight"), 14, "kernel_size: 2");
+  const auto run = solver(text + R"(type: 'Muon' base_lr: 0.05 weight_decay: 0.5 clip_gradients: 0.1
+      muon { layer: 'c*' others: 'Nesterov' momentum: 0.6 steps: 3 scaling: 'aspect' normalize_weights: true })");
+  Net& net = run->net();
+  std::vector<Parameter> matrices = net.distinct_parameters();
+  std::erase_if(matrices, [](const Parameter& each) { return !each.record->by_muon; });
+  ASSERT_EQ(matrices.size(), 2U);
+  run->step(1);  // the last layer starts at 0, so these have no gradient yet
+  std::vector<double> momenta[2];
+  for (int t = 1; t < 4; ++t) {
+    const Values before[] = {net.read(matrices[0]).values, net.read(matrices[1]).values};
+    run->step(1);
+    double squares = 0;
+    for (const Parameter& each : net.distinct_parameters()) {
+      for (const double value : net.gradient(each).values) squares += value * value;
+    }
+    for (int m = 0; m < 2; ++m) {
+      const Values g = net.gradient(matrices[m]).values;
+      std::vector<double> ahead;
+      momenta[m].resize(g.size());
+      for (size_t i = 0; i < g.size(); ++i) {
+        const double clipped = g[i] * std::min(1.0, 0.1 / std::sqrt(squares));
+        ahead.push_back(clipped + 0.6 * (momenta[m][i] = 0.6 * momenta[m][i] + clipped));
+      }
+      const std::vector<double> step = newton_schulz(ahead, 8, 3);
+      const double norm =
+          std::sqrt(std::inner_product(before[m].begin(), before[m].end(), before[m].begin(), 0.0));
+      Values wanted;
+      for (size_t i = 0; i < g.size(); ++i)
+        wanted.push_back(before[m][i] * std::sqrt(8) / norm * (1 - 0.05 * 0.5) -
+                         0.05 * std::sqrt(m == 0 ? 2 : 1) * step[i]);
+      expect_near(net.read(matrices[m]).values, wanted, 2e-6);
+    }
+  }
+}
+
+TEST_P(Training, SnapshotsAndTestsUseTheAverageAndTrainingDoesNot) {
+  for (const Precision precision : {Precision::fp32, Precision::bf16}) {
+    const std::string text = kToy + "base_lr: 0.02 momentum: 0.9 ";
+    const auto plain = solver(text, precision),
+               averaged = solver(text + "ema_decay: 0.7", precision);
+    std::vector<double> mean(all_parameters(plain->net()).size());
+    for (int t = 0; t < 10; ++t) {
+      plain->step(1);
+      const Values now = all_parameters(plain->net());
+      const double decay = std::min(0.7, 1 - std::pow(t + 1, -2.0 / 3));
+      for (size_t i = 0; i < now.size(); ++i) mean[i] = decay * mean[i] + (1 - decay) * now[i];
+    }
+    averaged->step(10);
+    EXPECT_EQ(all_parameters(averaged->net()), all_parameters(plain->net()));
+    // A signal's snapshot, in the middle of a test.
+    averaged->set_action_source([] { return Solver::Action::snapshot; });
+    const std::vector<double> scores = averaged->test(0);
+    EXPECT_NE(scores, plain->test(0));
+    plain->load_weights({"toy_iter_10.caffemodel"});
+    expect_near(all_parameters(plain->net()), {mean.begin(), mean.end()}, 1e-5);
+    EXPECT_EQ(scores, plain->test(0));
+  }
+}
+
+TEST_P(Training, FrozenLayersKeepTheirWeightsAndStatistics) {
+  const auto first = solver(kToy + "base_lr: 0.02");
+  first->step(3);
+  first->snapshot();
+  // The layers in which a parameter changes in one more step.
+  const auto changing = [&](const std::string& settings, int steps_before = 0) {
+    const auto run = solver(kToy + "base_lr: 0.02 weight_decay: 0.1 momentum: 0.9 " + settings);
+    run->load_weights({"toy_iter_3.caffemodel"});
+    run->step(steps_before);
+    std::map<std::string, Values> before;
+    for (const Parameter& each : run->net().distinct_parameters())
+      before[each.record->name] = run->net().read(each).values;
+    run->step(1);
+    std::set<std::string> names;
+    for (const Parameter& each : run->net().distinct_parameters()) {
+      const std::string& name = each.record->name;
+      if (before[name] != run->net().read(each).values)
+        names.insert(name.substr(0, name.find('/')));
+    }
+    return names;
+  };
+  using Names = std::set<std::string>;
+  EXPECT_EQ(changing("freeze: 'c?, bn'"), (Names{"scale", "fc"}));
+  EXPECT_EQ(changing("freeze: ['*', '!fc']"), Names{"fc"});
+  const std::string early = "type: 'Muon' param_group { layer: '!fc' max_iter: 2 }";
+  EXPECT_EQ(changing(early, 1), (Names{"c1", "c2", "bn", "scale", "fc"}));
+  EXPECT_EQ(changing(early, 2), (Names{"bn", "fc"}));
+  expect_error([&] { changing("freeze: 'scal'"); }, "Did you mean \"scale\"");
+  expect_error([&] { changing("freeze: '*'"); }, "nothing to learn");
+  expect_error([&] { solver(kToy + "base_lr: 1 freeze: 'bn'")->step(1); }, "no statistics");
+}
+
+// The weight starts at 2 and falls by 1/4 a step. The test's loss is least where it is 1.
+const std::string kValley = one_weight(1) + R"(base_lr: 0.25 test_iter: 1 test_interval: 2
+    best_by: 'far' last_weights: 'out/last.caffemodel' test_net_param {
+      layer { type: 'DummyData' top: 'x' dummy_data_param { shape { dim: [1, 1] } data_filler { value: 1 } } }
+      layer { name: 'w' type: 'InnerProduct' bottom: 'x' top: 'y' inner_product_param { num_output: 1 bias_term: false } }
+      layer { type: 'Formula' bottom: 'y' top: 'far' loss_weight: 1 formula_param { formula: 'abs(x - 1)' } } } )";
+
+// The bytes of each file below the working directory, but for the data and locks.
+std::map<std::string, std::string> run_files() {
+  std::map<std::string, std::string> files;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(".")) {
+    const std::string path = entry.path().string().substr(2);
+    if (entry.is_regular_file() && path.find('.') != std::string::npos && path[0] != '.')
+      files[path] = data::read_file(path);
+  }
+  return files;
+}
+
+TEST_P(Training, KeepsTheBestAndEndsWithItsPatienceWhereverItIsResumed) {
+  const std::string text = kValley + "max_iter: 40 patience: 3 snapshot: 3 keep_snapshots: 1";
+  const auto resumed = [&] {
+    return Solver(parse_solver(text), {.device = device(), .seed = 1}, {.resume = true});
+  };
+  {
+    Solver whole = resumed();
+    whole.solve();
+    EXPECT_EQ(whole.iteration(), 10);
+    EXPECT_TRUE(whole.best()->iteration == 4 && whole.best()->value == 0);
+  }
+  const auto files = run_files();
+  EXPECT_EQ(files.size(), 6U);
+  EXPECT_EQ(files.at("w_best.caffemodel"), files.at("w_iter_4.caffemodel"));
+  EXPECT_EQ(files.at("out/last.caffemodel"), files.at("w_iter_10.caffemodel"));
+  resumed().solve();
+  EXPECT_TRUE(run_files() == files);
+  for (int polls = 1; polls < 16; ++polls) {
+    for (const auto& [path, bytes] : files) std::filesystem::remove(path);
+    {
+      Solver first = resumed();
+      first.set_action_source([left = polls]() mutable {
+        return --left == 0 ? Solver::Action::snapshot_and_stop : Solver::Action::none;
+      });
+      first.solve();
+    }
+    resumed().solve();
+    EXPECT_TRUE(run_files() == files) << polls;
+  }
+}
+
+TEST_P(Training, NoOtherRunLosesAFileToTheBestOrToPruning) {
+  solver(kValley + "max_iter: 3")->solve();
+  const auto earlier = run_files();
+  EXPECT_EQ(earlier.at("w_best.caffemodel"), earlier.at("w_iter_3.caffemodel"));  // the end counts
+  expect_error(
+      [&] {
+        Solver(parse_solver(kValley + "max_iter: 8"), {}, {.weights = {"w_best.caffemodel"}})
+            .solve();
+      },
+      "would overwrite its starting weights");
+
+  const auto second = solver(
+      kValley + "max_iter: 8 snapshot: 1 keep_snapshots: 2 best_is: 'highest'", Precision::fp32, 2);
+  second->step(6);
+  for (const char* name : {"w_iter_3.caffemodel", "w_iter_3.solverstate"})
+    put_file(name, earlier.at(name));
+  put_file("out/last.caffemodel", "notes");
+  second->solve();
+  const auto files = run_files();
+  for (const auto& [path, bytes] : earlier)
+    EXPECT_EQ(files.at("w_earlier_1/" + std::filesystem::path(path).filename().string()), bytes);
+  EXPECT_EQ(files.at("w_earlier_2/last.caffemodel"), "notes");
+  EXPECT_TRUE(files.contains("w_iter_3.caffemodel") && files.contains("w_iter_7.caffemodel") &&
+              !files.contains("w_iter_6.caffemodel"));
+  EXPECT_EQ(files.at("w_best.caffemodel"), files.at("w_iter_8.caffemodel"));
+  expect_error([&] { solver(kToy + "base_lr: 1 best_by: 'acuracy'"); },
+               "Did you mean \"accuracy\"");
 }
 
 TEST_P(Training, WrongFilesAreRefusedByName) {

@@ -88,6 +88,8 @@ LAYERS = [
     ("Take", "axis: 3 first: 1 count: 3 step: 2"),
     ("Take", "index: [4, 0, 0]"),
     ("Pad", "before: [0, 1, 0, 2] after: [0, 0, 3, 0] value: 5"),
+    ("DropPath", "ratio: 0.5"),
+    ("Views", "shift: 1"),
     ("Tile", "axis: 2 tiles: 2"),
     ("ShuffleChannel", "group: 3"),
 ]
@@ -102,6 +104,7 @@ def spec_of(kind, settings, shapes):
         "ConvolutionDepthwise": "convolution",
         "InnerProduct": "inner_product",
         "BatchNorm": "batch_norm",
+        "DropPath": "drop_path",
         "ShuffleChannel": "shuffle_channel",
     }.get(kind, "norm" if kind.endswith("Norm") else kind.lower())
     bottoms = " ".join(f'bottom: "x{i}"' for i in range(len(shapes)))

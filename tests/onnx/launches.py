@@ -42,7 +42,7 @@ def launches(model, phase, *flags):
 def without_dropout(name, path):
     """Our config, as a model that was exported after eval() has it."""
     command("upgrade_net_proto_text", ROOT / f"models/{name}/net.prototxt", path)
-    dropout = r'layer \{\n  name: .*\n  type: "Dropout"\n(  .*\n)*\}\n'
+    dropout = r'layer \{\n  name: .*\n  type: "Drop(?:out|Path)"\n(  .*\n)*\}\n'
     path.write_text(re.sub(dropout, "", path.read_text()))
     return path
 

@@ -28,16 +28,16 @@ CORTADO_ON_EACH_DEVICE(Optimizer);
 
 TEST_P(Optimizer, MatchesReference) {
   Sampler s(1);
-  for (int i = 0; i < 48; ++i) {
+  for (int i = 0; i < 54; ++i) {
     std::vector<UpdateSegment> segments;
     int64_t end = 0;
     for (int64_t n = s.between(1, 4); n > 0; --n) {
       segments.push_back({(end + 7) / 8 * 8 + s.pick({0, 8}), s.pick({0, 1, 10, 2048, 4099}),
                           s.pick({1.0F, 2.0F, 0.0F}), s.pick({1.0F, 0.0F})});
-      if (i == 7) segments.back().count = 70001;
+      if (i == 7 || i == 8) segments.back().count = 70001;
       end = segments.back().offset + segments.back().count;
     }
-    Update p = update_of(end + s.between(0, 3), static_cast<UpdateRule>(i % 8), segments);
+    Update p = update_of(end + s.between(0, 3), static_cast<UpdateRule>(i % 9), segments);
     p.rounded = s.maybe(Tensor::like(p.weights, s.pick({f16, bf16})));
     p.gradient_scale = s.maybe(Tensor::packed(f32, {1}));
     p.skip = Tensor::packed(i32, {1});
@@ -70,7 +70,8 @@ TEST_P(Optimizer, FollowsEachRule) {
                          {adadelta, 4, 0, 0, 4},
                          {adam, 0, 1, 0, 3.75},
                          {adamw, 0, 2, 0.5, 2.75},
-                         {lars, 0, 0, 0.5, 3}}) {
+                         {lars, 0, 0, 0.5, 3},
+                         {lamb, 0, 2, 0.5, 2}}) {
     Update p = update_of(1, row.rule, {{0, 1}});
     p.momentum = p.momentum2 = 0.75F;
     p.delta = row.delta;

@@ -1,6 +1,7 @@
 """A net in pycaffe's manner. Arrays are float32 in NCHW order, whatever the device holds."""
 
 import contextlib
+import json
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import _native
 from ._images import Images, as_files
+from ._layers import settings_text
 from ._native import Error
 from ._spec import NetSpec
 
@@ -27,6 +29,10 @@ _WEIGHTS_ENDINGS = (".caffemodel", ".h5", ".safetensors")
 
 
 def _value_text(value: object) -> str:
+    if isinstance(value, Mapping):
+        return f"{{ {settings_text(value)} }}"
+    if isinstance(value, list | tuple) and value and all(isinstance(item, str) for item in value):
+        return json.dumps(value, ensure_ascii=False)
     if isinstance(value, list | tuple | np.ndarray):
         return f"[{', '.join(map(_value_text, value))}]"
     return str(value).lower() if isinstance(value, bool) else str(value)

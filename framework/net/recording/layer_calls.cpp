@@ -56,6 +56,8 @@ bool Forward::training() const {
   return (config().has_phase() ? config().phase() : phase) == proto::TRAIN;
 }
 
+bool Forward::frozen() const { return recorder_.net.layers[index_].frozen; }
+
 std::vector<std::string> Forward::class_names() const {
   const auto& names = recorder_.net.classes.name().empty() ? recorder_.net.config.class_name()
                                                            : recorder_.net.classes.name();
@@ -72,6 +74,11 @@ bool Forward::needs_gradient(int i) const { return Backward(recorder_, index_).w
 
 void Forward::set_top(int i, const Tensor& value) {
   recorder_.layers[index_].tops.at(i)->tensor = value;
+}
+
+void Forward::pass_through() {
+  set_top(0, bottom(0));
+  on_backward([](Backward& b) { b.set_bottom(0, b.top(0)); });
 }
 
 void Forward::apply(const Expression& formula) {

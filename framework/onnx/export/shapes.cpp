@@ -1,6 +1,7 @@
 // Layers that only move values.
 #include <algorithm>
 
+#include "framework/layers/views.hpp"
 #include "framework/onnx/export/writer.hpp"
 
 namespace cortado::framework::onnx {
@@ -86,6 +87,38 @@ Names export_reindex(GraphWriter& g, const ExportedLayer& l) {
                                           {{"to", int64_t{onnx_schema::TensorProto::INT64}}})})};
 }
 
+std::string viewed(GraphWriter& g, std::string x, const Dims& sizes, const ImageView& view) {
+  for (const int axis : {2, 3}) {
+    const Dims places = view.places(axis, sizes[axis]);
+    if (!places.empty()) x = g.node("Gather", {x, g.integers(places)}, {{"axis", int64_t{axis}}});
+  }
+  return x;
+}
+
+Names export_views(GraphWriter& g, const ExportedLayer& l) {
+  Names views;
+  for (const ImageView& view : image_views(l.config.views_param()))
+    views.push_back(viewed(g, l.x(), l.in[0].sizes, view));
+  return {g.node("Concat", views, {{"axis", int64_t{0}}})};
+}
+
+Names export_merged_views(GraphWriter& g, const ExportedLayer& l) {
+  const std::vector<ImageView> views = image_views(l.config.views_param());
+  const Dims& sizes = l.out[0].sizes;
+  const std::string rows = g.reshape(l.x(), {std::ssize(views), -1});
+  const bool maps = sizes.size() == 4 && sizes[2] * sizes[3] > 1;
+  std::string mean;
+  for (int64_t i = 0; i < std::ssize(views); ++i) {
+    Dims free = sizes;
+    free[0] = -1;
+    const std::string scores = g.reshape(g.slice(rows, 0, i, i + 1), free);
+    const std::string term = g.node(
+        "Mul", {maps ? viewed(g, scores, sizes, views[i]) : scores, g.number(views[i].weight)});
+    mean = i == 0 ? term : g.node("Add", {mean, term});
+  }
+  return {mean};
+}
+
 Names export_parameter(GraphWriter& g, const ExportedLayer& l) {
   const bool frozen = l.config.param_size() > 0 && l.config.param(0).lr_mult() == 0;
   return {frozen ? g.constant(l.parameters[0]) : g.weights("value", l.parameters[0])};
@@ -101,6 +134,9 @@ const std::map<std::string, Export>& shape_exports() {
                                                          {"Slice", export_slice},
                                                          {"Split", export_same},
                                                          {"Dropout", export_same},
+                                                         {"DropPath", export_same},
+                                                         {"Views", export_views},
+                                                         {"MergeViews", export_merged_views},
                                                          {"Crop", export_crop},
                                                          {"Take", export_take},
                                                          {"Pad", export_pad},

@@ -20,6 +20,8 @@ enum class UpdateRule {
   adamw,     // PyTorch's AdamW: decay is left out of g, and r * decay * w is added to the step
   lars,      // sgd, with each segment's r times trust |w| / (|g| + decay |w|), the norms taken
              // before decay joins g; the factor is 1 where the decay or either norm is 0
+  lamb,      // adamw, with each segment's r times |w| / |q|, where r q is adamw's step; the factor
+             // is 1 where the decay or either norm is 0
 };
 
 // One parameter's place in the flat buffers. Elements outside every segment are left alone.
@@ -37,11 +39,11 @@ struct Update {
   Tensor weights;
   Tensor gradients;
   Tensor history;
-  Tensor history2;  // adadelta, adam and adamw
+  Tensor history2;  // adadelta, adam, adamw and lamb
   Tensor rounded;   // optional output: the new weights as f16 or bf16
   // One element each.
   Tensor rate;            // f32
-  Tensor step;            // i32, the updates made so far: adam and adamw
+  Tensor step;            // i32, the updates made so far: adam, adamw and lamb
   Tensor gradient_scale;  // optional f32: clipping, iter_size and loss scaling
   Tensor skip;            // optional i32: nothing is written unless it is 0
 

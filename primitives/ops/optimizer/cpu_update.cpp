@@ -1,4 +1,5 @@
 // The parameter update on the CPU.
+#include <functional>
 #include <vector>
 
 #include "ops/optimizer/engines.hpp"
@@ -33,7 +34,8 @@ template <UpdateRule kRule>
     case rmsprop: return apply_rule<rmsprop>(k, n, g, w, h, h2);
     case adadelta: return apply_rule<adadelta>(k, n, g, w, h, h2);
     case adam: return apply_rule<adam>(k, n, g, w, h, h2);
-    case adamw: return apply_rule<adamw>(k, n, g, w, h, h2);
+    case adamw:
+    case lamb: return apply_rule<adamw>(k, n, g, w, h, h2);
   }
 }
 
@@ -44,13 +46,12 @@ CORTADO_VECTORIZED double sum_squares(int32_t n, const float* values) {
   return sum;
 }
 
-std::vector<double> segment_squares(const Update& p, const std::vector<Chunk>& chunks,
-                                    const float* values) {
+// `of_chunk` gives a chunk's sum.
+std::vector<double> segment_sums(const Update& p, const std::vector<Chunk>& chunks,
+                                 const std::function<double(const Chunk&)>& of_chunk) {
   std::vector<double> parts(chunks.size());
   parallel_for(chunks.size(), kChunksPerThread, [&](int64_t first, int64_t end) {
-    for (int64_t i = first; i < end; ++i) {
-      parts[i] = sum_squares(chunks[i].count, values + chunks[i].offset);
-    }
+    for (int64_t i = first; i < end; ++i) parts[i] = of_chunk(chunks[i]);
   });
   std::vector<double> sums(p.segments.size());
   for (size_t i = 0; i < chunks.size(); ++i) sums[chunks[i].segment] += parts[i];
@@ -68,21 +69,35 @@ void run(const Update& p, const std::vector<Chunk>& chunks, const Arguments& arg
   common.rate = *args.data<float>(p.rate);
   if (p.gradient_scale) common.gradient_scale = *args.data<float>(p.gradient_scale);
   if (is_adam(p.rule)) common.correct_bias(p.rule, *args.data<int32_t>(p.step));
-  std::vector<double> weight_squares, gradient_squares;
-  if (p.rule == UpdateRule::lars) {
-    weight_squares = segment_squares(p, chunks, weights);
-    gradient_squares = segment_squares(p, chunks, gradients);
+  const auto coefficients = [&](const Chunk& chunk) {
+    Coefficients k = common;
+    k.rate *= chunk.rate_mult;
+    k.decay *= chunk.decay_mult;
+    return k;
+  };
+  std::vector<double> weight_squares, other_squares;
+  if (adapts_rate(p.rule)) {
+    weight_squares = segment_sums(p, chunks, [&](const Chunk& chunk) {
+      return sum_squares(chunk.count, weights + chunk.offset);
+    });
+    other_squares = segment_sums(p, chunks, [&](const Chunk& chunk) {
+      const Coefficients k = coefficients(chunk);
+      const int64_t at = chunk.offset;
+      if (p.rule == UpdateRule::lars)
+        return sum_squares(chunk.count, gradients + at) * k.gradient_scale * k.gradient_scale;
+      float directions[kChunkSize];
+#pragma omp simd
+      for (int64_t i = at; i < at + chunk.count; ++i)
+        directions[i - at] = k.lamb_direction(gradients[i], weights[i], history[i], history2[i]);
+      return sum_squares(chunk.count, directions);
+    });
   }
   parallel_for(chunks.size(), kChunksPerThread, [&](int64_t first, int64_t end) {
     for (int64_t i = first; i < end; ++i) {
       const auto [at, count, segment, rate_mult, decay_mult] = chunks[i];
-      Coefficients k = common;
-      k.rate *= rate_mult;
-      k.decay *= decay_mult;
-      if (p.rule == UpdateRule::lars) {
-        k.adapt_rate(weight_squares[segment],
-                     gradient_squares[segment] * k.gradient_scale * k.gradient_scale);
-      }
+      Coefficients k = coefficients(chunks[i]);
+      if (adapts_rate(p.rule))
+        k.adapt_rate(p.rule, weight_squares[segment], other_squares[segment]);
       update_chunk(p.rule, k, count, gradients + at, weights + at, history + at,
                    p.history2 ? history2 + at : nullptr);
       if (p.rounded) from_floats(p.rounded.type, weights + at, rounded + at, 1, count);

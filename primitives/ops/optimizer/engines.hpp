@@ -12,8 +12,17 @@ namespace cortado::optimizer {
 Offer cpu_update(const Update& p, const Device& device);
 Offer vector_update(const Update& p, const Device& device);
 
+CORTADO_HOST_DEVICE constexpr bool decouples_decay(UpdateRule rule) {
+  return rule == UpdateRule::adamw || rule == UpdateRule::lamb;
+}
+
 CORTADO_HOST_DEVICE constexpr bool is_adam(UpdateRule rule) {
-  return rule == UpdateRule::adam || rule == UpdateRule::adamw;
+  return rule == UpdateRule::adam || decouples_decay(rule);
+}
+
+// Whether each segment's rate depends on two norms over it.
+CORTADO_HOST_DEVICE constexpr bool adapts_rate(UpdateRule rule) {
+  return rule == UpdateRule::lars || rule == UpdateRule::lamb;
 }
 
 CORTADO_HOST_DEVICE constexpr bool has_two_histories(UpdateRule rule) {
@@ -41,20 +50,38 @@ struct Coefficients {
     const float t = static_cast<float>(step) + 1;
     const float root = sqrtf(-expm1f(t * logf(momentum2)));
     correction = root / -expm1f(t * logf(momentum));
-    if (rule == UpdateRule::adamw) delta *= root;
+    if (decouples_decay(rule)) delta *= root;
   }
 
-  // LARS, from the segment's sums of squares of weights and of scaled gradients.
-  CORTADO_HOST_DEVICE void adapt_rate(float weight_squares, float gradient_squares) {
+  // From the segment's sums of squares of the weights, and of the scaled gradients for LARS or of
+  // lamb_direction() for LAMB.
+  CORTADO_HOST_DEVICE void adapt_rate(UpdateRule rule, float weight_squares, float other_squares) {
     const float w = sqrtf(weight_squares);
-    const float g = sqrtf(gradient_squares);
-    if (decay != 0 && w != 0 && g != 0) rate *= trust * w / (g + decay * w);
+    const float other = sqrtf(other_squares);
+    if (decay == 0 || w == 0 || other == 0) return;
+    rate *= rule == UpdateRule::lamb ? w / other : trust * w / (other + decay * w);
+  }
+
+  CORTADO_HOST_DEVICE float penalty_of(float w) const {
+    const float sign = (w > 0 ? 1.0F : 0.0F) - (w < 0 ? 1.0F : 0.0F);
+    return decay * (l1 ? sign : w);
+  }
+
+  // Takes g into both histories, and returns the step for a rate of 1.
+  CORTADO_HOST_DEVICE float adam_direction(float g, float& h, float& h2) const {
+    h = momentum * h + (1 - momentum) * g;
+    h2 = momentum2 * h2 + (1 - momentum2) * g * g;
+    return correction * h / (sqrtf(h2) + delta);
+  }
+
+  // What apply() is going to multiply by the rate.
+  CORTADO_HOST_DEVICE float lamb_direction(float g, float w, float h, float h2) const {
+    return adam_direction(g * gradient_scale, h, h2) + penalty_of(w);
   }
 
   CORTADO_HOST_DEVICE void apply(UpdateRule rule, float g, float& w, float& h, float& h2) const {
-    const float sign = (w > 0 ? 1.0F : 0.0F) - (w < 0 ? 1.0F : 0.0F);
-    const float penalty = decay * (l1 ? sign : w);
-    g = g * gradient_scale + (rule == UpdateRule::adamw ? 0 : penalty);
+    const float penalty = penalty_of(w);
+    g = g * gradient_scale + (decouples_decay(rule) ? 0 : penalty);
     switch (rule) {
       case UpdateRule::sgd:
       case UpdateRule::lars:
@@ -78,10 +105,8 @@ struct Coefficients {
         break;
       case UpdateRule::adam:
       case UpdateRule::adamw:
-        h = momentum * h + (1 - momentum) * g;
-        h2 = momentum2 * h2 + (1 - momentum2) * g * g;
-        w -= rate *
-             (correction * h / (sqrtf(h2) + delta) + (rule == UpdateRule::adamw ? penalty : 0));
+      case UpdateRule::lamb:
+        w -= rate * (adam_direction(g, h, h2) + (decouples_decay(rule) ? penalty : 0));
         break;
     }
   }

@@ -45,7 +45,7 @@ void fields(Update& p, Fields& f) {
   f.input("gradient_scale", p.gradient_scale);
   f.input("skip", p.skip);
   f.setting("rule", p.rule,
-            {"sgd", "nesterov", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "lars"});
+            {"sgd", "nesterov", "adagrad", "rmsprop", "adadelta", "adam", "adamw", "lars", "lamb"});
   f.setting("momentum", p.momentum);
   f.setting("momentum2", p.momentum2);
   f.setting("delta", p.delta);
@@ -132,7 +132,8 @@ double step_of(const Update& p, double r, double t, double g, double& h, double&
       return r * q;
     }
     case UpdateRule::adam:
-    case UpdateRule::adamw: break;
+    case UpdateRule::adamw:
+    case UpdateRule::lamb: break;
   }
   h = u * h + (1 - u) * g;
   h2 = u2 * h2 + (1 - u2) * g * g;
@@ -161,13 +162,21 @@ void reference(const Update& p, Values& values) {
         r *= p.trust * w_norm / (g_norm + decay * w_norm);
       }
     }
+    std::vector<double> falls;
     for (int64_t i = segment.offset; i < segment.offset + segment.count; ++i) {
       const double penalty = decay * (p.l1 ? (w[i] > 0) - (w[i] < 0) : w[i]);
-      const bool decoupled = p.rule == UpdateRule::adamw;
+      const bool decoupled = optimizer::decouples_decay(p.rule);
       double unused = 0;
-      w[i] -= step_of(p, r, t, scale * gradients[i] + (decoupled ? 0 : penalty), h[i],
-                      p.history2 ? h2[i] : unused);
-      if (decoupled) w[i] -= r * penalty;
+      falls.push_back(step_of(p, r, t, scale * gradients[i] + (decoupled ? 0 : penalty), h[i],
+                              p.history2 ? h2[i] : unused) +
+                      (decoupled ? r * penalty : 0));
+    }
+    // LAMB's step is as long as r times the weights.
+    const double wanted = std::abs(r) * norm_of(w, segment),
+                 length = norm_of(falls, {0, segment.count});
+    const bool stretches = p.rule == UpdateRule::lamb && decay != 0 && wanted != 0 && length != 0;
+    for (int64_t i = segment.offset; i < segment.offset + segment.count; ++i) {
+      w[i] -= falls[i - segment.offset] * (stretches ? wanted / length : 1);
       if (p.rounded) rounded[i] = w[i];
     }
   }

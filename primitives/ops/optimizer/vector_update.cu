@@ -1,8 +1,8 @@
 // The parameter update on the GPU: one launch, in which a block takes one entry of a table of
 // chunks and a thread moves four parameters with 16-byte accesses.
 //
-// LARS first needs each segment's norms. With workspace an earlier launch sums them in 32 parts;
-// without, a block takes a whole segment, part by part. Both give the same bits.
+// LARS and LAMB first need each segment's norms. With workspace an earlier launch sums them in 32
+// parts; without, a block takes a whole segment, part by part. Both give the same bits.
 #include <vector>
 
 #include "cuda/kernel.cuh"
@@ -93,15 +93,19 @@ struct State {
   }
 };
 
-// The block's sums of squared weights and scaled gradients, over one of a segment's parts.
+// The block's two sums for adapt_rate(), over one of a segment's parts.
+template <UpdateRule kRule>
 CORTADO_DEVICE float2 sum_squares(const State& s, const UpdateSegment& segment, int part) {
-  const float scale = s.gradient_scale != nullptr ? *s.gradient_scale : 1;
+  const Coefficients k = s.coefficients(segment.rate_mult, segment.decay_mult);
   float2 sums = {};
 #pragma unroll 8
   for (int64_t i = part * kThreads + threadIdx.x; i < segment.count; i += kNormParts * kThreads) {
-    const float w = s.weights[segment.offset + i];
-    const float g = s.gradients[segment.offset + i] * scale;
-    sums = {fmaf(w, w, sums.x), fmaf(g, g, sums.y)};
+    const int64_t at = segment.offset + i;
+    const float w = s.weights[at];
+    const float other = kRule == UpdateRule::lamb
+                            ? k.lamb_direction(s.gradients[at], w, s.history[at], s.history2[at])
+                            : s.gradients[at] * k.gradient_scale;
+    sums = {fmaf(w, w, sums.x), fmaf(other, other, sums.y)};
   }
   __shared__ float2 warps[kThreads / kWarpSize];
   sums = {warp_sum(sums.x), warp_sum(sums.y)};
@@ -112,24 +116,27 @@ CORTADO_DEVICE float2 sum_squares(const State& s, const UpdateSegment& segment, 
   return {warp_sum(sums.x), warp_sum(sums.y)};
 }
 
-__global__ __launch_bounds__(kThreads) void lars_norms(State s, const UpdateSegment* segments,
-                                                       float2* squares) {
-  const float2 sums = sum_squares(s, segments[blockIdx.x / kNormParts], blockIdx.x % kNormParts);
+template <UpdateRule kRule>
+__global__ __launch_bounds__(kThreads) void segment_norms(State s, const UpdateSegment* segments,
+                                                          float2* squares) {
+  const float2 sums =
+      sum_squares<kRule>(s, segments[blockIdx.x / kNormParts], blockIdx.x % kNormParts);
   if (threadIdx.x == 0) squares[blockIdx.x] = sums;
 }
 
-__global__ __launch_bounds__(kThreads) void lars_whole_segments(State s,
-                                                                const UpdateSegment* segments) {
+template <UpdateRule kRule>
+__global__ __launch_bounds__(kThreads) void update_whole_segments(State s,
+                                                                  const UpdateSegment* segments) {
   if (s.skipped()) return;
   const UpdateSegment segment = segments[blockIdx.x];
   Coefficients k = s.coefficients(segment.rate_mult, segment.decay_mult);
   float2 own = {};
   for (int part = 0; part < kNormParts && part * kThreads < segment.count; ++part) {
-    const float2 sums = sum_squares(s, segment, part);
+    const float2 sums = sum_squares<kRule>(s, segment, part);
     if (part == threadIdx.x % kWarpSize) own = sums;
     __syncthreads();  // before sum_squares() reuses its shared memory
   }
-  k.adapt_rate(warp_sum(own.x), warp_sum(own.y));
+  k.adapt_rate(kRule, warp_sum(own.x), warp_sum(own.y));
   for (int64_t i = threadIdx.x; i < segment.count; i += kThreads)
     s.update_one(k, segment.offset + i);
 }
@@ -140,9 +147,9 @@ __global__ __launch_bounds__(kThreads) void update_chunks(State s, const Chunk* 
   wait_for_previous_kernel();
   Coefficients k = s.coefficients(chunk.rate_mult, chunk.decay_mult);
   if (s.skipped()) return;
-  if (s.rule == UpdateRule::lars) {
+  if (adapts_rate(s.rule)) {
     const float2 part = squares[chunk.segment * kNormParts + threadIdx.x % kWarpSize];
-    k.adapt_rate(warp_sum(part.x), warp_sum(part.y));
+    k.adapt_rate(s.rule, warp_sum(part.x), warp_sum(part.y));
   }
   const int vector_end = s.aligned ? chunk.count / 4 * 4 : 0;
   const int thread = threadIdx.x;
@@ -164,18 +171,20 @@ Buffer upload(const std::vector<T>& table, const Device& device) {
 Kernel build(const Update& p, const Device& device, bool whole_segments) {
   const std::vector<Chunk> chunks = cut_into_chunks(p.segments, kChunkSize);
   if (chunks.empty()) return [](const Arguments&) {};
-  const bool lars = p.rule == UpdateRule::lars;
-  return [p, lars, whole_segments, blocks = static_cast<unsigned>(chunks.size()),
+  const bool adapts = adapts_rate(p.rule);
+  return [p, adapts, whole_segments, blocks = static_cast<unsigned>(chunks.size()),
           chunk_table = whole_segments ? Buffer() : upload(chunks, device),
-          segment_table = lars ? upload(p.segments, device) : Buffer()](const Arguments& args) {
+          segment_table = adapts ? upload(p.segments, device) : Buffer()](const Arguments& args) {
     const State state(p, args);
     const auto count = static_cast<unsigned>(p.segments.size());
     const auto* segments = static_cast<const UpdateSegment*>(segment_table.data());
     auto* squares = static_cast<float2*>(args.workspace);
-    if (whole_segments)
-      return launch(lars_whole_segments, {count, kThreads}, args.stream, state, segments);
-    if (lars)
-      launch(lars_norms, {count * kNormParts, kThreads}, args.stream, state, segments, squares);
+    using enum UpdateRule;
+    const auto whole = p.rule == lamb ? update_whole_segments<lamb> : update_whole_segments<lars>;
+    const auto norms = p.rule == lamb ? segment_norms<lamb> : segment_norms<lars>;
+    if (whole_segments) return launch(whole, {count, kThreads}, args.stream, state, segments);
+    if (adapts)
+      launch(norms, {count * kNormParts, kThreads}, args.stream, state, segments, squares);
     launch(update_chunks, {.grid = blocks, .block = kThreads, .early = true}, args.stream, state,
            static_cast<const Chunk*>(chunk_table.data()), squares);
   };
@@ -187,7 +196,7 @@ Offer vector_update(const Update& p, const Device& device) {
   const auto builder = [&](bool whole_segments) {
     return [p, device, whole_segments] { return build(p, device, whole_segments); };
   };
-  if (p.rule != UpdateRule::lars) {
+  if (!adapts_rate(p.rule)) {
     return {{{.seconds = streaming_seconds(p, device), .build = builder(false)}}};
   }
   return {{{.config = "chunks",

@@ -1,0 +1,29 @@
+// Which of a run's tests was the best, and whether the run has stopped improving.
+//
+// A snapshot holds the record as it was before its own iteration's test, which a resumed run
+// repeats.
+#pragma once
+
+#include "framework/config/solver_config.hpp"
+#include "framework/infer/whole_set.hpp"
+
+namespace cortado::framework {
+
+class BestTest {
+ public:
+  // `results` are those that the first test net gives. Throws unless best_by names one.
+  BestTest(const SolverConfig& config, const std::vector<Score>& results);
+
+  // The result that best_by names.
+  double value_in(const std::vector<Score>& results) const;
+  bool improves(double value) const;
+  bool out_of_patience(int64_t iteration) const;
+
+  proto::SolverState::Best record;
+
+ private:
+  const proto::SolverParameter& settings_;
+  bool lowest_ = false;
+};
+
+}  // namespace cortado::framework
