@@ -75,11 +75,6 @@ struct Given {
   }
 };
 
-void* pointer(uintptr_t address) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python libraries give them as integers
-  return reinterpret_cast<void*>(address);
-}
-
 // Copies share the plan, which outlives its place in the cache for as long as one of them does.
 struct CachedPlan {
   std::shared_ptr<const Plan> plan;
@@ -140,13 +135,8 @@ void run_on_cpu(const Plan& plan, const Bindings& bindings) {
 // With a null workspace it takes the stream's.
 void run_on_gpu(const CachedPlan& cached, const Bindings& bindings, void* workspace,
                 uintptr_t handle) {
-  static auto& streams =
-      *new RecentlyUsed<std::pair<int, uintptr_t>, std::shared_ptr<Stream>>(kMostStreams);
-  const std::shared_ptr<Stream> stream = streams.get({cached.device, handle}, [&] {
-    return std::make_shared<Stream>(Device::cuda(cached.device), pointer(handle));
-  });
+  const std::shared_ptr<Stream> stream = callers_stream(cached.device, handle, cached.plan);
   if constexpr (CORTADO_WITH_CUDA != 0) {
-    keep_for_capture(*stream, cached.plan);
     if (workspace == nullptr) workspace = stream_workspace(*stream, cached.plan->workspace_bytes());
   }
   cached.plan->run(bindings, workspace, *stream);
@@ -214,6 +204,16 @@ void run_at(const CachedPlan& cached, const std::vector<uintptr_t>& addresses, u
 }
 
 }  // namespace
+
+std::shared_ptr<Stream> callers_stream(int gpu, uintptr_t handle,
+                                       [[maybe_unused]] std::shared_ptr<const void> work) {
+  static auto& streams =
+      *new RecentlyUsed<std::pair<int, uintptr_t>, std::shared_ptr<Stream>>(kMostStreams);
+  std::shared_ptr<Stream> stream = streams.get(
+      {gpu, handle}, [&] { return std::make_shared<Stream>(Device::cuda(gpu), pointer(handle)); });
+  if constexpr (CORTADO_WITH_CUDA != 0) keep_for_capture(*stream, std::move(work));
+  return stream;
+}
 
 void define_operations(nb::module_& module) {
   module.def("run", run, nb::arg("line"), nb::arg("options"), nb::arg("tensors"), nb::arg("stream"),

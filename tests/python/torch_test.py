@@ -131,6 +131,30 @@ class OnCpu(unittest.TestCase):
             replica = weakref.ref(replica)
             self.assertIsNone(replica())
 
+    def test_the_operator_passes_opcheck(self):
+        for weight, bias, geometry in [
+            ((6, 2, 3, 2), self.randn(6), ((2, 1), (1, 2), (1, 0), (0, 2), 2, ())),
+            ((4, 3, 3, 3), None, ((2, 2), (1, 1), (1, 1), (1, 1), 1, (1, 0))),
+        ]:
+            tensors = self.randn(2, 4, 5, 6), self.randn(*weight), bias
+            tensors = [x if x is None else x.requires_grad_() for x in tensors]
+            torch.library.opcheck(torch.ops.cortado.convolution.default, (*tensors, *geometry))
+
+    def test_a_converted_model_is_traced_whole(self):
+        net = nn.Sequential(small_net(), nn.ConvTranspose2d(8, 2, 2, 2)).to(self.device)
+        x, graphs = self.randn(2, 3, 8, 8), []
+        exact = results(copy.deepcopy(net).double(), x.double())
+
+        def backend(graph, inputs):
+            graphs.append(graph.code)
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        compiled = torch.compile(cortado.torch.convert(net), backend=backend, fullgraph=True)
+        for got, want in zip(results(compiled, x), exact, strict=True):
+            torch.testing.assert_close(got.double(), want, rtol=1e-4, atol=1e-4)
+        self.assertEqual([code.count("ops.cortado.convolution") for code in graphs], [3])
+        self.assertEqual(compiled(self.randn(3, 3, 10, 12)).shape, (3, 2, 8, 10))
+
     def test_bad_inputs_raise(self):
         module = cortado.torch.convert(nn.Conv2d(3, 4, 3).to(self.device))
         for x in self.randn(1, 4, 5, 5), self.randn(1, 3, 2, 2), self.randn(5, 5), self.randn(1)[0]:

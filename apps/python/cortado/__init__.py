@@ -1,4 +1,4 @@
-"""Cortado's nets, solvers and primitives. `cortado.torch` runs PyTorch's convolutions on them."""
+"""Cortado's nets, solvers and primitives. `cortado.torch` runs PyTorch's models on them."""
 
 import importlib
 from pathlib import Path

@@ -67,6 +67,41 @@ class Plan:
 
 def prepare(line: str, options: str, tensors: dict[str, object], /) -> Plan: ...
 
+# Its type, its name, its inputs, its output and its attributes.
+_Operator = tuple[str, str, list[str], str, dict[str, object]]
+# Its name, type, sizes and strides; whether it is stored, and whether it has a gradient.
+_Loan = tuple[str, str, tuple[int, ...], tuple[int, ...], bool, bool]
+
+class HostedNet:
+    @property
+    def arena_bytes(self) -> int: ...
+    def launches(self) -> list[tuple[int, str]]: ...
+    def read_by_backward(self) -> list[bool]: ...
+    def forward(
+        self, inputs: list[int], outputs: list[int], arena: int, stream: int, may_capture: bool, /
+    ) -> None: ...
+    def backward(
+        self,
+        inputs: list[int],
+        seeds: list[int],
+        gradients: list[int],
+        arena: int,
+        stream: int,
+        may_capture: bool,
+        /,
+    ) -> None: ...
+
+# If some operators are refused, it gives the reasons by their names.
+def host(
+    operators: list[_Operator],
+    inputs: list[_Loan],
+    outputs: list[_Loan],
+    gpu: int | None,
+    precision: str,
+    deterministic: bool,
+    tune: bool,
+) -> HostedNet | dict[str, str]: ...
+
 class Solver:
     def __init__(
         self, file: str, text: str, settings: Settings, weights: list[str], resume: bool, /

@@ -13,12 +13,14 @@ from ._operations import prepare
 Sizes = tuple[int, ...]
 
 
-@functools.lru_cache(maxsize=4096)
-def _strides(sizes: Sizes) -> Sizes:
+def channels_last_strides(sizes: Sizes) -> Sizes:
     strides, step = [1] * len(sizes), sizes[1]
     for axis in [*range(len(sizes) - 1, 1, -1), 0]:
         strides[axis], step = step, step * sizes[axis]
     return tuple(strides)
+
+
+_strides = functools.lru_cache(maxsize=4096)(channels_last_strides)
 
 
 def empty(beside: Tensor, sizes: Sizes, dtype: torch.dtype) -> Tensor:
@@ -32,16 +34,24 @@ def channels_last(x: Tensor, dtype: torch.dtype) -> Tensor:
     return empty(x, x.shape, dtype).copy_(x)
 
 
-def _allows_tf32() -> bool:
-    cudnn: Any = torch.backends.cudnn
+def allows_tf32(in_convolutions: bool) -> bool:
+    """Or else in matrix products."""
+    settings: Any = torch.backends.cudnn if in_convolutions else torch.backends.cuda.matmul
     try:
-        return bool(cudnn.allow_tf32)
+        return bool(settings.allow_tf32)
     except RuntimeError:  # the program has used the newer setting, and made the two disagree
-        return bool(cudnn.conv.fp32_precision == "tf32")
+        return bool((settings.conv if in_convolutions else settings).fp32_precision == "tf32")
+
+
+def is_deterministic() -> bool:
+    return bool(torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled())
 
 
 class Passes:
-    """For one geometry and one shape of each operand. It keeps the plans that it has made."""
+    """For one geometry and one shape of each operand. It keeps the plans that it has made.
+
+    A transposed convolution is a plain one with x and y, and so two of its passes, swapped.
+    """
 
     def __init__(
         self,
@@ -66,13 +76,37 @@ class Passes:
                 sizes.append((size - 1 - shrinks) // stride[axis] + 1)
         self.y_sizes = (x[0], w[1] * groups if transposed else w[0], *sizes)
 
+    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        """In all three passes the operands are channels last, and of one type."""
+        y = empty(x, self.y_sizes, x.dtype)
+        added = {} if bias is None else {"bias": bias.float().contiguous()}
+        if self.transposed:
+            self.run("conv_dgrad", dy=x, w=w, dx=y, **added)
+        else:
+            self.run("conv_fprop", x=x, w=w, y=y, **added)
+        return y
+
+    def input_gradient(self, dy: Tensor, x: Tensor, w: Tensor) -> Tensor:
+        dx = empty(x, x.shape, x.dtype)
+        if self.transposed:
+            self.run("conv_fprop", x=dy, w=w, y=dx)
+        else:
+            self.run("conv_dgrad", dy=dy, w=w, dx=dx)
+        return dx
+
+    def weight_gradient(self, dy: Tensor, x: Tensor, sizes: Sizes, dtype: torch.dtype) -> Tensor:
+        """Under autocast the FP32 sums go straight to the FP32 parameter, whose type is given."""
+        dw = empty(x, sizes, x.dtype if dtype == x.dtype else torch.float32)
+        wide, narrow = (dy, x) if self.transposed else (x, dy)
+        self.run("conv_wgrad", x=wide, dy=narrow, dw=dw)
+        return dw
+
     def run(self, operation: str, **tensors: Tensor) -> None:
         """Runs on the current stream, with PyTorch's allocator and its settings for cuDNN."""
         first = next(iter(tensors.values()))
-        on_gpu, cudnn = first.is_cuda, torch.backends.cudnn
-        deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-        tune = on_gpu and cudnn.benchmark
-        tf32 = on_gpu and first.dtype == torch.float32 and _allows_tf32()
+        on_gpu, deterministic = first.is_cuda, is_deterministic()
+        tune = on_gpu and torch.backends.cudnn.benchmark
+        tf32 = on_gpu and first.dtype == torch.float32 and allows_tf32(in_convolutions=True)
         addresses = [tensor.data_ptr() for tensor in tensors.values()]
         # The layouts follow from the shapes. A plan also depends on types, devices and alignments.
         kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors.values()]
@@ -91,3 +125,10 @@ class Passes:
         workspace = first.new_empty(size, dtype=torch.uint8) if size else None
         stream = torch.cuda.current_stream(first.get_device()).cuda_stream
         plan.run(addresses, 0 if workspace is None else workspace.data_ptr(), stream)
+
+
+cached_passes = functools.lru_cache(maxsize=2048)(Passes)
+
+
+def bias_gradient(dy: Tensor) -> Tensor:
+    return dy.sum([0, *range(2, dy.dim())], dtype=torch.float32)

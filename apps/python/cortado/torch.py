@@ -1,4 +1,5 @@
-"""Runs a PyTorch model's convolutions on Cortado's kernels.
+"""convert() moves a PyTorch model's convolutions onto Cortado's kernels, and explain() tells what
+`torch.compile(model, backend="cortado")` does with a model.
 
 In eager mode the host must stay ahead of the GPU, so whatever depends only on shapes is cached.
 """
@@ -11,15 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from ._torch_passes import Passes, channels_last, empty
+from ._compile.explain import Explanation, explain
+from ._torch_operator import convolution
+from ._torch_passes import Passes, bias_gradient, cached_passes, channels_last
 
-__all__ = ["convert"]
+__all__ = ["Explanation", "convert", "explain"]
 
 _PLAIN = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _Model = TypeVar("_Model", bound=nn.Module)
-_passes = functools.lru_cache(maxsize=2048)(Passes)
 
 
 def convert(model: _Model) -> _Model:
@@ -90,7 +92,9 @@ def _convolve(
         return _convolve(module, x[None], weight, bias, before, after, output_padding)[0]
     geometry = (tuple(module.stride), tuple(module.dilation), before, after, module.groups)
     shapes = (module.transposed, output_padding, x.shape, weight.shape)
-    if x.dim() != weight.dim() or min((passes := _passes(geometry, *shapes)).y_sizes[1:]) < 1:
+    traced = torch.compiler.is_compiling()
+    passes = None if traced or x.dim() != weight.dim() else cached_passes(geometry, *shapes)
+    if not traced and (passes is None or min(passes.y_sizes[1:]) < 1):
         raise RuntimeError(f"{module} cannot take an input of shape {tuple(x.shape)}")
     # As in PyTorch, the result is channels last if either operand is.
     stays_channels_last = _looks_channels_last(x) or _looks_channels_last(weight)
@@ -99,7 +103,11 @@ def _convolve(
         x = x.to(torch.get_autocast_dtype(kind))
     elif x.dtype != weight.dtype:
         raise RuntimeError(f"the input of {module} is {x.dtype}, but its weight is {weight.dtype}")
-    y: Tensor = _Convolution.apply(x, weight, bias, passes)
+    y: Tensor = (
+        convolution(x, weight, bias, *geometry, output_padding)
+        if traced
+        else _Convolution.apply(x, weight, bias, passes)
+    )
     return y if stays_channels_last else y.contiguous()
 
 
@@ -108,39 +116,23 @@ def _looks_channels_last(x: Tensor) -> bool:
 
 
 class _Convolution(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
-    """A transposed convolution is a plain one with x and y, and so two of its passes, swapped."""
+    """For eager mode. It asks less of the host than the operator, and converts operands once."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, passes: Passes) -> Tensor:
         x, w = channels_last(x, x.dtype), channels_last(weight, x.dtype)
-        y = empty(x, passes.y_sizes, x.dtype)
-        added = {} if bias is None else {"bias": bias.float().contiguous()}
-        if passes.transposed:
-            passes.run("conv_dgrad", dy=x, w=w, dx=y, **added)
-        else:
-            passes.run("conv_fprop", x=x, w=w, y=y, **added)
         ctx.save_for_backward(x, w)
         ctx.passes, ctx.weight_type = passes, weight.dtype
-        return y
+        return passes.forward(x, w, bias)
 
     @staticmethod
     @once_differentiable  # type: ignore[untyped-decorator, unused-ignore]
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, w = ctx.saved_tensors
-        passes: Passes = ctx.passes
-        dy = channels_last(dy, x.dtype)
-        dx = dw = dbias = None
-        if ctx.needs_input_grad[0]:
-            dx = empty(x, x.shape, x.dtype)
-            if passes.transposed:
-                passes.run("conv_fprop", x=dy, w=w, y=dx)
-            else:
-                passes.run("conv_dgrad", dy=dy, w=w, dx=dx)
-        if ctx.needs_input_grad[1]:
-            # Under autocast the FP32 sums go straight to the FP32 parameter.
-            dw = empty(w, w.shape, x.dtype if ctx.weight_type == x.dtype else torch.float32)
-            wide, narrow = (dy, x) if passes.transposed else (x, dy)
-            passes.run("conv_wgrad", x=wide, dy=narrow, dw=dw)
-        if ctx.needs_input_grad[2]:
-            dbias = dy.sum([0, *range(2, dy.dim())], dtype=torch.float32)
-        return dx, dw, dbias, None
+        passes, wants, dy = ctx.passes, ctx.needs_input_grad, channels_last(dy, x.dtype)
+        return (
+            passes.input_gradient(dy, x, w) if wants[0] else None,
+            passes.weight_gradient(dy, x, w.shape, ctx.weight_type) if wants[1] else None,
+            bias_gradient(dy) if wants[2] else None,
+            None,
+        )
