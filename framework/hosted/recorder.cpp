@@ -169,6 +169,7 @@ Recording record_on_loans(const onnx::Translation& layers, const std::vector<Loa
   for (const std::vector<Loan>* loans : {&inputs, &outputs}) {
     for (const Loan& loan : *loans) {
       graph.external(loan.value);
+      if (loan.stored) graph.keep(loan.value);
       if (loan.gradient) graph.external(loan.gradient);
     }
   }

@@ -136,7 +136,7 @@ bool Program::inputs_last_until(const Node& node, const Node& later) const {
   for (const auto& [name, tensor, access] : node.operands) {
     if (access != Access::read) continue;
     // Between two parts the caller may change its own memory.
-    if (is_external(tensor) && later.part != node.part) return false;
+    if (is_external(tensor) && !graph_.is_kept(tensor) && later.part != node.part) return false;
     for (const Node* writer : uses(tensor).writers) {
       if (writer->position < node.position || writer->position > later.position) continue;
       for (const Operand& operand : writer->operands) {

@@ -39,8 +39,8 @@ class Graph {
 
   // The tensor's buffer is the caller's memory, bound at each run: parameters, inputs, results.
   void external(const Tensor& tensor);
-  // The tensor's buffer lives in the arena but keeps its value to the end of the run, for
-  // inspection through Executable::address().
+  // The tensor's buffer keeps its value to the end of the run, for Executable::address(). For an
+  // external one this is a promise not to change it between parts, which lets more be fused.
   void keep(const Tensor& tensor);
 
   // Names the nodes added from now on, in errors and reports. A framework gives the layer's name.

@@ -234,6 +234,20 @@ TEST_P(Graphs, PartsRunAtTheAddressesThatEachRunGives) {
   }
 }
 
+TEST_P(Graphs, ALaterPartReadsAnExternalAgainOnlyIfItIsKept) {
+  for (const bool kept : {false, true}) {
+    const Tensor x = Tensor::packed(f32, {4}), y = Tensor::like(x);
+    Graph graph;
+    graph.external(x);
+    graph.external(y);
+    if (kept) graph.keep(x);
+    const Tensor doubled = graph.evaluate(x * 2);
+    graph.cut();
+    graph.add(assign(y, doubled + 1));
+    EXPECT_EQ(Executable(graph, device()).steps().size(), kept ? 1 : 2);
+  }
+}
+
 TEST_P(Graphs, PartsCallsAndKeptTensors) {
   const Tensor x = Tensor::packed(f32, {2});
   const Tensor copy = Tensor::like(x);
