@@ -43,8 +43,8 @@ foreach(codec library IN ZIP_LISTS codecs codec_libraries)
   endif()
 endforeach()
 
-cortado_hot(feed/feed.cpp images/augment.cpp images/bitmap.cpp images/images.cpp
-  images/resample.cpp)
+file(GLOB hot_sources feed/*feed.cpp images/*.cpp)
+cortado_hot(${hot_sources} formats/masks.cpp)
 # JSON is slow to optimise, and only the header is in it.
 cortado_cold(SOURCE formats/safetensors.cpp)
 cortado_schemas(cortado_datum ${CMAKE_CURRENT_SOURCE_DIR}/formats/databases/datum.proto)

@@ -2,6 +2,7 @@
 // to the next, so threads and ranks agree, and resuming needs only the step.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <string_view>
 
@@ -19,6 +20,22 @@ constexpr uint64_t mix(uint64_t key, std::string_view name) {
   for (const char letter : name) key = mix(key, static_cast<unsigned char>(letter));
   return key;
 }
+
+// Successive draws from one key.
+class Dice {
+ public:
+  explicit Dice(uint64_t key) : key_(key) {}
+
+  // Strictly between 0 and 1.
+  double uniform() { return (static_cast<double>(mix(key_, draws_++) >> 12) + 0.5) * 0x1p-52; }
+  double between(double low, double high) { return low + (high - low) * uniform(); }
+  // A whole number from 0 to `most`.
+  double up_to(double most) { return std::floor(uniform() * (most + 1)); }
+
+ private:
+  uint64_t key_;
+  uint64_t draws_ = 0;
+};
 
 // The element at `index` of a random permutation of 0..count-1, in constant time and memory: a
 // Feistel network permutes the next power of four, and values past the end go round again.

@@ -80,4 +80,6 @@ endif()
 # Skipped unless this Python has PyTorch.
 add_test(NAME Parity.TorchPrimitives COMMAND ${CORTADO_PYTHON} -B
   ${CMAKE_CURRENT_SOURCE_DIR}/parity/torch_primitives.py $<TARGET_FILE:cortado_c>)
-set_tests_properties(Parity.TorchPrimitives PROPERTIES SKIP_RETURN_CODE 77)
+add_test(NAME Parity.TorchvisionEdits COMMAND ${CORTADO_PYTHON} -B
+  ${CMAKE_CURRENT_SOURCE_DIR}/parity/torchvision_edits.py $<TARGET_FILE:cortado_c>)
+set_tests_properties(Parity.TorchPrimitives Parity.TorchvisionEdits PROPERTIES SKIP_RETURN_CODE 77)

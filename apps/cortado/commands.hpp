@@ -60,6 +60,16 @@ struct PredictFlags {
 void predict(const PredictFlags& flags);
 void list_models();
 
+struct PreviewFlags {
+  RunFlags run;
+  std::string model;
+  std::string solver;
+  std::string phase = "TRAIN";
+  std::string out = "preview.png";
+};
+
+void preview(const PreviewFlags& flags);
+
 struct ExportFlags {
   RunFlags run;
   std::string model;

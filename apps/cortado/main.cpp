@@ -187,6 +187,23 @@ void add_predict(CLI::App& app, PredictFlags& flags) {
   command.callback([&flags] { predict(flags); });
 }
 
+void add_preview(CLI::App& app, PreviewFlags& flags) {
+  CLI::App& command =
+      *app.add_subcommand("preview", "Draws a batch of images as the net sees it, with its labels");
+  CLI::Option* model = command.add_option("--model", flags.model, "A prototxt, or a model's name");
+  command.add_option("--solver", flags.solver, "A solver, whose net and seed are taken")
+      ->excludes(model);
+  command.add_option("--phase", flags.phase, "TRAIN by default")
+      ->check(CLI::IsMember({"TRAIN", "TEST"}));
+  command.add_option("--out", flags.out, "A PNG or JPEG file; preview.png by default");
+  add_device_flags(command, flags.run);
+  add_config_flags(command, flags.run);
+  command.add_option("--batch", flags.run.batch, "Overrides the batch size")
+      ->check(CLI::Range(1, INT32_MAX).description(""));
+  command.add_option("--stage", flags.run.stages, "The net's stages, separated by commas");
+  command.callback([&flags] { preview(flags); });
+}
+
 void add_export(CLI::App& app, ExportFlags& flags) {
   CLI::App& command = *app.add_subcommand("export", "Writes a trained net as an ONNX model");
   command.add_option("--model", flags.model,
@@ -401,6 +418,8 @@ int run(int argc, char** argv) {
       {"model", "weights", "data", "iterations", "whole_set", "per_class", "confusion"});
   PredictFlags predict_flags;
   add_predict(app, predict_flags);
+  PreviewFlags preview_flags;
+  add_preview(app, preview_flags);
   ExportFlags export_flags;
   add_export(app, export_flags);
   app.add_subcommand("models", "Lists the models that go by name")->callback(list_models);

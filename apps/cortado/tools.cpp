@@ -9,6 +9,7 @@
 #include "data/files.hpp"
 #include "data/formats/databases/database.hpp"
 #include "data/formats/databases/datum.hpp"
+#include "data/formats/image_files.hpp"
 #include "data/images/images.hpp"
 #include "data/outputs.hpp"
 #include "data/unicode.hpp"

@@ -58,7 +58,9 @@ class SoundFeed : public Feed {
 }  // namespace
 
 LabelledFiles find_sounds(const std::string& folder) {
-  return find_labelled_files(folder, sound_kind());
+  LabelledFiles sounds = find_labelled_files(folder, sound_kind());
+  require_no_faults(sounds.faults);
+  return sounds;
 }
 
 std::unique_ptr<Feed> sound_feed(LabelledFiles sounds, const SoundSampling& sampling) {

@@ -38,6 +38,25 @@ class Packed : public Dataset {
   std::string labels_;
 };
 
+class StandIn : public Packed {
+ public:
+  StandIn(Packed images, Task task, int64_t targets)
+      : Packed(std::move(images)), task_(task), targets_(targets) {}
+
+  Task task() const override { return task_; }
+  Record read(int64_t index) const override {
+    Record record = Packed::read(index);
+    record.targets.assign(targets_, static_cast<float>(record.label));
+    if (task_ == Task::masks)
+      record.mask.assign(record.sizes[1] * record.sizes[2], static_cast<char>(record.label));
+    return record;
+  }
+
+ private:
+  Task task_;
+  int64_t targets_;
+};
+
 // Removes the header from an IDX file of bytes, and returns its sizes.
 Dims take_idx_header(const std::string& path, std::string& bytes) {
   const auto byte = [&](size_t at) { return int64_t{static_cast<uint8_t>(bytes[at])}; };
@@ -101,12 +120,13 @@ std::unique_ptr<Dataset> open_cifar10(const std::string& path) {
   return std::make_unique<Packed>(path, Dims{3, 32, 32}, std::move(pixels), std::move(labels));
 }
 
-std::unique_ptr<Dataset> stand_in_images(const Dims& sizes) {
+std::unique_ptr<Dataset> stand_in_images(const Dims& sizes, Task task, int64_t targets) {
   constexpr int kImages = 16;
   std::string pixels(kImages * product(sizes), '\0'), labels;
   for (size_t i = 0; i < pixels.size(); ++i) pixels[i] = static_cast<char>(mix(0, i));
   for (int i = 0; i < kImages; ++i) labels += static_cast<char>(i % 2);
-  return std::make_unique<Packed>("the stand-in data", sizes, std::move(pixels), std::move(labels));
+  return std::make_unique<StandIn>(
+      Packed("the stand-in data", sizes, std::move(pixels), std::move(labels)), task, targets);
 }
 
 }  // namespace cortado::data

@@ -10,7 +10,6 @@
 
 #include "cortado/tensor.hpp"
 #include "data/classes.hpp"
-#include "data/formats/folders.hpp"
 
 namespace cortado::data {
 
@@ -21,6 +20,8 @@ struct Record {
   std::string_view pixels;
   std::shared_ptr<const std::string> storage;
   int label = 0;
+  std::vector<float> targets;  // for tags, each 0 or 1; or the numbers
+  std::string mask;            // a label for each pixel
 
   void own(std::string bytes) {
     storage = std::make_shared<const std::string>(std::move(bytes));
@@ -37,6 +38,8 @@ struct View {
 // Chooses a view once the image's size is known.
 using Framing = std::function<View(int64_t height, int64_t width)>;
 
+class Copies;
+
 // Never empty. Any number of threads may read at once.
 class Dataset {
  public:
@@ -49,6 +52,14 @@ class Dataset {
   // Names a record in messages.
   virtual std::string describe(int64_t index) const = 0;
   virtual Classes classes() const { return {}; }
+  virtual Task task() const { return Task::classes; }
+  // The group that a split or a balanced draw counts the record in: its class, its rarest tag or
+  // class of pixels, or the tenth of the set that its first number lies in.
+  virtual int stratum(int64_t index) const { return read(index).label; }
+  // Empty unless the record is a file of its own.
+  virtual std::string file(int64_t /*index*/) const { return {}; }
+  // From now on large photos are read through these. Returns false if it seems to have none.
+  virtual bool keep_copies(const std::shared_ptr<Copies>& /*copies*/) { return false; }
 };
 
 // How image files become records.
@@ -66,22 +77,9 @@ std::unique_ptr<Dataset> open_idx(const std::string& images, const std::string& 
 // CIFAR-10's binary format: one file, or a folder's data_batch_1.bin to data_batch_5.bin.
 std::unique_ptr<Dataset> open_cifar10(const std::string& path);
 
-using ListedImage = LabelledFile;
-// See read_list().
-LabelledFiles read_image_list(const std::string& list, const std::string& root = "");
-std::unique_ptr<Dataset> open_image_list(const std::string& list, const std::string& root,
-                                         const Decoding& decoding);
-
-std::unique_ptr<Dataset> open_images(std::vector<ListedImage> images, const Decoding& decoding);
-
-// The files below a folder that have an image's extension or content. See find_files().
-std::vector<std::string> find_images(const std::string& folder);
-// Whether this is a folder, and not a database.
-bool is_image_folder(const std::string& path);
-// A folder that holds a folder of images for each class. See find_labelled_files().
-std::unique_ptr<Dataset> open_image_folder(const std::string& folder, const Decoding& decoding);
-
-// Random pixels with the labels 0 and 1, for timing a net whose data is elsewhere.
-std::unique_ptr<Dataset> stand_in_images(const Dims& sizes);
+// Random pixels with the labels 0 and 1, for timing a net whose data is elsewhere. `targets`
+// counts the tags or numbers.
+std::unique_ptr<Dataset> stand_in_images(const Dims& sizes, Task task = Task::classes,
+                                         int64_t targets = 0);
 
 }  // namespace cortado::data

@@ -128,6 +128,26 @@ bool FileKind::has_extension(std::string_view name) const {
   return dot != std::string_view::npos && extensions.contains(to_lower_ascii(name.substr(dot)));
 }
 
+std::string find_entry(const std::string& folder, const std::vector<std::string>& names) {
+  std::set<std::pair<int64_t, std::string>> found;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const auto name = std::ranges::find(names, to_lower_ascii(entry->path().filename().string()));
+    if (name != names.end()) found.emplace(name - names.begin(), entry->path());
+  }
+  return found.empty() ? "" : found.begin()->second;
+}
+
+void require_no_faults(const std::vector<std::string>& faults) {
+  constexpr size_t kMostShown = 100;
+  if (faults.empty()) return;
+  if (faults.size() == 1) throw Error(faults[0]);
+  for (size_t i = 0; i < std::min(faults.size(), kMostShown); ++i) warn(faults[i]);
+  fail("the data has {} faults, and the log names {}. The first: {}", faults.size(),
+       faults.size() > kMostShown ? fmt::format("{} of them", kMostShown) : "each", faults[0]);
+}
+
 std::vector<std::string> find_files(const std::string& folder, const FileKind& kind) {
   Search search(kind);
   std::set<std::string> visited;
@@ -150,18 +170,18 @@ LabelledFiles find_labelled_files(const std::string& folder, const FileKind& kin
   }
 
   std::error_code ignored;
+  LabelledFiles found;
   std::map<std::string, std::vector<std::string>> classes;
   for (const std::string& path : top.folders) {
     std::vector<std::string>& files = classes[to_nfc(fs::path(path).filename().string())];
     std::set<std::string> visited = {fs::weakly_canonical(folder, ignored)};
     search.gather(path, visited, files);
-    if (files.empty()) search.report(folder);
-    require(!files.empty(), "{} holds no {}; remove it, or it would count as a class", path,
-            kind.plural);
+    if (!files.empty()) continue;
+    found.faults.push_back(
+        fmt::format("{} holds no {}; remove it, or it would count as a class", path, kind.plural));
   }
   search.report(folder);
 
-  LabelledFiles found;
   for (auto& [name, files] : classes) {
     std::ranges::sort(files);
     const auto label = static_cast<int>(found.class_names.size());

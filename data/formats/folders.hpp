@@ -2,10 +2,13 @@
 // the records that operating systems keep, such as .DS_Store.
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "data/classes.hpp"
 
 namespace cortado::data {
 
@@ -22,6 +25,10 @@ struct FileKind {
 // recycle bins are left out.
 std::vector<std::string> find_files(const std::string& folder, const FileKind& kind);
 
+// The path of what the folder holds under the first of these lower-case names, in any letter case.
+// Empty if there is nothing.
+std::string find_entry(const std::string& folder, const std::vector<std::string>& names);
+
 struct LabelledFile {
   std::string path;
   int label = 0;
@@ -30,7 +37,21 @@ struct LabelledFile {
 struct LabelledFiles {
   std::vector<LabelledFile> files;
   std::vector<std::string> class_names;  // by label; empty if the labels were given as numbers
+  Task task = Task::classes;
+  // By file, for the other tasks.
+  std::vector<std::vector<int>> tags;  // its labels, or those that its mask holds
+  std::vector<std::vector<float>> numbers;
+  std::vector<std::string> masks;  // paths
+  // By a mask's value: its label, which is kIgnoredLabel for `ignored_value`.
+  std::map<int, int> mask_labels;
+  int ignored_value = -1;
+  // All that is wrong with the data, a line each; and apart from that, the files that are missing
+  // or cannot be read.
+  std::vector<std::string> faults, damaged;
 };
+
+// Throws if there are any. Several are each named in a warning first.
+void require_no_faults(const std::vector<std::string>& faults);
 
 // For a folder that holds a folder for each class. The names are in NFC, and sorted bytewise.
 LabelledFiles find_labelled_files(const std::string& folder, const FileKind& kind);

@@ -9,22 +9,6 @@
 namespace cortado::data {
 namespace {
 
-// Successive draws from one key.
-class Dice {
- public:
-  explicit Dice(uint64_t key) : key_(key) {}
-
-  // Strictly between 0 and 1.
-  double uniform() { return (static_cast<double>(mix(key_, draws_++) >> 12) + 0.5) * 0x1p-52; }
-  double between(double low, double high) { return low + (high - low) * uniform(); }
-  // A whole number from 0 to `most`.
-  double up_to(double most) { return std::floor(uniform() * (most + 1)); }
-
- private:
-  uint64_t key_;
-  uint64_t draws_ = 0;
-};
-
 uint8_t to_byte(float value) {
   return static_cast<uint8_t>(std::min(std::max(value + 0.5F, 0.0F), 255.0F));
 }

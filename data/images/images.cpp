@@ -74,6 +74,26 @@ Record resized(const Record& image, int64_t height, int64_t width) {
   return record;
 }
 
+Record whole_mask(std::string_view file) {
+  const std::optional<ImageFormat> format = image_format(file);
+  require(format != ImageFormat::jpeg,
+          "it is a JPEG, which blurs the values of a mask; save the masks as PNG");
+  Bitmap bitmap =
+      format == ImageFormat::png ? decode_png(file, /*as_mask=*/true) : decode_any(file, 0, {});
+  const int64_t area = bitmap.height * bitmap.width;
+  for (int64_t i = 0; i < area && bitmap.channels > 1; ++i) {
+    const uint8_t* pixel = &bitmap.pixels[i * bitmap.channels];
+    if (bitmap.colours() == 3 && (pixel[0] != pixel[1] || pixel[0] != pixel[2]))
+      fail("it has colours but no palette; save the masks as grey PNGs, or as PNGs with a palette");
+    bitmap.pixels[i] = pixel[0];
+  }
+  bitmap.channels = 1;
+  if (bitmap.orientation != 1) return to_planes(bitmap, 1);
+  Record record{.sizes = {1, bitmap.height, bitmap.width}};
+  record.own({reinterpret_cast<const char*>(bitmap.pixels.data()), static_cast<size_t>(area)});
+  return record;
+}
+
 }  // namespace
 
 Record decode_image(std::string_view file, const Decoding& decoding, const Framing& framing) {
@@ -93,6 +113,21 @@ Record decode_image(std::string_view file, const Decoding& decoding, const Frami
   if (resize) record = resized(record, decoding.height, decoding.width);
   if (!framing) return record;
   return resample(record, bitmap.view ? *bitmap.view : framing(record.sizes[1], record.sizes[2]));
+}
+
+Dims image_size(std::string_view file) {
+  const Bitmap bitmap =
+      image_format(file) == ImageFormat::jpeg ? jpeg_header(file) : decode_any(file, 0, {});
+  return bitmap.orientation >= 5 ? Dims{bitmap.width, bitmap.height}
+                                 : Dims{bitmap.height, bitmap.width};
+}
+
+Record decode_mask(std::string_view file, const Decoding& decoding, const Framing& framing) {
+  Record mask = whole_mask(file);
+  if (decoding.height > 0 && decoding.width > 0)
+    mask = resample_nearest(
+        mask, whole_view(mask.sizes[1], mask.sizes[2], decoding.height, decoding.width));
+  return framing ? resample_nearest(mask, framing(mask.sizes[1], mask.sizes[2])) : mask;
 }
 
 std::string encode_image(const Record& record, const std::string& format) {

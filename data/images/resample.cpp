@@ -164,4 +164,25 @@ Record resample(const Record& image, const View& view) {
   return record;
 }
 
+Record resample_nearest(const Record& plane, const View& view) {
+  const auto sources = [](double start, double length, int64_t outputs, int64_t size) {
+    std::vector<int64_t> places(outputs);
+    for (int64_t i = 0; i < outputs; ++i) {
+      const auto place = static_cast<int64_t>(start + (i + 0.5) * length / outputs);
+      places[i] = std::clamp<int64_t>(place, 0, size - 1);
+    }
+    return places;
+  };
+  const std::vector<int64_t> columns = sources(view.left, view.width, view.columns, plane.sizes[2]);
+  std::string values(view.rows * view.columns, '\0');
+  char* to = values.data();
+  for (const int64_t row : sources(view.top, view.height, view.rows, plane.sizes[1])) {
+    const char* from = plane.pixels.data() + row * plane.sizes[2];
+    for (const int64_t column : columns) *to++ = from[column];
+  }
+  Record record{.sizes = {1, view.rows, view.columns}};
+  record.own(std::move(values));
+  return record;
+}
+
 }  // namespace cortado::data

@@ -6,6 +6,11 @@
 
 namespace cortado::data {
 
+// All of an image, scaled to rows x columns.
+inline View whole_view(int64_t height, int64_t width, int64_t rows, int64_t columns) {
+  return {0, 0, static_cast<double>(height), static_cast<double>(width), rows, columns};
+}
+
 // From interleaved pixels of 1 or 3 channels to planes, in the reverse order: RGB becomes BGR.
 // The filter reads past the view where the image goes on.
 void resample(const uint8_t* pixels, int64_t height, int64_t width, int channels, const View& view,
@@ -13,5 +18,8 @@ void resample(const uint8_t* pixels, int64_t height, int64_t width, int channels
 
 // Keeps the label. Throws unless the record holds bytes.
 Record resample(const Record& image, const View& view);
+
+// For a mask: each pixel of the view takes the value that lies under its centre.
+Record resample_nearest(const Record& plane, const View& view);
 
 }  // namespace cortado::data

@@ -8,6 +8,7 @@
 #include "framework/config/net_text.hpp"
 #include "framework/config/unread.hpp"
 #include "framework/log.hpp"
+#include "framework/net/recording/held_out.hpp"
 #include "framework/onnx/import.hpp"
 #include "framework/spelling.hpp"
 #include "framework/zoo/shipped.hpp"
@@ -242,7 +243,9 @@ void fill_defaults(Settings& s) {
   if (s.type() == "LAMB" && !s.has_delta()) s.set_delta(1e-6F);
   if (!s.best_by().empty() && s.best_weights().empty())
     s.set_best_weights(s.snapshot_prefix() + "_best" + weights_ending(s));
-  if (s.test_epochs() > 0 && s.test_iter().empty()) {
+  if (s.validation_share() > 0 && s.test_interval() == 0 && s.test_epochs() == 0)
+    s.set_test_epochs(1);
+  if ((s.test_epochs() > 0 || s.validation_share() > 0) && s.test_iter().empty()) {
     const int named = s.test_net_size() + s.test_net_param_size();
     s.mutable_test_iter()->Resize(std::max({named, s.test_state_size(), 1}), 0);
   }
@@ -276,6 +279,7 @@ SolverConfig solver_from(const std::string& text, const std::string& file, Overr
   check_settings(config);
   check_rate_fields(config);
   read_nets(config, expansion, overrides, state);
+  within(config.origin("validation_share"), [&] { plan_held_out_share(config); });
   if (onnx::has_onnx_name(config.train_net.origin()) && s.weights().empty())
     s.add_weights(config.train_net.origin());
   return config;

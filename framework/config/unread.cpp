@@ -21,6 +21,7 @@ const std::map<std::string, std::set<std::string>> kSharedMessages = {
     {"norm_param", {"LayerNorm", "RMSNorm", "GroupNorm", "InstanceNorm"}},
     {"recurrent_param", {"LSTM", "GRU", "RNN"}},
     {"softmax_param", {"SoftmaxWithLoss"}},
+    {"source_param", {"Data", "ImageData"}},
     {"transform_param", {"Data", "ImageData"}},
     {"views_param", {"MergeViews"}}};
 

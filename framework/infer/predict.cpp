@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "data/files.hpp"
+#include "data/formats/image_files.hpp"
 #include "framework/checkpoint/model.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/config/net_text.hpp"

@@ -1,12 +1,17 @@
-// Data and ImageData. Threads gather stored pixels into a batch; cropping, mirroring,
-// the mean, the scale and the layout are the device's work.
+// Data and ImageData. Threads gather stored pixels into a batch; cropping, mirroring, the edits
+// that they drew, the mean, the scale and the layout are the device's work.
+#include "cortado/formula.hpp"
 #include "cortado/image.hpp"
+#include "cortado/image_edit.hpp"
+#include "data/feed/image_feed.hpp"
 #include "framework/checkpoint/blobs.hpp"
+#include "framework/net/recording/augmentation.hpp"
 #include "framework/net/recording/image_source.hpp"
 
 namespace cortado::framework {
 namespace {
 
+using data::ImageFeed;
 using Transform = proto::TransformationParameter;
 
 Array per_channel(const char* name, const google::protobuf::RepeatedField<float>& given,
@@ -60,26 +65,6 @@ void choose_geometry(const Forward& f, const Transform& transform, data::Samplin
           sampling.resize, sampling.crop);
 }
 
-void choose_augmentation(const Forward& f, const Transform& t, data::Sampling& sampling) {
-  const auto check = [](const char* name, float value, float most) {
-    require(value >= 0 && value <= most, "{} is {}; it must be from 0 to {}", name, value, most);
-  };
-  check("brightness", t.brightness(), 1);
-  check("contrast", t.contrast(), 1);
-  check("saturation", t.saturation(), 1);
-  check("mixup", t.mixup(), 2);
-  sampling.mix_field = f.tops() == 3;
-  if (!f.training()) return;
-  require(t.mixup() == 0 || sampling.mix_field,
-          "mixup needs a third top, which goes to SoftmaxWithLoss as its third bottom");
-  sampling.mixup = t.mixup();
-  sampling.augmentation = {.brightness = t.brightness(),
-                           .contrast = t.contrast(),
-                           .saturation = t.saturation(),
-                           .cutout = t.cutout(),
-                           .filler = {t.mean_value().begin(), t.mean_value().end()}};
-}
-
 std::shared_ptr<data::Feed> open_feed(DataLayer f, int64_t batch) {
   const Transform& transform = f.config().transform_param();
   require(batch > 0, "give it a batch_size above 0");
@@ -93,18 +78,66 @@ std::shared_ptr<data::Feed> open_feed(DataLayer f, int64_t batch) {
                           .mirror = transform.mirror() && !f.options().images,
                           .whole_images = transform.has_mean_file()};
   choose_geometry(f, transform, sampling);
-  choose_augmentation(f, transform, sampling);
   std::unique_ptr<data::Dataset> images = open_image_source(f, sampling);
-  return std::make_shared<data::ImageFeed>(std::move(images), sampling);
+  choose_augmentation(f, images->task(), sampling);
+  return std::make_shared<ImageFeed>(std::move(images), sampling);
+}
+
+// Applies each sample's edits in turn. The first takes its crop, which has these sizes.
+Tensor edited(Forward& f, ImageEdit edit, const Tensor& all_edits, const Dims& sizes) {
+  for (int64_t at = 0; at < all_edits.sizes[1]; at += Edit::kWords) {
+    edit.edits = all_edits.slice(1, at, Edit::kWords);
+    edit.y = Tensor::packed(DataType::u8, sizes);
+    f.add(edit);
+    edit.x = edit.y;
+    edit.indices = Tensor();
+  }
+  return edit.x;
+}
+
+// The field holds kIgnoredLabel minus each label, and moves as the images do.
+Tensor mask_labels(Forward& f, Tensor field, Tensor placements, const Tensor& edits, Dims sizes) {
+  sizes[1] = 1;
+  if (edits) field = edited(f, {.x = field, .masks = true}, edits, sizes);
+  const Tensor moved = Tensor::channels_last(DataType::f32, sizes);
+  f.add(ImageTransform{.x = field, .y = moved, .placements = edits ? Tensor() : placements});
+  return f.reshape(f.compute(moved, float{data::kIgnoredLabel} - moved),
+                   {sizes[0], sizes[2], sizes[3]});
+}
+
+// Row n of `to` becomes the next sample's row of `from`.
+void copy_from_next(Forward& f, const Tensor& to, const Tensor& from) {
+  const int64_t last = from.sizes[0] - 1;
+  if (last > 0) f.add(assign(to.slice(0, 0, last), from.slice(0, 1, last)));
+  f.add(assign(to.slice(0, last, 1), from.slice(0, 0, 1)));
+}
+
+// Where the device has mixed each image with the next, so it must their classes or tags.
+void set_mixed_labels(Forward& f, const Tensor& labels, const Tensor& mixes) {
+  const Tensor shares = mixes.slice(1, 1, 1);
+  if (labels.rank() == 2) {
+    const Tensor others = Tensor::like(labels);
+    copy_from_next(f, others, labels);
+    return f.set_top(1, f.compute(labels, labels + shares * (others - labels)));
+  }
+  const Tensor filled = Tensor::packed(DataType::f32, mixes.sizes);
+  copy_from_next(f, filled.slice(1, 0, 1), f.reshape(labels, shares.sizes));
+  f.add(assign(filled.slice(1, 1, 1), shares));
+  f.set_top(1, labels);
+  f.set_top(2, filled);
 }
 
 void record_images(Forward& f, int64_t batch, int prefetch = 4) {
   const Transform& transform = f.config().transform_param();
   DataLayer layer(f);
   const std::vector<Tensor> fields = layer.feed([&] { return open_feed(layer, batch); }, prefetch);
+  const auto& feed = static_cast<const ImageFeed&>(*layer.state().feed);
+  const data::Sampling& sampling = feed.sampling();
+  const Tensor& placements = fields[ImageFeed::kPlacements];
+  const Tensor edits = sampling.editing ? fields[feed.fields().size() - 1] : Tensor();
 
   // A set that the device keeps comes after the batch's fields, which then hold indices into it.
-  const Tensor& images = fields[data::ImageFeed::kImages];
+  const Tensor& images = fields[ImageFeed::kImages];
   const bool resident = images.rank() == 1;
   const Tensor& x = resident ? fields.back() : images;
   Dims sizes = x.sizes;
@@ -112,15 +145,29 @@ void record_images(Forward& f, int64_t batch, int prefetch = 4) {
   if (transform.crop_size() > 0) sizes[2] = sizes[3] = transform.crop_size();
   // Records of floats are often labels or targets, which must not be rounded.
   const Tensor y = Tensor::channels_last(x.type == DataType::u8 ? f.type() : DataType::f32, sizes);
-  f.add(ImageTransform{.x = x,
-                       .y = y,
-                       .placements = fields[data::ImageFeed::kPlacements],
-                       .mean = mean_of(f, transform, x.sizes),
-                       .scale = scale_of(f, transform, sizes[1]),
-                       .indices = resident ? images : Tensor()});
+  ImageTransform last{.x = x,
+                      .y = y,
+                      .placements = placements,
+                      .mean = mean_of(f, transform, x.sizes),
+                      .scale = scale_of(f, transform, sizes[1]),
+                      .indices = resident ? images : Tensor()};
+  if (edits) {
+    const ImageEdit first{
+        .x = x, .fill = last.mean, .indices = last.indices, .rgb = sampling.augmentation.rgb};
+    last.x = edited(f, first, edits, sizes);
+    last.placements = last.indices = Tensor();
+  }
+  f.add(last);
   f.set_top(0, y);
-  if (f.tops() >= 2) f.set_top(1, fields[data::ImageFeed::kLabels]);
-  if (f.tops() == 3) f.set_top(2, fields[data::ImageFeed::kMixes]);
+  if (f.tops() == 1) return;
+
+  const Tensor& labels = fields[ImageFeed::kLabels];
+  if (feed.task() == data::Task::masks)
+    return f.set_top(1, mask_labels(f, labels, placements, edits, sizes));
+  if (edits && sampling.editing->mixes())
+    return set_mixed_labels(f, labels, fields[ImageFeed::kMixes]);
+  f.set_top(1, labels);
+  if (f.tops() == 3) f.set_top(2, fields[ImageFeed::kMixes]);
 }
 
 // Caffe moves these fields for V1 layers, and silently ignores them in current ones.

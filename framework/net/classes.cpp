@@ -101,14 +101,51 @@ class LineUp {
   void add(int index) {
     LayerState& layer = net_.layers[index];
     const data::Classes own = layer.feed->classes();
+    const data::Task task = layer.feed->task();
+    if (task != data::Task::classes && first_) net_.classes.set_task(to_proto(task));
     if (own.names.empty() && layer.classes_scored == 0) return;
-    if (own.names.empty()) {
+    if (task == data::Task::tags || task == data::Task::numbers) {
+      add_targets(own.names, task == data::Task::tags ? "tags" : "numbers to regress",
+                  layer.classes_scored);
+    } else if (own.names.empty()) {
       add_numbered(own.folders, layer.classes_scored);
     } else {
       net_.stop_feeding(layer);
-      layer.feed->set_labels(labels_for(index, own.names));
+      layer.feed->set_labels(task == data::Task::masks ? mask_labels(index, own.names)
+                                                       : labels_for(index, own.names));
     }
     first_ = false;
+  }
+
+  // The source was opened with the net's targets in their order, where those were known.
+  void add_targets(const Names& names, const char* kind, int64_t scored) {
+    require(scored == 0,
+            "its labels are {}, but a layer reads them as classes; correct the data, or set `task` "
+            "in source_param",
+            kind);
+    if (!first_) return;
+    if (net_.classes.name().empty()) net_.classes.mutable_name()->Add(names.begin(), names.end());
+    require(labels_of(net_.classes) == labels_of(names),
+            "its {} are {}, but those of {} are {}; {}", kind, join(names, 8),
+            origin_.empty() ? "the net" : origin_, join(named_classes(net_.classes), 8), kDeclare);
+  }
+
+  // Where only the net names the classes, the masks' values are their labels.
+  std::vector<int> mask_labels(int index, const Names& names) {
+    const Names known = named_classes(net_.classes);
+    std::vector<int> values = numbers_of(names);
+    if (values.empty() || known.empty() || !numbers_of(known).empty())
+      return labels_for(index, names);
+    for (int& value : values) {
+      if (value == UINT8_MAX && known.size() == 2 && values.size() <= 2 &&
+          values[0] % UINT8_MAX == 0)
+        value = 1;
+      require(value < net_.classes.name_size(),
+              "its masks hold the unknown value {}, but the net names only {} classes; correct one "
+              "of them, or give each value a name in classes.txt",
+              value, net_.classes.name_size());
+    }
+    return values;
   }
 
   void add_numbered(const std::map<int, std::string>& folders, int64_t scored) {
@@ -221,7 +258,7 @@ bool keeps_classes(NetCore& net, const proto::Classes& trained, const std::strin
   if (before.empty() || now.empty() || before == now) return true;
   const bool among =
       std::ranges::all_of(now, [&](const auto& entry) { return before.contains(entry.first); });
-  if (!among) return false;
+  if (!among || trained.task() != net.classes.task()) return false;
   if (!first_moved(now, before)) return true;
   const auto has_room = [&](const LayerState& layer) {
     return layer.classes_scored >= std::max(trained.name_size(), trained.folder_size());
@@ -242,6 +279,12 @@ bool scores_classes(const proto::LayerParameter& layer) {
                                               "InfogainLoss",    "MultinomialLogisticLoss"};
   return types.contains(layer.type()) && layer.bottom_size() >= 2;
 }
+
+proto::SourceParameter::Task to_proto(data::Task task) {
+  return static_cast<proto::SourceParameter::Task>(task);
+}
+
+data::Task from_proto(proto::SourceParameter::Task task) { return static_cast<data::Task>(task); }
 
 std::string class_name(const proto::Classes& classes, int64_t label) {
   const bool named = label < classes.name_size() && !classes.name(static_cast<int>(label)).empty();

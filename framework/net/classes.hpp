@@ -1,4 +1,4 @@
-// One meaning for each label, whatever source a sample comes from. docs/reference/images.md has the
+// One meaning for each label, whatever source a sample comes from. docs/reference/tasks.md has the
 // rules.
 #pragma once
 
@@ -21,6 +21,10 @@ bool keeps_classes(NetCore& net, const proto::Classes& trained, const std::strin
 
 // Whether the layer's first bottom holds class scores, and its second their labels.
 bool scores_classes(const proto::LayerParameter& layer);
+
+// The two enums have one order.
+proto::SourceParameter::Task to_proto(data::Task task);
+data::Task from_proto(proto::SourceParameter::Task task);
 
 // The label's name, or else its number.
 std::string class_name(const proto::Classes& classes, int64_t label);

@@ -6,6 +6,7 @@
 #include "framework/config/net_text.hpp"
 #include "framework/log.hpp"
 #include "framework/net/classes.hpp"
+#include "framework/net/pairs.hpp"
 #include "framework/net/recording/recorder.hpp"
 
 namespace cortado::framework {
@@ -55,7 +56,7 @@ NetCore::NetCore(proto::NetParameter net, std::shared_ptr<RunContext> shared, Da
   for (proto::LayerParameter& layer : all) add_layer(std::move(layer));
   // The first recording checks the layers, opens their data and declares their parameters.
   first_sizes = record({}).sizes;
-  require_pairs_kept();
+  require_pairs_kept(*this);
   line_up_classes(*this);
 }
 
@@ -65,20 +66,6 @@ void NetCore::add_layer(proto::LayerParameter layer) {
   layers.emplace_back().key =
       repeat == 1 ? layer.name() : fmt::format("{} #{}", layer.name(), repeat);
   *config.add_layer() = std::move(layer);
-}
-
-// Sources of one size are often read side by side, as images and their masks are.
-void NetCore::require_pairs_kept() const {
-  for (int i = 0; i < config.layer_size(); ++i) {
-    for (const LayerState& other : layers) {
-      if (!layers[i].shuffles_unasked || !other.feed) continue;
-      require(other.shuffles_unasked || other.shuffles_as_asked ||
-                  other.feed->epoch_size() != layers[i].feed->epoch_size(),
-              "{}: it would be shuffled, but \"{}\" reads as many samples in order; give it "
-              "shuffle: false if they are pairs, or else shuffle: true",
-              place_of(config.layer(i)), other.key);
-    }
-  }
 }
 
 // Queued copies may still be reading the prefetchers' buffers.

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "data/feed/prefetcher.hpp"
+#include "data/formats/dataset.hpp"
 #include "framework/net/recording/pass.hpp"
 #include "framework/proto/model.pb.h"
 
@@ -106,8 +107,6 @@ class NetCore {
   bool accumulates = false;  // Net::backward() adds to the gradients that wait for an update
 
  private:
-  void require_pairs_kept() const;
-
   std::map<std::string, int> name_counts_;
   std::set<std::string> warnings_;
 };

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "data/sets/duplicates.hpp"
 #include "framework/checkpoint/model.hpp"
 #include "framework/config/net_text.hpp"
 #include "framework/log.hpp"
@@ -90,6 +91,27 @@ void warn_of_unlike_phases(Run& run) {
   }
 }
 
+// A test on the very files of training is taken as meant. A vast set would take long to compare.
+void warn_of_shared_photos(Run& run) {
+  constexpr int64_t kMostFiles = 100000;
+  constexpr size_t kMostNamed = 20;
+  const data::Feed* training = run.net.core().feed();
+  for (const Net& net : run.test_nets) {
+    const data::Feed* test = net.core().feed();
+    if (training == nullptr || test == nullptr ||
+        training->epoch_size() + test->epoch_size() > kMostFiles)
+      continue;
+    const std::vector<std::string> ours = training->files(), theirs = test->files();
+    if (ours == theirs) continue;
+    const std::vector<std::string> shared = data::shared_photos(ours, theirs);
+    for (size_t i = 0; i < std::min(shared.size(), kMostNamed); ++i) log_warning(shared[i]);
+    if (!shared.empty())
+      log_warning(
+          fmt::format("{} of the {} test images are trained on, so tests will flatter the net",
+                      shared.size(), theirs.size()));
+  }
+}
+
 void require_statistics(Net& net) {
   for (int i = 0; i < net.config().layer_size(); ++i) {
     const proto::LayerParameter& layer = net.config().layer(i);
@@ -118,6 +140,7 @@ void check_for_slips(Run& run) {
   if (run.iteration == 0) warn_of_untyped_fillers(run.net);
   warn_of_double_softmax(net);
   warn_of_unlike_phases(run);
+  warn_of_shared_photos(run);
 }
 
 }  // namespace cortado::framework

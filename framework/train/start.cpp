@@ -11,6 +11,7 @@
 #include "framework/checkpoint/snapshot_files.hpp"
 #include "framework/log.hpp"
 #include "framework/net/classes.hpp"
+#include "framework/net/recording/held_out.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::framework {
@@ -79,6 +80,7 @@ void restore_weights(Run& run, const std::string& path) {
   NetCore& net = run.net.core();
   require_same_variables(run.config, files[0].model);
   require_same_classes(net, files[0]);
+  require_same_share(run.settings, files[0].model);
   if (files[0].model.classes().ByteSizeLong() == 0) *files[0].model.mutable_classes() = net.classes;
   const LoadReport report = load_files(run.nets(), files, WeightsUse::as_trained,
                                        "To train this layer afresh, rename it and use -weights");

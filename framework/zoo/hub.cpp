@@ -14,6 +14,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "cortado/cache.hpp"
 #include "cortado/device.hpp"
 #include "cortado/require.hpp"
 #include "data/files.hpp"
@@ -160,12 +161,10 @@ std::string HubFile::path() const {
 }
 
 std::string hub_cache_folder() {
-  for (const auto& [variable, below] :
-       {std::pair("CORTADO_CACHE_DIR", "/hub"), std::pair("XDG_CACHE_HOME", "/cortado/hub"),
-        std::pair("HOME", "/.cache/cortado/hub")}) {
-    if (const std::string root = environment(variable); !root.empty()) return root + below;
-  }
-  fail("there is no HOME to keep downloads in; set CORTADO_CACHE_DIR to a folder");
+  std::string folder = cache_folder("hub");
+  require(!folder.empty(),
+          "there is no HOME to keep downloads in; set CORTADO_CACHE_DIR to a folder");
+  return folder;
 }
 
 void fetch(const std::vector<HubFile>& files) {

@@ -2,6 +2,7 @@
 #include "cortado/conv.hpp"
 #include "cortado/group_norm.hpp"
 #include "cortado/image.hpp"
+#include "cortado/image_edit.hpp"
 #include "cortado/index.hpp"
 #include "cortado/matmul.hpp"
 #include "cortado/norm.hpp"
@@ -64,6 +65,7 @@ const std::vector<const Operation*>& all_operations() {
       &TopK::operation(),
       &Update::operation(),
       &ImageTransform::operation(),
+      &ImageEdit::operation(),
       // clang-format on
   };
   return kOperations;

@@ -16,6 +16,7 @@
 #include <sstream>
 #include <vector>
 
+#include "cortado/cache.hpp"
 #include "runtime/numeric.hpp"
 
 namespace cortado {
@@ -96,6 +97,10 @@ void make_room(const fs::path& folder, uintmax_t bytes, uintmax_t limit) {
 }
 
 }  // namespace
+
+std::string cache_folder(const std::string& kind) {
+  return cache_root().empty() ? "" : cache_root() / kind;
+}
 
 std::optional<std::string> read_cache(const std::string& kind, const std::string& key) {
   if (cache_root().empty()) return std::nullopt;

@@ -3,9 +3,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
+#include <map>
 #include <random>
 
-#include "data/feed/feed.hpp"
+#include "data/feed/image_feed.hpp"
+#include "data/files.hpp"
+#include "data/formats/image_files.hpp"
+#include "data/images/copies.hpp"
 #include "data/images/images.hpp"
 #include "data/images/resample.hpp"
 #include "support/scratch.hpp"
@@ -175,7 +180,7 @@ TEST(Augment, MixupBlendsTheImageWhoseLabelItReports) {
   test::put_file("0.ppm", "P6 1 1 255\n\x10\x20\x30");
   test::put_file("1.ppm", "P6 1 1 255\n\x90\x20\x30");
   test::put_file("list", "path,label\r\n0.ppm,4\r\n\"1.ppm\", 5\r\n");
-  const ImageFeed feed(open_image_list("list", "", {}),
+  const ImageFeed feed(open_images(find_labelled_images("list"), {}),
                        {.batch = 2, .swap_red_blue = true, .mix_field = true, .mixup = 1});
   std::byte pixels[3], placement[12];
   float label = 0, mix[2] = {};
@@ -187,6 +192,155 @@ TEST(Augment, MixupBlendsTheImageWhoseLabelItReports) {
   EXPECT_GT(mix[1], 0);
   EXPECT_NEAR(static_cast<int>(pixels[0]), 0x10 + mix[1] * 0x80, 0.51);
   EXPECT_EQ(static_cast<int>(pixels[2]), 0x30);
+}
+
+// The values are those of torchvision's RandAugment(magnitude=9) on a 100x200 image.
+TEST(Edits, RandAugmentHasTorchvisionsChangesAndStrengths) {
+  std::map<int, int> counts;
+  std::map<int, std::set<double>> amounts;
+  std::set<std::vector<double>> warps;
+  const auto rounded = [](int32_t fixed) { return std::round(1000.0 * fixed / Edit::kOne) / 1000; };
+  for (int dice = 0; dice < 28000; ++dice) {
+    const Edit edit =
+        draw_edits({.rand_augment = 2, .rand_magnitude = 9}, dice, {}, 100, 200).at(2);
+    ++counts[edit.kind];
+    amounts[edit.kind].insert(edit.kind < Edit::posterize ? rounded(edit.v[0]) : edit.v[0]);
+    const auto size = [&](int k) { return std::abs(rounded(edit.v[k])); };
+    if (edit.kind == Edit::warp)
+      warps.insert({size(1), size(3), size(1) + size(3) > 0 ? 0 : size(2) - size(5)});
+  }
+  for (int kind = Edit::copy; kind <= Edit::equalize; ++kind)
+    EXPECT_NEAR(counts[kind], kind == Edit::warp ? 10000 : 2000, 300) << kind;
+  for (int kind = Edit::brightness; kind <= Edit::sharpness; ++kind)
+    EXPECT_EQ(amounts[kind], (std::set{0.73, 1.27}));
+  EXPECT_EQ(amounts[Edit::posterize], std::set{7.0});
+  EXPECT_EQ(amounts[Edit::solarize], std::set{179.0});
+  // Shears of 0.09, a turn of 9 degrees, and shifts of 27 and 13 pixels.
+  EXPECT_EQ(warps, (std::set<std::vector<double>>{
+                       {0.09, 0, 0}, {0, 0.09, 0}, {0.156, 0.156, 0}, {0, 0, 27}, {0, 0, -13}}));
+}
+
+TEST(Edits, AnAffineMapTurnsAboutTheCropsCentreAndABoxLiesInside) {
+  int erased = 0;
+  for (int dice = 0; dice < 400; ++dice) {
+    const std::vector<Edit> edits = draw_edits({.vertical_flip = true,
+                                                .rotate = 180,
+                                                .zoom = 0.5F,
+                                                .shear = 20,
+                                                .erase = 0.25F,
+                                                .cutmix = 1},
+                                               dice, {3, 5, dice % 2 == 0}, 21, 31);
+    const int32_t* v = edits[0].v;
+    EXPECT_NEAR((15.0 * v[0] + 10.0 * v[1] + v[2]) / Edit::kOne, 15 + 5, 1e-3);
+    EXPECT_NEAR((15.0 * v[3] + 10.0 * v[4] + v[5]) / Edit::kOne, 10 + 3, 1e-3);
+    erased += edits[1].kind == Edit::erase;
+    for (const Edit& box : {edits[1], edits[2]}) {
+      EXPECT_TRUE(0 <= box.v[0] && box.v[0] <= box.v[2] && box.v[2] <= 21);
+      EXPECT_TRUE(0 <= box.v[1] && box.v[1] <= box.v[3] && box.v[3] <= 31);
+    }
+  }
+  EXPECT_NEAR(erased, 100, 30);
+}
+
+class ReducedCopies : public testing::Test {
+ protected:
+  ReducedCopies() {
+    setenv("CORTADO_CACHE_DIR", std::filesystem::absolute("cache").c_str(), 1);
+    test::put_file(path, encode_image(waves(3, 1000, 1200), "jpg"));
+  }
+  ~ReducedCopies() override {
+    setenv("CORTADO_CACHE_DIR", earlier_.c_str(), 1);
+    unsetenv("CORTADO_PHOTO_CACHE_GB");
+  }
+
+  static Framing region(int dice) {
+    return [dice](int64_t height, int64_t width) {
+      return random_region(dice, height, width, 0.1, 64);
+    };
+  }
+  std::string read(Copies* copies, const Framing& framing, const Decoding& decoding = {3}) const {
+    return std::string(read_picture({path, decoding, framing}, copies).pixels);
+  }
+  static std::vector<std::filesystem::path> files() {
+    std::error_code ignored;
+    return {std::filesystem::directory_iterator("cache/photos", ignored), {}};
+  }
+
+  const Views views{.crop = 64, .min_area = 0.1, .random = true};
+  const std::string path = "photo.jpg";
+
+ private:
+  const std::string earlier_ =
+      std::getenv("CORTADO_CACHE_DIR") != nullptr ? std::getenv("CORTADO_CACHE_DIR") : "";
+  const test::ScratchFolder folder_;
+};
+
+TEST_F(ReducedCopies, GiveOneViewWhereverTheyAreKept) {
+  Copies in_memory(views), on_disk(views);
+  in_memory.allow_memory(1 << 20);
+  setenv("CORTADO_PHOTO_CACHE_GB", "0", 1);
+  Copies nowhere(views);
+  read(&in_memory, region(0));
+  EXPECT_TRUE(files().empty());
+  for (int dice = 0; dice < 8; ++dice) {
+    const std::string view = read(&nowhere, region(dice)), direct = read(nullptr, region(dice));
+    EXPECT_EQ(read(&in_memory, region(dice)), view);
+    EXPECT_EQ(read(&on_disk, region(dice)), view);
+    double error = 0;
+    for (size_t i = 0; i < view.size(); ++i)
+      error += std::abs(static_cast<uint8_t>(view[i]) - static_cast<uint8_t>(direct[i]));
+    EXPECT_LT(error / view.size(), 4) << dice;
+  }
+  ASSERT_FALSE(files().empty());
+  namespace fs = std::filesystem;
+  EXPECT_EQ(fs::status("cache/photos").permissions(), fs::perms::owner_all);
+  EXPECT_EQ(fs::status(files()[0]).permissions(), fs::perms::owner_read | fs::perms::owner_write);
+}
+
+TEST_F(ReducedCopies, LeaveATestsPixelsAsTheyAre) {
+  const Framing centre = [](int64_t height, int64_t width) {
+    return resized_crop(0, height, width, 72, 64, false);
+  };
+  Copies copies({.crop = 64, .resize = 72});
+  for (int epoch = 0; epoch < 2; ++epoch) {
+    EXPECT_EQ(read(&copies, centre), read(nullptr, centre));
+    EXPECT_EQ(read(&copies, {}, {1, 30, 40}), read(nullptr, {}, {1, 30, 40}));
+  }
+  EXPECT_EQ(files().size(), 2);
+}
+
+TEST_F(ReducedCopies, NoticeAChangedPhotoAndADamagedCopy) {
+  Copies copies(views);
+  const std::string before = read(&copies, region(1));
+  for (const std::filesystem::path& file : files()) {
+    std::string bytes = read_file(file);
+    if (bytes.size() > 4000) std::fill(bytes.begin() + 1000, bytes.end() - 1000, '\0');
+    test::put_file(file, bytes);
+  }
+  EXPECT_EQ(read(&copies, region(1)), before);
+  copies.allow_memory(1 << 20);
+  EXPECT_EQ(read(&copies, region(1)), before);
+  test::put_file(path, encode_image(waves(3, 1200, 1000), "jpg"));
+  Copies fresh(views);
+  EXPECT_NE(read(&copies, region(1)), before);
+  EXPECT_EQ(read(&copies, region(1)), read(&fresh, region(1)));
+}
+
+TEST_F(ReducedCopies, KeepWithinTheirLimitAndPushOutOnlyOldOnes) {
+  setenv("CORTADO_PHOTO_CACHE_GB", "0.0001", 1);
+  const auto bytes = std::make_shared<const std::string>(16000, 'x');
+  const auto fill = [&](const std::string& name) {
+    CopyStore store;
+    for (int i = 0; i < 10; ++i) store.keep({name + std::to_string(i), ""}, bytes);
+    EXPECT_EQ(files().size(), 6);
+    EXPECT_NE(store.find({name + "0", ""}), nullptr);
+    EXPECT_EQ(store.find({name + "9", ""}), nullptr);
+  };
+  fill("a");
+  for (const auto& file : files())
+    std::filesystem::last_write_time(
+        file, std::filesystem::last_write_time(file) - std::chrono::hours(1));
+  fill("b");
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <set>
 
+#include "data/feed/image_feed.hpp"
 #include "data/feed/prefetcher.hpp"
 #include "data/formats/hdf5.hpp"
 #include "data/random.hpp"
@@ -84,6 +85,38 @@ TEST(ResidentSet, BatchesIndexTheSamplesThatTheHostWouldCopy) {
     expected[ImageFeed::kImages] = expected[ImageFeed::kLabels];  // a record's label is its index
     EXPECT_EQ(indexed.load(batch), expected);
   }
+}
+
+TEST(ResidentSet, EditsAreTheSameAsForSamplesThatTheHostCopies) {
+  const Sampling sampling = {
+      .batch = 5,
+      .shuffle = true,
+      .pad = 1,
+      .random_crop = true,
+      .mirror = true,
+      .mix_field = true,
+      .editing = Editing{.rotate = 20, .trivial_augment = true, .cutmix = 1}};
+  const auto feed = images(7, sampling);
+  ASSERT_TRUE(feed->make_resident(1000));
+  std::vector<Values> expected = Loader(images(7, sampling), Device::cpu()).load(1);
+  expected[ImageFeed::kImages] = expected[ImageFeed::kLabels];
+  EXPECT_EQ(Loader(feed, Device::cpu()).load(1), expected);
+  EXPECT_EQ(expected.back().size(), 5 * 3 * Edit::kWords);
+}
+
+TEST(Shuffle, AlternateMirrorShowsEachRecordFromBothSidesInTwoEpochs) {
+  Loader loader(images(40, {.batch = 40, .shuffle = true, .alternate_mirror = true}),
+                Device::cpu());
+  std::vector<Values> sides(3, Values(40));
+  for (int epoch = 0; epoch < 3; ++epoch) {
+    const std::vector<Values> batch = loader.load(epoch);
+    for (int n = 0; n < 40; ++n)
+      sides[epoch][static_cast<size_t>(batch[ImageFeed::kLabels][n])] =
+          batch[ImageFeed::kPlacements][3 * n + 2];
+  }
+  for (int record = 0; record < 40; ++record) EXPECT_EQ(sides[0][record] + sides[1][record], 1);
+  EXPECT_EQ(sides[0], sides[2]);
+  EXPECT_NEAR(std::ranges::count(sides[0], 1), 20, 10);
 }
 
 TEST(Shuffle, EachEpochIsANewPermutation) {

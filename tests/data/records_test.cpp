@@ -3,6 +3,7 @@
 #include "data/formats/databases/database.hpp"
 #include "data/formats/databases/datum.hpp"
 #include "data/formats/databases/datum.pb.h"
+#include "data/formats/image_files.hpp"
 #include "data/images/images.hpp"
 #include "support/scratch.hpp"
 
@@ -186,7 +187,8 @@ TEST_F(Records, CutImagesAreRefused) {
   for (const char* format : {"jpg", "png", "bmp"}) {
     const std::string file = encode_image(image({3, 40, 40}, pixels), format);
     put_file("cut", file.substr(0, file.size() * 3 / 4));
-    expect_error([] { open_image_list(put_file("list", "cut 0"), "", {})->read(0); }, "cut: ");
+    expect_error([] { open_images(read_image_list(put_file("list", "cut 0")), {})->read(0); },
+                 "cut: ");
   }
   expect_error([] { decode_image("P5 20000 20000 255\n", {}); }, "limit");
 }

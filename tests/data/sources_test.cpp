@@ -2,10 +2,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "data/feed/feed.hpp"
+#include "cortado/require.hpp"
+#include "data/feed/image_feed.hpp"
 #include "data/files.hpp"
 #include "data/formats/databases/database.hpp"
 #include "data/formats/databases/datum.hpp"
+#include "data/formats/image_files.hpp"
+#include "data/sets/split.hpp"
+#include "data/sets/survey.hpp"
 #include "data/warnings.hpp"
 #include "support/scratch.hpp"
 
@@ -45,8 +49,40 @@ class Sources : public testing::Test {
       records += path + "=" + std::to_string(label) + " ";
     return records;
   }
+  // The task's number, the names, and each record's tags or numbers.
+  static std::string targets(const std::string& text, const Labelling& labelling = {}) {
+    const LabelledFiles list = find_labelled_images(put_file("list", text), labelling);
+    require_no_faults(list.faults);
+    std::string told = std::to_string(static_cast<int>(list.task));
+    for (const std::string& name : list.class_names) told += " " + name;
+    for (const std::vector<int>& tags : list.tags) {
+      told += " ";
+      for (int tag = 0; tag < std::ssize(list.class_names); ++tag)
+        told += std::ranges::count(tags, tag) ? "1" : "0";
+    }
+    for (const std::vector<float>& numbers : list.numbers) {
+      for (const float number : numbers) told += fmt::format(" {:g}", number);
+    }
+    return told;
+  }
+  // One row of grey values.
+  static void put_row(const fs::path& path, const std::string& values) {
+    fs::create_directories("." / path.parent_path());
+    put_file(path, fmt::format("P5 {} 1 255\n{}", values.size(), values));
+  }
+  static void put_classes(const std::string& folder, const std::map<std::string, int>& counts) {
+    for (const auto& [name, count] : counts) {
+      for (int i = 0; i < count; ++i)
+        put_row(fmt::format("{}/{}/{}.pgm", folder, name, i), folder + name + std::to_string(i));
+    }
+  }
+  static std::string joined(const Names& lines) {
+    std::string text;
+    for (const std::string& line : lines) text += line + "\n";
+    return text;
+  }
   static Classes classes_of(const std::string& text) {
-    return open_image_list(put_file("list", text), "", {})->classes();
+    return open_images(find_labelled_images(put_file("list", text)), {})->classes();
   }
   static std::string datum(int label) {
     return raw_datum({.sizes = {1, 1, 1}, .pixels = "x", .label = label});
@@ -62,13 +98,13 @@ TEST_F(Sources, AFolderCountsWhatItLeavesOut) {
               "set/a/._1.pgm", "set/a/Thumbs.db", "set/__MACOSX/a/1.pgm", "set/.git/1.pgm"});
   put_file("set/README", "text");
   fs::create_directory_symlink("..", "set/a/up");
-  EXPECT_EQ(open_image_folder("set", {})->size(), 4);
+  EXPECT_EQ(open_images(find_labelled_images("set"), {})->size(), 4);
   EXPECT_EQ(warnings, "");
 
   put_images({"set/@eaDir/a/1.jpg", "set/a/@eaDir/1.pgm/S.jpg", "set/a/Thumbnails/1.jpg",
               "set/a/.hidden.png", "set/loose.png", "set/loose2.png", "set/a/raw.NEF"});
   put_file("set/a/notes.txt", "text");
-  const auto set = open_image_folder("set", {});
+  const auto set = open_images(find_labelled_images("set"), {});
   EXPECT_EQ(set->size(), 4);
   EXPECT_EQ(set->classes().names, (Names{"a", "thumbs"}));
   for (const char* words : {"thumbnails or deleted files (3)", "set/@eaDir",
@@ -77,12 +113,13 @@ TEST_F(Sources, AFolderCountsWhatItLeavesOut) {
     expect_holds(warnings, words);
   }
   fs::create_symlink("unmounted", "set/b");
-  expect_error([] { open_image_folder("set", {}); }, "set/b is a link that leads nowhere");
+  expect_error([] { open_images(find_labelled_images("set"), {}); },
+               "set/b is a link that leads nowhere");
 }
 
 TEST_F(Sources, AnAccentIsOneClassHoweverItIsWritten) {
   put_images({"set/cafe\u0301/1.pgm", "set/caff/1.pgm", "set/caf\u00e9/2.pgm"});
-  const auto set = open_image_folder("set", {});
+  const auto set = open_images(find_labelled_images("set"), {});
   EXPECT_EQ(set->classes().names, (Names{"caff", "caf\u00e9"}));
   EXPECT_EQ(set->size(), 3);
   EXPECT_EQ(classes_of("a.jpg,cafe\u0301\nb.jpg,caf\u00e9").names, Names{"caf\u00e9"});
@@ -142,6 +179,155 @@ TEST_F(Sources, AListThatCouldBeMisreadIsRefused) {
   for (const auto& bad : cases) expect_error([&] { listed(bad.first); }, bad.second);
 }
 
+TEST_F(Sources, TagsReadAlikeHoweverTheyWereWritten) {
+  for (const char* text : {
+           "file,tags\na.jpg,cat dog\nb.jpg,\nc.jpg,dog",
+           "file;labels\na.jpg;dog, cat\nb.jpg;\nc.jpg;dog",
+           "a.jpg,cat|dog\nb.jpg,\nc.jpg,dog",
+           ",path,y\n0,a.jpg,\"['cat', 'dog']\"\n1,b.jpg,[]\n2,c.jpg,['dog']",
+           "file,tag\na.jpg,cat\nb.jpg,\nc.jpg,dog\na.jpg,dog",
+           "id,file,cat,dog,fold\n7,a.jpg,1,1,3\n8,b.jpg,0,0,2\n9,c.jpg,0.0,1.0,1",
+           "file\tcat\tdog\na.jpg\tTRUE\tyes\nb.jpg\tFalse\tno\nc.jpg\tfalse\tY",
+           "file,cat,dog\na.jpg,x,x\nb.jpg,,\nc.jpg,,X",
+       }) {
+    EXPECT_EQ(targets(text), "1 cat dog 11 00 01") << text;
+  }
+  EXPECT_EQ(targets("a.jpg,a b\nb.jpg,a\nc.jpg,b"), "1 a b 11 10 01");
+  EXPECT_EQ(targets("a.jpg,hot dog\nb.jpg,dog\nc.jpg,cat"), "0 cat dog hot dog");
+  EXPECT_EQ(targets("a.jpg,dog", {.task = Task::tags, .targets = {"fox", "dog"}}), "1 fox dog 01");
+  expect_error([] { targets("a.jpg,cow", {.task = Task::tags, .targets = {"fox"}}); },
+               "\"cow\" is not one of");
+  expect_error([] { targets("file,cat,dog\na.jpg,1,0\nb.jpg,,1"); }, "list:3:");
+}
+
+TEST_F(Sources, NumbersReadAlikeHoweverTheyWereWritten) {
+  for (const char* text : {
+           "file,x,y\na.jpg,1234.5,-2\nb.jpg,0.25,3",
+           "file;x;y\na.jpg;1.234,5;-2\nb.jpg;0,25;3,000",
+           ",file,x,y,split\n0,a.jpg,\"1,234.50\",-2.0,train\n1,b.jpg,2.5e-1,+3,train",
+       }) {
+    EXPECT_EQ(targets(text), "2 x y 1234.5 -2 0.25 3") << text;
+  }
+  EXPECT_EQ(targets("file,age\na.jpg,30\nb.jpg,4"), "2 age 30 4");
+  EXPECT_EQ(targets("file,digit\na.jpg,3\nb.jpg,4"), "0");
+  EXPECT_EQ(targets("file,width,height,price\na.jpg,640,480,9.5"), "2 price 9.5");
+  EXPECT_EQ(targets("file,Age,label\na.jpg,30,cat", {.columns = {"age"}}), "2 Age 30");
+  EXPECT_EQ(targets("file,x,y\na.jpg,1,2", {.targets = {"y", "x"}}), "2 y x 2 1");
+  expect_error([] { targets("file;price\na.jpg;1,250\nb.jpg;12,500"); },
+               "decimals or for thousands");
+  expect_error([] { targets("file,price\na.jpg,1.5\nb.jpg,2 kg\nc.jpg,NA\nd.jpg,1\ne.jpg,2"); },
+               "2 faults");
+  expect_holds(warnings, "list:4: \"c.jpg,NA\": a number is missing");
+}
+
+TEST_F(Sources, AListFindsItsFilesBesideIt) {
+  put_images({"set/images/a.png", "set/images/b.jpg"});
+  const LabelledFiles list =
+      find_labelled_images(put_file("set/labels.csv", "id,breed\na,pug\nb,fox\nc.jpg,fox"));
+  EXPECT_EQ(list.files.at(0).path, "set/images/a.png");
+  EXPECT_EQ(list.files.at(1).path, "set/images/b.jpg");
+  ASSERT_EQ(list.damaged.size(), 1);
+  expect_holds(list.damaged[0], "set/images/c.jpg");
+}
+
+TEST_F(Sources, AMasksValuesBecomeLabels) {
+  put_row("set/Images/a.pgm", "abc");
+  const auto labels = [](const std::string& values, const Labelling& labelling = {}) {
+    put_row("set/masks/a_mask.pgm", values);
+    const auto set = open_images(find_labelled_images("set", labelling), {});
+    return joined(set->classes().names) + set->read(0).mask;
+  };
+  EXPECT_EQ(labels("\0\xff\0"s), "0\n255\n\0\1\0"s);
+  EXPECT_EQ(labels("\x0a\xff\2"), "2\n10\n\1\xff\0"s);
+  EXPECT_EQ(labels("\0\1\2"s, {.ignored_value = 0}), "1\n2\n\xff\0\1"s);
+  put_file("set/classes.txt", "sky\r\nroad\r\n");
+  EXPECT_EQ(labels("\0\xff\0"s), "sky\nroad\n\0\1\0"s);
+  EXPECT_EQ(labels("\1\xff\1"), "sky\nroad\n\1\xff\1");
+  expect_error([&] { labels("\0\1\2"s); }, "a_mask.pgm holds the unknown value 2");
+  put_file("set/classes.txt", "128 wet road\n0 sky\n255 car");
+  EXPECT_EQ(labels("\xff\x80\0"s), "sky\nwet road\ncar\n\2\1\0"s);
+  put_file("set/masks/a_mask.pgm", "P6 3 1 255\nabcabcabc");
+  expect_holds(joined(find_labelled_images("set").damaged), "colours but no palette");
+}
+
+TEST_F(Sources, AHeldOutShareIsStratifiedAndKeepsCopiesTogether) {
+  put_classes("set", {{"a", 40}, {"b", 10}, {"c", 1}});
+  for (int i = 0; i < 10; ++i)
+    fs::copy_file(fmt::format("set/b/{}.pgm", i), fmt::format("set/b/{}_again.pgm", i));
+  const auto set = open_images(find_labelled_images("set"), {});
+  const Split split = hold_out(*set, 0.2, 0);
+  std::map<int, int> counts;
+  for (const int64_t index : split.held_out) ++counts[set->stratum(index)];
+  EXPECT_EQ(counts, (std::map<int, int>{{0, 8}, {1, 4}}));
+  for (const int64_t held : split.held_out) {
+    for (const int64_t other : split.training)
+      ASSERT_NE(set->read(held).pixels, set->read(other).pixels);
+  }
+  EXPECT_EQ(split.training.size() + split.held_out.size(), 61);
+  EXPECT_EQ(hold_out(*set, 0.2, 0).held_out, split.held_out);
+  EXPECT_NE(hold_out(*set, 0.2, 1).held_out, split.held_out);
+  expect_error([&] { hold_out(*set, 0.001, 0); }, "leaves none");
+}
+
+TEST_F(Sources, BalanceDrawsEachClassEquallyOften) {
+  put_classes("set", {{"a", 9}, {"b", 2}, {"c", 1}});
+  const ImageFeed feed(open_images(find_labelled_images("set"), {}), {.balance = true});
+  std::map<std::string, int> draws;
+  for (int position = 0; position < 54; ++position) ++draws[feed.describe(1, position)];
+  ASSERT_EQ(draws.size(), 12);
+  for (const auto& [path, count] : draws)
+    EXPECT_EQ(count, path[4] == 'a' ? 2 : path[4] == 'b' ? 9 : 18);
+}
+
+TEST_F(Sources, ASurveyFindsThePartsAndNamesAllFaultsAtOnce) {
+  put_classes("set/Train", {{"cat", 3}, {"dog", 2}});
+  put_classes("set/VALID", {{"dog", 1}});
+  put_classes("set/test", {{"cat", 4}});
+  const Survey clean = survey("set");
+  EXPECT_EQ(joined(clean.faults), "");
+  EXPECT_EQ(clean.names, (Names{"cat", "dog"}));
+  EXPECT_EQ(clean.training.counts, (std::vector<int64_t>{3, 2}));
+  EXPECT_EQ(clean.validation.value().source, "set/VALID");
+  EXPECT_EQ(clean.validation.value().counts, (std::vector<int64_t>{0, 1}));
+  EXPECT_TRUE(clean.grey && clean.one_size && clean.height == 1 && clean.width == 13);
+
+  fs::create_directories("set/Train/emu");
+  put_file("set/Train/cat/cut.pgm", "P5 9 9 255\nx");
+  fs::copy_file("set/Train/dog/1.pgm", "set/VALID/dog/same.pgm");
+  put_classes("set/VALID", {{"fox", 2}});
+  const Names faults = survey("set").faults;
+  EXPECT_EQ(faults.size(), 4);
+  for (const char* words : {"emu holds no images", "cut.pgm: ", "\"fox\"",
+                            "same.pgm is the same photo as set/Train/dog/1.pgm"})
+    expect_holds(joined(faults), words);
+}
+
+TEST_F(Sources, ASurveyKnowsMasksAndNumbers) {
+  for (int i = 0; i < 8; ++i) {
+    put_row(fmt::format("set/images/train/{}.pgm", i), fmt::format("ab{}", i));
+    if (i < 7)
+      put_row(fmt::format("set/masks/train/{}.pgm", i), i == 0   ? "\0\1\x4d"s
+                                                        : i == 1 ? "\0\1"s
+                                                                 : "\0\1\1"s);
+  }
+  put_row("set/images/val/0.pgm", "xyz");
+  put_row("set/masks/val/0.pgm", "\0\2\xff"s);
+  const Survey masks = survey("set");
+  EXPECT_EQ(masks.task, Task::masks);
+  EXPECT_EQ(masks.names, (Names{"0", "1"}));
+  EXPECT_EQ(masks.faults.size(), 4);
+  for (const char* words :
+       {"7.pgm has no mask", "unknown value 77", "1.pgm is 2x1 pixels", "unknown value 2,"})
+    expect_holds(joined(masks.faults), words);
+
+  put_images({"ages/images/a.pgm", "ages/images/b.pgm"});
+  put_file("ages/people.csv", "file,age\na.pgm,10\nb.pgm,30");
+  const Survey ages = survey("ages");
+  EXPECT_EQ(ages.training.source, "ages/people.csv");
+  EXPECT_EQ(ages.means, std::vector{20.0});
+  EXPECT_EQ(ages.deviations, std::vector{10.0});
+}
+
 TEST_F(Sources, AListKnowsItsClasses) {
   EXPECT_EQ(classes_of("a.jpg dog\nb.jpg cat").names, (Names{"cat", "dog"}));
   EXPECT_EQ(classes_of("a.jpg 7\nb.jpg A\nc.jpg a\nd.jpg B").names, (Names{"7", "A", "B", "a"}));
@@ -156,7 +342,7 @@ TEST_F(Sources, AListKnowsItsClasses) {
 
 TEST_F(Sources, ALabelOutsideTheClassesIsNotMapped) {
   put_images({"a.pgm"});
-  ImageFeed feed(open_images({{"a.pgm", 1}, {"a.pgm", -1}, {"a.pgm", 255}}, {}), {});
+  ImageFeed feed(open_images({{{"a.pgm", 1}, {"a.pgm", -1}, {"a.pgm", 255}}}, {}), {});
   feed.set_labels({5, 6});
   std::vector<float> labels(3);
   for (int i = 0; i < 3; ++i) {

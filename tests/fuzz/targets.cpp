@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "data/formats/databases/datum.hpp"
+#include "data/formats/image_files.hpp"
 #include "data/formats/safetensors.hpp"
 #include "data/images/augment.hpp"
 #include "data/images/images.hpp"

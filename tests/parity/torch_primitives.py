@@ -19,6 +19,7 @@ LIBRARY = ctypes.CDLL(sys.argv[1])
 LIBRARY.cortado_last_error.restype = ctypes.c_char_p
 DEVICE = sys.argv[2] if len(sys.argv) > 2 else "cpu"
 NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", torch.int32: "i32"}
+NAMES[torch.uint8] = "u8"
 # Shares of a result's largest value.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}
 F32 = torch.float32
@@ -207,4 +208,5 @@ def main():
     print("all agree with PyTorch")
 
 
-main()
+if __name__ == "__main__":
+    main()

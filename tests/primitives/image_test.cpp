@@ -1,5 +1,6 @@
 #include "cortado/image.hpp"
 
+#include "cortado/image_edit.hpp"
 #include "support/sampler.hpp"
 
 namespace cortado::test {
@@ -42,6 +43,67 @@ TEST_P(Image, MatchesReference) {
     verify::Case test_case{.problem = problem, .seed = seed};
     if (problem.placements) test_case.fillers["placements"] = verify::integers(-6, 6, 0.6);
     if (indexed) test_case.fillers["indices"] = verify::integers(-1, 9, 1);
+    expect_matches_reference(test_case);
+  }
+}
+
+TEST_P(Image, EditsMoveAndRecolourPixels) {
+  constexpr double kOne = Edit::kOne;
+  const auto expect = [&](std::vector<double> edit, bool masks, const std::vector<double>& wanted) {
+    edit.resize(Edit::kWords);
+    const ImageEdit problem{.x = Tensor::packed(DataType::u8, {2, 1, 1, 3}),
+                            .y = Tensor::packed(DataType::u8, {2, 1, 1, 3}),
+                            .edits = Tensor::packed(DataType::i32, {2, Edit::kWords}),
+                            .masks = masks};
+    expect_values(
+        {problem,
+         {{"x", verify::listed({10, 20, 60, 100, 200, 200})}, {"edits", verify::listed(edit)}}},
+        device(), "y", wanted);
+  };
+  expect({Edit::warp, kOne, 0, kOne / 2}, false, {15, 40, 30, 150, 200, 100});
+  expect({Edit::warp, kOne, 0, -2 * kOne, 0, 0, 0, 1}, false, {60, 20, 10, 200, 200, 100});
+  expect({Edit::warp, kOne, 0, kOne * 0.75, 0, 0, 0, 1}, true, {20, 60, 0, 200, 200, 0});
+  expect({Edit::contrast, 2 * kOne}, false, {0, 10, 90, 33, 233, 233});
+  expect({Edit::autocontrast}, false, {0, 51, 255, 0, 255, 255});
+  expect({Edit::autocontrast}, true, {10, 20, 60, 100, 200, 200});
+  expect({Edit::mix, 0, 1, 1, 3, kOne / 4}, false, {10, 65, 95, 100, 155, 165});
+}
+
+TEST_P(Image, EditsMatchReference) {
+  for (uint64_t seed = 0; seed < 60; ++seed) {
+    Sampler draw(seed);
+    const Dims x = {draw.between(1, 14), draw.pick({1, 2, 3, 3, 4}), draw.between(1, 40),
+                    draw.between(1, 40)};
+    const bool indexed = seed % 3 == 0;
+    Dims y = {indexed ? draw.between(1, 14) : x[0], x[1], x[2], x[3]};
+    if (draw.one_in(3)) y = {y[0], y[1], draw.between(1, 40), draw.between(1, 40)};
+    std::vector<double> edits;
+    for (int64_t n = 0; n < y[0]; ++n) {
+      const int64_t kind = draw.between(-1, Edit::mix + 1);
+      const bool whole = kind == Edit::posterize || kind == Edit::erase || kind == Edit::mix;
+      edits.push_back(kind);
+      for (int k = 0; k < Edit::kWords - 2; ++k) {
+        const int64_t most = kind == Edit::solarize ? 256
+                             : whole && k < 4       ? 30
+                                                    : (k % 3 == 2 ? 60 : 2) * Edit::kOne;
+        edits.push_back(draw.one_in(30) ? draw.pick({INT32_MIN, INT32_MAX})
+                                        : draw.between(-most / 4, most));
+      }
+      edits.push_back(draw.one_in(2));
+    }
+    const ImageEdit problem{.x = draw.any_layout(DataType::u8, x),
+                            .y = draw.any_layout(DataType::u8, y),
+                            .edits = Tensor::packed(DataType::i32, {y[0], 2 * Edit::kWords})
+                                         .slice(1, Edit::kWords, Edit::kWords),
+                            .fill = draw.maybe(Tensor::packed(DataType::f32, {x[1]})),
+                            .indices = indexed ? Tensor::packed(DataType::i32, {y[0]}) : Tensor(),
+                            .rgb = draw.one_in(2),
+                            .masks = draw.one_in(5)};
+    verify::Case test_case{.problem = problem, .seed = seed};
+    test_case.fillers = {{"edits", verify::listed(edits)},
+                         {"x", verify::integers(30, draw.pick({30, 90, 255}))}};
+    if (problem.fill) test_case.fillers["fill"] = verify::uniform(-20, 300);
+    if (indexed) test_case.fillers["indices"] = verify::integers(-1, 14, 1);
     expect_matches_reference(test_case);
   }
 }

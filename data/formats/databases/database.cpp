@@ -37,6 +37,10 @@ class Datums : public Dataset {
   std::string describe(int64_t index) const override {
     return fmt::format("record {} (\"{}\") of {}", index, database_->key(index), folder_);
   }
+  int stratum(int64_t index) const override {
+    std::string scratch;
+    return datum_label(database_->value(index, scratch)).value_or(0);
+  }
   Classes classes() const override {
     const std::string names = folder_ + kClassNamesFile;
     if (!path_exists(names)) return {.folders = folders_by_label(labelled_paths())};

@@ -9,7 +9,10 @@ namespace cortado::data {
 // If `channels` is 1, colour may be left undecoded. With a framing the result may have a view, and
 // hold only that part of the image, at a smaller scale.
 Bitmap decode_jpeg(std::string_view file, int channels, const Framing& framing);
-Bitmap decode_png(std::string_view file);
+// Reads the header alone, and leaves the bitmap without pixels.
+Bitmap jpeg_header(std::string_view file);
+// `as_mask` gives a palette's indices in place of its colours, and the values of 16 bits unscaled.
+Bitmap decode_png(std::string_view file, bool as_mask = false);
 Bitmap decode_gif(std::string_view file);
 Bitmap decode_bmp(std::string_view file);
 // For decode_bmp(), which has set the sizes.

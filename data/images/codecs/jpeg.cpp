@@ -88,7 +88,8 @@ void inks_to_rgb(Bitmap& bitmap) {
 }
 
 // The bitmap is the caller's, since a jump leaves this function's own variables undefined.
-void read_jpeg(std::string_view file, int channels, const Framing& framing, Bitmap& bitmap) {
+void read_jpeg(std::string_view file, int channels, const Framing& framing, bool header_only,
+               Bitmap& bitmap) {
   JpegErrors errors;
   jpeg_decompress_struct jpeg{};
   jpeg.err = jpeg_std_error(&errors);
@@ -111,6 +112,9 @@ void read_jpeg(std::string_view file, int channels, const Framing& framing, Bitm
     const int tag = exif_orientation({reinterpret_cast<char*>(marker->data), marker->data_length});
     if (tag != 0) bitmap.orientation = tag;
   }
+  bitmap.height = jpeg.image_height;
+  bitmap.width = jpeg.image_width;
+  if (header_only) return;
   if (channels == 1 && jpeg.jpeg_color_space == JCS_YCbCr) jpeg.out_color_space = JCS_GRAYSCALE;
   // With a sampling factor above 2, libjpeg-turbo 2.1 gives garbage when it both crops and scales.
   if (framing && std::max(jpeg.max_h_samp_factor, jpeg.max_v_samp_factor) <= 2) {
@@ -139,8 +143,14 @@ void read_jpeg(std::string_view file, int channels, const Framing& framing, Bitm
 
 Bitmap decode_jpeg(std::string_view file, int channels, const Framing& framing) {
   Bitmap bitmap;
-  read_jpeg(file, channels, framing, bitmap);
+  read_jpeg(file, channels, framing, /*header_only=*/false, bitmap);
   if (bitmap.channels == 4) inks_to_rgb(bitmap);
+  return bitmap;
+}
+
+Bitmap jpeg_header(std::string_view file) {
+  Bitmap bitmap;
+  read_jpeg(file, 0, {}, /*header_only=*/true, bitmap);
   return bitmap;
 }
 

@@ -13,6 +13,7 @@ namespace {
 // All that must outlive the library's jump on an error.
 struct Reading {
   std::string_view rest;
+  bool as_mask = false;
   png_structp png = nullptr;
   png_infop info = nullptr;
   std::string error;
@@ -48,7 +49,11 @@ void read_png(Reading& reading) {
   constexpr size_t kBestDeflateRatio = 1032;
   require(bitmap.height * png_get_rowbytes(png, info) <= kBestDeflateRatio * reading.rest.size(),
           "the PNG is damaged: it is cut short");
-  png_set_expand(png);  // palettes, depths below 8, and a transparent colour
+  if (reading.as_mask && png_get_color_type(png, info) == PNG_COLOR_TYPE_PALETTE) {
+    png_set_packing(png);
+  } else {
+    png_set_expand(png);  // palettes, depths below 8, and a transparent colour
+  }
   png_set_swap(png);
   const int passes = png_set_interlace_handling(png);
   png_read_update_info(png, info);
@@ -65,17 +70,26 @@ void read_png(Reading& reading) {
   if (reading.rest.find("eXIf") != std::string_view::npos) png_read_end(png, info);
 }
 
+void set_deep_values(Bitmap& bitmap, const std::vector<uint16_t>& values) {
+  for (const uint16_t value : values) {
+    require(value <= UINT8_MAX || value == UINT16_MAX,
+            "it holds the value {}, but those of a mask end at 255", value);
+    bitmap.pixels.push_back(static_cast<uint8_t>(value));
+  }
+}
+
 }  // namespace
 
-Bitmap decode_png(std::string_view file) {
-  Reading reading{.rest = file};
+Bitmap decode_png(std::string_view file, bool as_mask) {
+  Reading reading{.rest = file, .as_mask = as_mask};
   reading.png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &reading, on_error,
                                        [](png_structp, const char*) {});
   reading.info = png_create_info_struct(reading.png);
   require(reading.info != nullptr, "libpng cannot start");
   read_png(reading);
   Bitmap& bitmap = reading.bitmap;
-  if (!reading.deep.empty()) set_deep_pixels(bitmap, reading.deep);
+  if (!reading.deep.empty())
+    as_mask ? set_deep_values(bitmap, reading.deep) : set_deep_pixels(bitmap, reading.deep);
   png_uint_32 size = 0;
   png_bytep exif = nullptr;
   if (png_get_eXIf_1(reading.png, reading.info, &size, &exif) != 0) {

@@ -46,6 +46,8 @@ LayerState& DataLayer::state() const { return recorder_.net.layers[index_]; }
 
 const proto::NetParameter& DataLayer::net() const { return recorder_.net.config; }
 
+RunContext& DataLayer::context() const { return *recorder_.net.context; }
+
 std::vector<Tensor> DataLayer::feed(const std::function<std::shared_ptr<data::Feed>()>& open,
                                     int prefetch) {
   LayerState& layer = state();
@@ -56,8 +58,7 @@ std::vector<Tensor> DataLayer::feed(const std::function<std::shared_ptr<data::Fe
     std::optional<data::ResidentSet> set = layer.feed->make_resident(room_for_set(recorder_.net));
     for (const Tensor& field : layer.feed->fields())
       layer.fields.push_back(layer.batch->add(field));
-    RunContext& context = *recorder_.net.context;
-    if (context.options().device.is_cuda()) context.reserve(layer.batch->bytes());  // staging
+    if (context().options().device.is_cuda()) context().reserve(layer.batch->bytes());  // staging
     if (set) layer.fields.push_back(layer.batch->add_stored(set->tensor, std::move(set->bytes)));
   }
   recorder_.pass.routine->use(layer.batch);

@@ -13,6 +13,7 @@ class DataLayer : public Forward {
   const DataOptions& options() const;
   LayerState& state() const;
   const proto::NetParameter& net() const;
+  RunContext& context() const;
 
   // The fields of the layer's feed, which the net fills before each pass. `open` is called once.
   std::vector<Tensor> feed(const std::function<std::shared_ptr<data::Feed>()>& open,

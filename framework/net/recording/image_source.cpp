@@ -3,8 +3,15 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "data/feed/image_feed.hpp"
 #include "data/files.hpp"
+#include "data/formats/image_files.hpp"
+#include "data/images/copies.hpp"
+#include "data/sets/split.hpp"
+#include "data/unicode.hpp"
 #include "framework/checkpoint/blobs.hpp"
+#include "framework/net/classes.hpp"
+#include "framework/net/recording/held_out.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -12,25 +19,6 @@ namespace {
 using Backend = proto::DataParameter;
 using Layer = proto::LayerParameter;
 using proto::TrainedImages;
-
-// Some of a data set's records.
-class Subset : public data::Dataset {
- public:
-  Subset(std::unique_ptr<Dataset> whole, std::vector<int64_t> indices)
-      : whole_(std::move(whole)), indices_(std::move(indices)) {}
-
-  int64_t size() const override { return std::ssize(indices_); }
-  data::Record read(int64_t index) const override { return whole_->read(indices_[index]); }
-  data::Record read_view(int64_t index, const data::Framing& framing) const override {
-    return whole_->read_view(indices_[index], framing);
-  }
-  std::string describe(int64_t index) const override { return whole_->describe(indices_[index]); }
-  data::Classes classes() const override { return whole_->classes(); }
-
- private:
-  std::unique_ptr<Dataset> whole_;
-  std::vector<int64_t> indices_;
-};
 
 bool is_listed(const Layer& layer) { return layer.type() == "ImageData"; }
 
@@ -44,9 +32,12 @@ bool exists(const std::string& source) {
 
 // Whether the layer's own source holds image files, rather than records.
 bool holds_files(const Layer& layer) {
+  const std::string source = data::to_lower_ascii(source_of(layer));
+  const bool list =
+      source.ends_with(".csv") || source.ends_with(".tsv") || source.ends_with(".txt");
   return is_listed(layer) ||
          (!has_backend(layer, Backend::IDX) && !has_backend(layer, Backend::CIFAR10) &&
-          data::is_image_folder(source_of(layer)));
+          (list || data::is_image_folder(source_of(layer))));
 }
 
 // Whether each image is scaled to suit the crop, so that its own size does not matter.
@@ -69,18 +60,69 @@ data::Decoding configured_decoding(const Layer& layer) {
   return {colour ? 3 : static_cast<int>(layer.transform_param().force_gray())};
 }
 
-std::unique_ptr<data::Dataset> open_own(const Layer& layer, const data::Decoding& decoding) {
+// The config comes first. Outside training, so does what training found in its own source.
+data::Labelling labelling_of(const DataLayer& f, const Layer& layer, const TrainedImages& known) {
+  const proto::SourceParameter& given = layer.source_param();
+  const TrainedImages trained = f.training() ? TrainedImages() : known;
+  const auto& targets =
+      trained.target_name().empty() ? f.net().class_name() : trained.target_name();
+  data::Labelling labelling{.columns = {given.column().begin(), given.column().end()},
+                            .targets = {targets.begin(), targets.end()}};
+  if (trained.has_task()) labelling.task = from_proto(trained.task());
+  if (given.has_task()) labelling.task = from_proto(given.task());
+  if (trained.has_ignore_value()) labelling.ignored_value = trained.ignore_value();
+  if (given.has_ignore_value()) labelling.ignored_value = given.ignore_value();
+  if (!layer.image_data_param().root_folder().empty())
+    labelling.root = layer.image_data_param().root_folder();
+  return labelling;
+}
+
+std::unique_ptr<data::Dataset> open_records(const Layer& layer) {
   const std::string source = source_of(layer);
-  const proto::ImageDataParameter& listed = layer.image_data_param();
+  require(layer.source_param().task() == proto::SourceParameter::CLASSES,
+          "a database holds one class for each image; other tasks read a list or a folder");
   if (has_backend(layer, Backend::IDX))
     return data::open_idx(source, layer.data_param().label_source());
   if (has_backend(layer, Backend::CIFAR10)) return data::open_cifar10(source);
-  if (data::is_image_folder(source)) return data::open_image_folder(source, decoding);
-  if (!is_listed(layer)) return data::open_datums(source, decoding);
-  if (listed.file().empty()) return data::open_image_list(source, listed.root_folder(), decoding);
-  std::vector<data::ListedImage> images;
-  for (const std::string& file : listed.file()) images.push_back({listed.root_folder() + file});
-  return data::open_images(std::move(images), decoding);
+  return data::open_datums(source, configured_decoding(layer));
+}
+
+// Notes in `known` what they are labelled with.
+std::unique_ptr<data::Dataset> open_files(const DataLayer& f, const Layer& layer,
+                                          const data::Decoding& decoding, TrainedImages& known) {
+  data::LabelledFiles found;
+  for (const std::string& file : layer.image_data_param().file())
+    found.files.push_back({layer.image_data_param().root_folder() + file});
+  if (found.files.empty())
+    found = data::find_labelled_images(source_of(layer), labelling_of(f, layer, known));
+  for (const std::string& damage : found.damaged) {
+    if (!layer.transform_param().skip_damaged()) {
+      found.faults.push_back(damage);
+    } else if (found.task == data::Task::masks) {
+      log_warning(damage + "; skipped it");  // the others are still in the set
+    }
+  }
+  known.set_task(to_proto(found.task));
+  known.clear_target_name();
+  if (found.task == data::Task::tags || found.task == data::Task::numbers)
+    known.mutable_target_name()->Add(found.class_names.begin(), found.class_names.end());
+  if (found.task == data::Task::masks) known.set_ignore_value(found.ignored_value);
+  return data::open_images(std::move(found), decoding);
+}
+
+// Under a memory limit the copies' share of it is set aside, if any photo seems to need it.
+void keep_copies(const DataLayer& f, const data::Sampling& sampling, data::Dataset& images) {
+  constexpr size_t kTrainingShare = 8, kTestShare = 32;
+  const size_t limit = f.context().options().memory_limit;
+  const size_t memory = Device::cpu().memory_bytes / f.context().ranks().count();
+  const size_t bytes =
+      std::min(memory, limit > 0 ? limit : memory) / (f.training() ? kTrainingShare : kTestShare);
+  const auto copies = std::make_shared<data::Copies>(data::Views{
+      sampling.crop, sampling.resize, sampling.min_area, sampling.random_crop, sampling.bicubic});
+  const bool needed = images.keep_copies(copies);
+  if (limit > 0 && !needed) return;
+  if (limit > 0) f.context().reserve(bytes);
+  copies->allow_memory(bytes);
 }
 
 // The channels, and the height and width if `samples` records from all over the set agree on them.
@@ -173,7 +215,11 @@ std::unique_ptr<data::Dataset> stand_in(DataLayer& f, data::Sampling& sampling) 
   }
   sampling.resize = 0;  // they have the crop's size already
   sampling.min_area = 0;
-  return data::stand_in_images(sizes);
+  const data::Labelling labelling = labelling_of(f, f.config(), state.images);
+  const data::Task task = labelling.task.value_or(from_proto(state.images.task()));
+  const size_t columns =
+      labelling.targets.empty() ? labelling.columns.size() : labelling.targets.size();
+  return data::stand_in_images(sizes, task, std::max<int64_t>(static_cast<int64_t>(columns), 1));
 }
 
 // The weights' copy of the mean image comes before the file.
@@ -219,7 +265,10 @@ std::string source_of(const Layer& layer) {
 std::unique_ptr<data::Dataset> open_image_source(DataLayer& f, data::Sampling& sampling) {
   const DataOptions& options = f.options();
   const bool own_source = !options.images && options.source.empty();
-  const Layer layer = options.source.empty() ? f.config() : with_source(f.config(), options.source);
+  const bool shares = own_source && reads_a_share(f.config(), f.training());
+  const Layer layer = !options.source.empty() ? with_source(f.config(), options.source)
+                      : shares                ? with_training_source(f.config())
+                                              : f.config();
   const std::string source = source_of(layer);
   require(!source.empty() || options.images, "give it a source");
   const bool timed = options.missing == MissingData::stand_in;
@@ -230,8 +279,8 @@ std::unique_ptr<data::Dataset> open_image_source(DataLayer& f, data::Sampling& s
 
   const bool files = holds_files(layer);
   const auto open = [&] {
-    return open_own(layer,
-                    files && exists(source) ? file_decoding(f, known) : configured_decoding(layer));
+    if (!files) return open_records(layer);
+    return open_files(f, layer, exists(source) ? file_decoding(f, known) : data::Decoding(), known);
   };
   const auto choose_order = [&](bool by_class, int64_t size) {
     sampling.shuffle = is_listed(f.config()) ? f.shuffles(layer.image_data_param(), by_class, size)
@@ -249,6 +298,9 @@ std::unique_ptr<data::Dataset> open_image_source(DataLayer& f, data::Sampling& s
     known.clear_from_database();
     known.MergeFrom(inspect(layer, *images, files));
   }
+  if (shares) images = share_of(std::move(images), known.held_out(), f.training());
+  if (files && (resamples(layer) || configured_decoding(layer).height > 0))
+    keep_copies(f, sampling, *images);
   choose_order(!images->classes().names.empty(), images->size());
   if (!layer.transform_param().skip_damaged()) return images;
   if (f.training() || timed) {
@@ -256,14 +308,13 @@ std::unique_ptr<data::Dataset> open_image_source(DataLayer& f, data::Sampling& s
     return images;
   }
   std::vector<int64_t> readable = readable_records(*images);
-  return std::make_unique<Subset>(std::move(images), std::move(readable));
+  return data::subset(std::move(images), std::move(readable));
 }
 
 std::optional<TrainedImages> inspect_images(const Layer& layer) {
   TrainedImages known = known_without_source(layer, with_mean(layer, /*may_lack=*/false));
   if (known.size_size() == 3 || is_listed(layer) || holds_files(layer)) return known;
-  if (exists(source_of(layer)))
-    return inspect(layer, *open_own(layer, configured_decoding(layer)), /*files=*/false);
+  if (exists(source_of(layer))) return inspect(layer, *open_records(layer), /*files=*/false);
   if (resamples(layer)) return known;
   return std::nullopt;
 }

@@ -9,6 +9,10 @@
 
 #include "framework/net/recording/data_layer.hpp"
 
+namespace cortado::data {
+struct Sampling;
+}  // namespace cortado::data
+
 namespace cortado::framework {
 
 bool reads_images(const proto::LayerParameter& layer);

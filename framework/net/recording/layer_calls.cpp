@@ -147,7 +147,7 @@ Tensor Forward::indices(int i, const Dims& sizes, int64_t count, std::optional<i
           name, to_string(source.tensor.sizes), product(sizes), to_string(sizes));
   if (source.feed_layer >= 0) {
     LayerState& data = recorder_.net.layers[source.feed_layer];
-    if (source.tensor.count() == data.feed->batch_size())
+    if (source.tensor.count() == data.feed->batch_size() || data.feed->task() == data::Task::masks)
       data.classes_scored = std::max(data.classes_scored, count);
   }
   Tensor values = reshape(source.tensor, sizes);

@@ -11,6 +11,12 @@ struct Row {
   int line = 0;           // where it starts, from 1
   std::string_view text;  // that line
   std::vector<std::string> cells;
+
+  // Empty past the row's end.
+  const std::string& cell(size_t column) const {
+    static const std::string none;
+    return column < cells.size() ? cells[column] : none;
+  }
 };
 
 // Lines end in "\n". Cells lose their quotes and the blanks around them, rows lose the empty cells

@@ -1,22 +1,19 @@
-#include "data/formats/list_table.hpp"
+#include "data/formats/lists/table.hpp"
 
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <map>
 #include <numeric>
 #include <span>
 #include <tuple>
 
 #include "cortado/require.hpp"
-#include "data/files.hpp"
 #include "data/unicode.hpp"
 
 namespace cortado::data {
 namespace {
 
 using Cells = std::vector<std::string>;
-using Columns = std::vector<size_t>;
 
 // Caffe's form, in which a path may hold anything.
 constexpr char kLastBlank = '\0';
@@ -69,53 +66,21 @@ char choose_separator(std::string_view text, const FileKind& kind) {
   return best;
 }
 
-// A column's name in lower case and without punctuation, so that "Class.ID" is "classid".
-std::string word_of(const std::string& name) {
-  std::string word = to_lower_ascii(name);
-  std::erase_if(word, [](uint8_t letter) { return letter < 128 && std::isalnum(letter) == 0; });
-  return word;
-}
-
-bool is_label_word(const std::string& word) {
-  for (const std::string stem : {"label", "class", "target", "category", "species", "y"}) {
-    for (const char* end : {"", "s", "es", "id", "idx", "index", "name", "no", "num", "number"}) {
-      if (word == stem + end) return true;
-    }
-  }
-  return false;
-}
-
-bool is_path_word(const std::string& word) {
-  return std::ranges::any_of(std::array{"path", "file", "image", "img"},
-                             [&](const char* stem) { return word.starts_with(stem); });
-}
-
-// The names that pandas and R give to row numbers, and those of other columns that hold no class.
-bool is_bookkeeping(const std::string& word) {
-  static const std::set<std::string> words = {"",      "x",   "index", "row",    "fold",
-                                              "split", "set", "width", "height", "weight"};
-  return words.contains(word) || word.starts_with("unnamed");
-}
-
 class TableFinder {
  public:
-  TableFinder(const std::string& list, std::vector<Row> rows, const std::string& root,
+  TableFinder(const std::string& list, std::vector<Row> rows, const Exists& exists,
               const FileKind& kind)
-      : list_(list), root_(root), kind_(kind), rows_(std::move(rows)) {}
+      : list_(list), exists_(exists), kind_(kind), rows_(std::move(rows)) {}
 
-  ListTable find() {
+  ListTable find(char separator) {
     take_header();
     width_ = std::max(header_.size(), rows_[0].cells.size());
-    const size_t path = path_column(), label = label_column(path);
+    const size_t path = path_column();
     for (const Row& row : rows_) {
       for (const std::string& cell : row.cells) {
         if (cell.find('\n') != std::string::npos && mentions_a_file(cell, kind_)) {
           refuse(row, "a quote is not closed");
         }
-      }
-      if (std::max(path, label) >= row.cells.size() || row.cells[path].empty() ||
-          row.cells[label].empty()) {
-        refuse(row, "expected a path and a label");
       }
       if (row.cells.size() > width_) {
         refuse(row,
@@ -123,17 +88,17 @@ class TableFinder {
                "separator");
       }
     }
-    return {std::move(rows_), path, label};
+    return {list_, separator, std::move(header_), std::move(rows_), width_, path};
   }
 
  private:
   [[noreturn]] void refuse(const Row& row, const std::string& cause) const {
-    fail("{}:{}: \"{:.200}\": {}", list_, row.line, row.text, cause);
+    throw Error(row_fault(list_, row, cause));
   }
 
   bool exists(std::string path) const {
     std::ranges::replace(path, '\\', '/');
-    return read_start(root_ + path, 0).has_value();
+    return exists_(path);
   }
 
   // For a row whose file has no extension of the kind.
@@ -191,32 +156,15 @@ class TableFinder {
   }
 
   std::string word(size_t column) const { return header_.empty() ? "?" : word_of(header_[column]); }
-  static const std::string& cell(const Row& row, size_t column) {
-    static const std::string none;
-    return column < row.cells.size() ? row.cells[column] : none;
-  }
-
-  // Keeps the columns that pass the test, if any does.
-  template <class Test>
-  static bool prefer(Columns& columns, const Test& test) {
-    if (std::ranges::none_of(columns, test)) return false;
-    std::erase_if(columns, [&](size_t column) { return !test(column); });
-    return true;
-  }
-
-  Columns all_columns() const {
-    Columns columns(width_);
-    std::iota(columns.begin(), columns.end(), 0);
-    return columns;
-  }
 
   size_t path_column() const {
     const Row& row = rows_[0];
-    Columns columns = all_columns();
+    Columns columns(width_);
+    std::iota(columns.begin(), columns.end(), 0);
     if (columns.size() > 1) {
       const bool named =
-          prefer(columns, [&](size_t c) { return kind_.has_extension(cell(row, c)); });
-      const bool found = prefer(columns, [&](size_t c) { return exists(cell(row, c)); });
+          prefer(columns, [&](size_t c) { return kind_.has_extension(row.cell(c)); });
+      const bool found = prefer(columns, [&](size_t c) { return exists(row.cell(c)); });
       prefer(columns, [&](size_t c) { return is_path_word(word(c)); });
       prefer(columns, [&](size_t c) { return word(c) == "path"; });
       if (columns.size() > 1 && (named || found || width_ > 2)) {
@@ -226,53 +174,8 @@ class TableFinder {
     return columns[0];
   }
 
-  bool counts_rows(size_t column) const {
-    const size_t start = cell(rows_[0], column) == "1";
-    for (size_t i = 0; i < rows_.size(); ++i) {
-      if (cell(rows_[i], column) != std::to_string(start + i)) return false;
-    }
-    return true;
-  }
-
-  // Whether two columns divide the rows into the same classes.
-  bool agree(size_t first, size_t second) const {
-    std::map<std::string_view, std::string_view> forth, back;
-    return std::ranges::all_of(rows_, [&](const Row& row) {
-      const std::string_view a = cell(row, first), b = cell(row, second);
-      return forth.emplace(a, b).first->second == b && back.emplace(b, a).first->second == a;
-    });
-  }
-
-  size_t label_column(size_t path) const {
-    const Row& row = rows_[0];
-    Columns columns = all_columns();
-    std::erase_if(columns, [&](size_t c) {
-      return c == path || kind_.has_extension(cell(row, c)) ||
-             (is_bookkeeping(word(c)) && (c == 0 || !word(c).empty() || cell(row, c).empty()));
-    });
-    if (columns.empty()) refuse(row, "expected a path and a label, but no column holds labels");
-    const bool named = prefer(columns, [&](size_t c) { return is_label_word(word(c)); });
-    prefer(columns, [&](size_t c) { return word(c) == "label"; });
-    if (!named && columns.size() > 1) {
-      prefer(columns, [&](size_t c) { return !cell(row, c).empty(); });
-      prefer(columns, [&](size_t c) {
-        const bool identifies_rows = word(c) == "id" ? agree(c, path) : c == 0 && counts_rows(c);
-        return !identifies_rows;
-      });
-    }
-    // A class's number beside its name.
-    if (named && columns.size() == 2 && agree(columns[0], columns[1])) {
-      prefer(columns, [&](size_t c) { return looks_numeric(cell(row, c)); });
-    }
-    if (columns.size() > 1) {
-      refuse(row,
-             "cannot tell which column holds the labels; name it, and no other, \"label\" in a "
-             "header");
-    }
-    return columns[0];
-  }
-
-  const std::string &list_, &root_;
+  const std::string& list_;
+  const Exists& exists_;
   const FileKind& kind_;
   std::vector<Row> rows_;
   Cells header_;  // empty, or as wide as the table
@@ -288,11 +191,36 @@ bool looks_numeric(std::string_view cell) {
          cell.find_first_not_of("0123456789.,; ") == std::string_view::npos;
 }
 
-ListTable find_table(const std::string& list, std::string_view text, const std::string& root,
+std::string word_of(const std::string& heading) {
+  std::string word = to_lower_ascii(heading);
+  std::erase_if(word, [](uint8_t letter) { return letter < 128 && std::isalnum(letter) == 0; });
+  return word;
+}
+
+bool is_label_word(const std::string& word) {
+  for (const std::string stem : {"label", "class", "target", "category", "species", "y"}) {
+    for (const char* end : {"", "s", "es", "id", "idx", "index", "name", "no", "num", "number"}) {
+      if (word == stem + end) return true;
+    }
+  }
+  return false;
+}
+
+bool is_path_word(const std::string& word) {
+  return std::ranges::any_of(std::array{"path", "file", "image", "img"},
+                             [&](const char* stem) { return word.starts_with(stem); });
+}
+
+std::string row_fault(const std::string& list, const Row& row, std::string_view cause) {
+  return fmt::format("{}:{}: \"{:.200}\": {}", list, row.line, row.text, cause);
+}
+
+ListTable find_table(const std::string& list, std::string_view text, const Exists& exists,
                      const FileKind& kind) {
-  std::vector<Row> rows = within(list, [&] { return split(text, choose_separator(text, kind)); });
+  const char separator = within(list, [&] { return choose_separator(text, kind); });
+  std::vector<Row> rows = within(list, [&] { return split(text, separator); });
   require(!rows.empty(), "{} lists no {}", list, kind.plural);
-  return TableFinder(list, std::move(rows), root, kind).find();
+  return TableFinder(list, std::move(rows), exists, kind).find(separator);
 }
 
 }  // namespace cortado::data

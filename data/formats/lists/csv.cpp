@@ -1,4 +1,4 @@
-#include "data/formats/csv.hpp"
+#include "data/formats/lists/csv.hpp"
 
 #include <csv.h>
 

@@ -1,0 +1,46 @@
+// Looks a data set over before anything is trained on it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/formats/folders.hpp"
+#include "data/formats/labelling.hpp"
+
+namespace cortado::data {
+
+struct SurveyedPart {
+  std::string source;  // for a Data or ImageData layer
+  int64_t images = 0;
+  // By the survey's names: the images of each class, that have each tag, or whose masks hold each
+  // class. Empty for numbers.
+  std::vector<int64_t> counts;
+};
+
+struct Survey {
+  Task task = Task::classes;
+  SurveyedPart training;
+  // The set's validation part, or failing that its test part if that has labels.
+  std::optional<SurveyedPart> validation;
+  // One for each score that a net needs: the classes, tags or columns. Where a list numbers its
+  // classes, they are 0 to the largest number.
+  std::vector<std::string> names;
+  std::vector<double> means, deviations;  // of each column of numbers, in training
+  int ignored_value = -1;                 // in the masks' files
+
+  // Of the training images.
+  int64_t height = 0, width = 0;  // the medians
+  bool one_size = false;
+  bool grey = false;  // no file has colour channels
+
+  // All that is wrong, a line each, for require_no_faults(). The rest holds only without any.
+  std::vector<std::string> faults;
+};
+
+// `path` is a source, a folder that holds a list, or one that holds either for each part: train,
+// and val, valid, validation or test. Every image is read. Throws if no data set is there at all.
+Survey survey(const std::string& path, const Labelling& labelling = {});
+
+}  // namespace cortado::data

@@ -1,0 +1,23 @@
+// A solver's validation_share. It is noted in the training layer's `trained`, and so reaches the
+// test nets, and travels with the weights.
+#pragma once
+
+#include "data/formats/dataset.hpp"
+#include "framework/config/solver_config.hpp"
+#include "framework/proto/model.pb.h"
+
+namespace cortado::framework {
+
+// Makes that note, if the solver has a share. Throws if its nets cannot take one.
+void plan_held_out_share(SolverConfig& config);
+// For resuming: throws unless the weights were trained with the solver's share.
+void require_same_share(const proto::SolverParameter& settings, const proto::Model& model);
+
+// Whether the layer reads one side of the training source.
+bool reads_a_share(const proto::LayerParameter& layer, bool training);
+proto::LayerParameter with_training_source(proto::LayerParameter layer);
+std::unique_ptr<data::Dataset> share_of(std::unique_ptr<data::Dataset> whole,
+                                        const proto::TrainedImages::HeldOut& held_out,
+                                        bool training);
+
+}  // namespace cortado::framework

@@ -1,0 +1,145 @@
+#include "framework/study/preview.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "data/feed/image_feed.hpp"
+#include "data/images/picture.hpp"
+#include "framework/checkpoint/blobs.hpp"
+#include "framework/net/classes.hpp"
+#include "framework/net/recording/image_source.hpp"
+#include "framework/net/recording/recorder.hpp"
+#include "framework/spelling.hpp"
+
+namespace cortado::framework {
+namespace {
+
+class ShownBatch {
+ public:
+  ShownBatch(NetCore& net, int index)
+      : net_(net),
+        layer_(net.config.layer(index)),
+        state_(net.layers[index]),
+        feed_(static_cast<const data::ImageFeed&>(*state_.feed)) {
+    Recorder recorder(net, {});
+    recorder.record_layer(index);
+    Pass pass = recorder.finish();
+    net.load(pass, {});
+    net.context->run(*pass.routine);
+    for (const std::string& top : layer_.top())
+      tops_.push_back(pass.results->read(net.context->stream(), pass.blobs.at(top)));
+  }
+
+  Preview draw(int64_t most_samples) const {
+    constexpr int64_t kLeastSide = 128, kMostSide = 256;
+    const Dims& sizes = tops_[0].sizes;
+    const int64_t side = std::clamp(std::max(sizes[2], sizes[3]), kLeastSide, kMostSide);
+    const bool masks = feed_.task() == data::Task::masks && tops_.size() > 1;
+    Preview preview;
+    std::vector<data::Captioned> cells;
+    for (int64_t n = 0; n < std::min(sizes[0], most_samples); ++n) {
+      const data::Record picture = data::thumbnail(image(n), side);
+      cells.push_back({masks ? data::overlaid(picture, mask(n)) : picture, caption(n)});
+      preview.samples.push_back({feed_.describe(net_.feed_key(state_), n), cells.back().caption});
+    }
+    const auto& names = net_.classes.name();
+    preview.picture =
+        data::contact_sheet(cells, {names.begin(), masks ? names.end() : names.begin()});
+    return preview;
+  }
+
+ private:
+  std::span<const float> row(int top, int64_t n) const {
+    const size_t count = tops_[top].values.size() / tops_[top].sizes[0];
+    return std::span(tops_[top].values).subspan(n * count, count);
+  }
+
+  // Of a mean image, only each channel's mean is put back.
+  std::vector<float> means() const {
+    const auto& given = layer_.transform_param().mean_value();
+    const int64_t channels = tops_[0].sizes[1];
+    std::vector<float> means(given.begin(), given.end());
+    means.resize(channels, given.empty() ? 0 : given[0]);
+    if (!state_.images.has_mean_image()) return means;
+    const std::vector<float> values = to_array(state_.images.mean_image()).values;
+    const size_t area = values.size() / channels;
+    for (size_t i = 0; i < values.size(); ++i) means[i / area] += values[i] / area;
+    return means;
+  }
+
+  // Of any number of channels but three, the first is shown.
+  data::Record image(int64_t n) const {
+    const proto::TransformationParameter& t = layer_.transform_param();
+    const Dims& sizes = tops_[0].sizes;
+    const int channels = sizes[1] == 3 ? 3 : 1;
+    const std::vector<float> mean = means();
+    std::string planes;
+    for (int plane = 0; plane < channels; ++plane) {
+      const int c = feed_.sampling().augmentation.rgb ? channels - 1 - plane : plane;
+      const float deviation = t.std_value().empty() ? 1 : t.std_value(c % t.std_value_size());
+      for (const float value : row(0, n).subspan(c * sizes[2] * sizes[3], sizes[2] * sizes[3]))
+        planes += static_cast<char>(
+            std::clamp(std::lround(value * deviation / t.scale() + mean[c]), 0L, 255L));
+    }
+    data::Record record{.sizes = {channels, sizes[2], sizes[3]}};
+    record.own(std::move(planes));
+    return record;
+  }
+
+  data::Record mask(int64_t n) const {
+    std::string labels;
+    for (const float label : row(1, n)) labels += static_cast<char>(static_cast<int>(label));
+    data::Record record{.sizes = {1, tops_[1].sizes[1], tops_[1].sizes[2]}};
+    record.own(std::move(labels));
+    return record;
+  }
+
+  std::string name(float label, float share = 1) const {
+    const std::string text =
+        label < 0 ? fmt::format("{:g}", label) : class_name(net_.classes, std::lround(label));
+    return share < 1 ? fmt::format("{} {:.0f}%", text, 100 * share) : text;
+  }
+
+  std::string caption(int64_t n) const {
+    if (tops_.size() == 1) return "";
+    const std::span<const float> values = row(1, n);
+    std::vector<std::string> parts;
+    if (feed_.task() == data::Task::classes) {
+      const float share = tops_.size() == 3 && row(2, n)[0] != values[0] ? row(2, n)[1] : 0;
+      parts = {name(values[0], 1 - share)};
+      if (share > 0) parts.push_back(name(row(2, n)[0], share));
+    } else if (feed_.task() == data::Task::masks) {
+      for (const float label : std::set(values.begin(), values.end())) {
+        if (label != data::kIgnoredLabel) parts.push_back(name(label));
+      }
+    } else {
+      for (size_t k = 0; k < values.size(); ++k) {
+        if (feed_.task() == data::Task::numbers) {
+          parts.push_back(fmt::format("{} {:g}", name(k), values[k]));
+        } else if (values[k] > 0) {
+          parts.push_back(name(k, values[k]));
+        }
+      }
+    }
+    return join(parts);
+  }
+
+  const NetCore& net_;
+  const proto::LayerParameter& layer_;
+  const LayerState& state_;
+  const data::ImageFeed& feed_;
+  std::vector<Array> tops_;
+};
+
+}  // namespace
+
+Preview preview_batch(NetCore& net, int64_t most_samples) {
+  const auto& layers = net.config.layer();
+  const auto layer = std::ranges::find_if(layers, reads_images);
+  require(layer != layers.end(), "{}: the net has no Data or ImageData layer to show the images of",
+          net.config.origin());
+  return ShownBatch(net, static_cast<int>(layer - layers.begin())).draw(most_samples);
+}
+
+}  // namespace cortado::framework
