@@ -14,6 +14,7 @@
 
 #include <functional>
 #include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -98,6 +99,9 @@ class Forward : public LayerCalls {
   // The f32 tensor that the caller fills for top i. `sizes` hold until it gives others.
   Tensor input(int i, const Dims& sizes);
 
+  // How many records have each label, in the images that bottom i stems from. Empty if it is
+  // unknown.
+  std::map<int, int64_t> label_counts(int i) const;
   // Bottom i as f32 indices of these sizes. A value outside 0..count-1, other than `ignore`, stops
   // the run with a message that names its record.
   Tensor indices(int i, const Dims& sizes, int64_t count, std::optional<int64_t> ignore = {});

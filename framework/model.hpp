@@ -23,6 +23,7 @@ struct NetSource {
   proto::NetState state;  // stages and a level
   int64_t batch = 0;      // above 0, in place of the net's own
   std::string text;       // if not empty, what `prototxt` holds; no file of that name is read
+  bool mirror = false;    // predictions and scores average each image and its mirror image
 };
 
 // Settles what `options` leaves unset. The net's data need not be there until it is read.
@@ -43,15 +44,23 @@ struct SkippedImages : Error {
 
 struct Prediction {
   const std::string& file;
-  std::span<const float> probabilities;         // by label
-  const std::vector<std::string>& class_names;  // by label; its number for a class with no name
+  // By label, of each class or tag. For a mask, the share of its pixels that each class has.
+  std::span<const float> probabilities;
+  // By label, of the classes, tags or numbers. One with no name has its label.
+  const std::vector<std::string>& class_names;
+  proto::SourceParameter::Task task = proto::SourceParameter::CLASSES;
+  std::span<const float> numbers;  // for NUMBERS, in place of probabilities
+  // For MASKS: the label of each pixel of the upright image, row by row.
+  std::span<const uint8_t> mask;
+  int64_t height = 0, width = 0;
 
   // The labels of the `count` likeliest classes, likeliest first.
   std::vector<int64_t> top(int64_t count) const;
 };
 using TakePrediction = std::function<void(const Prediction&)>;
 
-// Prepares images as a test does, and hands over each one's class probabilities, in order.
+// Prepares images as a test does, and hands over the net's answer for each, in order. For masks,
+// the test's crop moves over the whole image.
 void predict(const NetSource& source, const RunOptions& options, std::vector<Image> images,
              const TakePrediction& take);
 // The same with the present parameters of a net of either phase.

@@ -22,7 +22,9 @@ struct NetFlags {
   bool resume = false;
   bool whole_set = false;
   bool per_class = false;
+  bool mirror = false;
   std::string confusion;
+  std::string json;
   std::string phase;
   std::string log_dir;
   std::string data;
@@ -52,6 +54,8 @@ struct PredictFlags {
   std::string weights;
   std::vector<std::string> paths;
   int top = 5;
+  double threshold = 0.5;
+  bool mirror = false;
   std::string format = "text";
   std::string embed;  // a blob
   std::string out;

@@ -106,7 +106,11 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
         command.add_flag("--whole_set", flags.whole_set,
                          "Scores each sample once, whatever -iterations says"),
         command.add_flag("--per_class", flags.per_class,
-                         "Prints each class's accuracy over the whole set"),
+                         "Prints each class's results, however many there are"),
+        command.add_flag("--mirror", flags.mirror,
+                         "Averages the scores of each image and its mirror image"),
+        command.add_option("--json", flags.json,
+                           "Writes the results and the worst mistakes as JSON; - is stdout"),
         command.add_option("--confusion", flags.confusion,
                            "Writes the whole set's confusion matrix as CSV; - is stdout"),
         command.add_option("--phase", flags.phase, "The phase to time; TRAIN by default")
@@ -161,8 +165,8 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
 }
 
 void add_predict(CLI::App& app, PredictFlags& flags) {
-  CLI::App& command =
-      *app.add_subcommand("predict", "Prints the likeliest classes of images, or embeds them");
+  CLI::App& command = *app.add_subcommand(
+      "predict", "Gives the classes, tags, numbers or masks of images, or embeds them");
   command.add_option("paths", flags.paths, "Images, or folders of them")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   command.add_option(
@@ -171,17 +175,22 @@ void add_predict(CLI::App& app, PredictFlags& flags) {
   command.add_option("--weights", flags.weights, "Weights to load, separated by commas");
   command.add_option("--top", flags.top, "Classes for each image; 5 by default")
       ->check(CLI::Range(1, INT32_MAX).description(""));
+  command
+      .add_option("--threshold", flags.threshold,
+                  "The least probability of a tag that is given; 0.5 by default")
+      ->check(CLI::Range(0.0, 1.0).description(""));
+  command.add_flag("--mirror", flags.mirror,
+                   "Averages the scores of each image and its mirror image");
   command.add_option("--format", flags.format, "text by default")
       ->check(CLI::IsMember({"text", "csv", "json"}));
   CLI::Option* embed = command
                            .add_option("--embed", flags.embed,
                                        "Writes this blob for each image, in place of the classes")
                            ->type_name("BLOB")
-                           ->excludes("--top", "--format");
-  command
-      .add_option("--out", flags.out,
-                  "The .npy file for -embed; the images' names go to NAME.files.txt")
-      ->needs(embed);
+                           ->excludes("--top", "--format", "--threshold", "--mirror");
+  command.add_option("--out", flags.out,
+                     "The folder for masks, predicted_masks by default; or the .npy file for "
+                     "-embed, with the images' names in NAME.files.txt");
   embed->needs("--out");
   add_run_flags(command, flags.run);
   command.callback([&flags] { predict(flags); });
@@ -413,9 +422,9 @@ int run(int argc, char** argv) {
       app, "train", "Trains or fine-tunes a net", flags, train,
       {"solver", "weights", "snapshot", "resume", "metrics", "tensorboard", "rank_timeout",
        "cpu_ranks", "reduce_bf16", "trace", "sigint_effect", "sighup_effect"});
-  add_net_command(
-      app, "test", "Scores a net", flags, test,
-      {"model", "weights", "data", "iterations", "whole_set", "per_class", "confusion"});
+  add_net_command(app, "test", "Scores a net", flags, test,
+                  {"model", "weights", "data", "iterations", "whole_set", "per_class", "confusion",
+                   "mirror", "json"});
   PredictFlags predict_flags;
   add_predict(app, predict_flags);
   PreviewFlags preview_flags;

@@ -149,8 +149,9 @@ nb::list class_names(const NetHandle& handle) {
   return names;
 }
 
-// The files, the classes' names, and a row of probabilities for each file.
-// Each of `given` is a path, or else a name and the bytes of an image file.
+// The task, the files, the classes' names, a row of probabilities or numbers for each file, and
+// each one's mask with its width. Each of `given` is a path, or else a name and the bytes of an
+// image file.
 nb::tuple predict_files(const NetHandle& handle,
                         const std::vector<std::pair<nb::bytes, nb::bytes>>& given) {
   std::vector<Image> images;
@@ -161,12 +162,17 @@ nb::tuple predict_files(const NetHandle& handle,
   }
   Names files, names;
   Array all;
+  std::string task;
+  std::vector<std::pair<std::string, int64_t>> masks;
   {
     const nb::gil_scoped_release unlocked;
     predict(*handle.net, std::move(images), [&](const Prediction& found) {
       if (files.empty()) names = found.class_names;
       files.push_back(found.file);
       all.values.insert(all.values.end(), found.probabilities.begin(), found.probabilities.end());
+      all.values.insert(all.values.end(), found.numbers.begin(), found.numbers.end());
+      task = proto::SourceParameter::Task_Name(found.task);
+      masks.emplace_back(std::string(found.mask.begin(), found.mask.end()), found.width);
     });
   }
   all.sizes = {std::ssize(files), std::ssize(names)};
@@ -175,7 +181,10 @@ nb::tuple predict_files(const NetHandle& handle,
     for (const std::string& text : texts) list.append(to_bytes(text));
     return list;
   };
-  return nb::make_tuple(as_bytes(files), as_bytes(names), to_numpy(std::move(all)));
+  nb::list planes;
+  for (auto& [labels, width] : masks)
+    planes.append(nb::make_tuple(to_bytes(std::exchange(labels, {})), width));
+  return nb::make_tuple(task, as_bytes(files), as_bytes(names), to_numpy(std::move(all)), planes);
 }
 
 void define_net(nb::module_& module) {

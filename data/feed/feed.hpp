@@ -32,6 +32,8 @@ class Feed {
   virtual int64_t epoch_size() const { return 0; }
   virtual Classes classes() const { return {}; }
   virtual Task task() const { return Task::classes; }
+  // How many records have each label. Empty unless they are images with one class each.
+  virtual std::map<int, int64_t> label_counts() const { return {}; }
   // Each record's path, if they are files of images.
   virtual std::vector<std::string> files() const { return {}; }
   // From now on a record or pixel of class i gets labels[i]; a label outside them stays as it is.

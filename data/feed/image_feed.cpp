@@ -57,6 +57,14 @@ ImageFeed::ImageFeed(std::unique_ptr<Dataset> dataset, const Sampling& sampling)
     strata_.push_back(std::move(records));
 }
 
+std::map<int, int64_t> ImageFeed::label_counts() const {
+  std::map<int, int64_t> counts;
+  if (task() != Task::classes) return counts;
+  for (const auto& [own, records] : records_by_stratum(*dataset_))
+    counts[label_for(own)] += std::ssize(records);
+  return counts;
+}
+
 std::vector<std::string> ImageFeed::files() const { return files_of(*dataset_); }
 
 int64_t ImageFeed::after_skip(uint64_t key, int64_t position) const {

@@ -55,6 +55,7 @@ class ImageFeed : public Feed {
   int64_t epoch_size() const override { return dataset_->size(); }
   Classes classes() const override { return dataset_->classes(); }
   Task task() const override { return dataset_->task(); }
+  std::map<int, int64_t> label_counts() const override;
   std::vector<std::string> files() const override;
   std::optional<ResidentSet> make_resident(size_t most_bytes) override;
 

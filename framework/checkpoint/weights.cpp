@@ -6,6 +6,7 @@
 #include "framework/checkpoint/loading.hpp"
 #include "framework/checkpoint/model.hpp"
 #include "framework/config/net_text.hpp"
+#include "framework/infer/head.hpp"
 #include "framework/log.hpp"
 #include "framework/net/classes.hpp"
 #include "framework/onnx/export.hpp"
@@ -34,10 +35,11 @@ void load_layer(Net& net, const std::vector<Parameter>& parameters, const Stored
   }
 }
 
-// The layers that turn features into class scores: from each loss or accuracy back to the first
+// The layers that turn features into scores: from each loss or accuracy back to the first
 // product.
 Keys head_of(const NetCore& net) {
   Keys head, wanted;
+  const std::optional<Head> judged = labelled_head(net.config);
   for (int i = net.config.layer_size() - 1; i >= 0; --i) {
     const proto::LayerParameter& layer = net.config.layer(i);
     bool leads_on = false;
@@ -46,6 +48,8 @@ Keys head_of(const NetCore& net) {
     if (leads_on && !parameters.empty()) head.insert(net.layers[i].key);
     if (scores_classes(layer)) {
       wanted.insert(layer.bottom(0));
+    } else if (judged && judged->end == i) {
+      wanted.insert(judged->scores);
     } else if (leads_on && (parameters.empty() || parameters[0].value.rank() < 2)) {
       wanted.insert(layer.bottom().begin(), layer.bottom().end());
     }

@@ -24,9 +24,7 @@ class GivenImages::Reader : public data::Dataset {
         return;
       }
     }
-    for (int64_t i = 1; i < given.size(); ++i) log_warning(given.faults_.at(i));
-    fail("{}{}", given.faults_.at(0),
-         given.size() > 1 ? ". No other image can be used either" : "");
+    given.refuse_all();
   }
 
   int64_t size() const override { return given_.size(); }
@@ -45,17 +43,11 @@ class GivenImages::Reader : public data::Dataset {
 
  private:
   std::optional<data::Record> attempt(int64_t index, const data::Framing& framing) const {
-    if (given_.fault(index)) return std::nullopt;
-    const Image& image = given_.images_[index];
-    try {
-      const std::string bytes = image.bytes.empty() ? data::read_file(image.file) : image.bytes;
-      return within(image.file,
-                    [&] { return fitting(data::decode_image(bytes, decoding_, framing)); });
-    } catch (const Error& error) {
-      const std::lock_guard lock(given_.mutex_);
-      given_.faults_.try_emplace(index, error.what());
-      return std::nullopt;
-    }
+    std::optional<data::Record> record;
+    given_.attempt(index, [&](const std::string& bytes) {
+      record = fitting(data::decode_image(bytes, decoding_, framing));
+    });
+    return record;
   }
 
   data::Record fitting(data::Record record) const {
@@ -83,6 +75,26 @@ GivenImages::GivenImages(std::vector<Image> images) : images_(std::move(images))
 std::unique_ptr<data::Dataset> GivenImages::open(const data::Decoding& decoding,
                                                  const proto::TransformationParameter& transform) {
   return std::make_unique<Reader>(*this, decoding, transform);
+}
+
+bool GivenImages::attempt(int64_t index,
+                          const std::function<void(const std::string& bytes)>& action) {
+  if (fault(index)) return false;
+  const Image& image = images_[index];
+  try {
+    const std::string bytes = image.bytes.empty() ? data::read_file(image.file) : image.bytes;
+    within(image.file, [&] { action(bytes); });
+    return true;
+  } catch (const Error& error) {
+    const std::lock_guard lock(mutex_);
+    faults_.try_emplace(index, error.what());
+    return false;
+  }
+}
+
+void GivenImages::refuse_all() const {
+  for (int64_t i = 1; i < size(); ++i) log_warning(faults_.at(i));
+  fail("{}{}", faults_.at(0), size() > 1 ? ". No other image can be used either" : "");
 }
 
 std::optional<std::string> GivenImages::fault(int64_t index) const {

@@ -27,6 +27,12 @@ class GivenImages {
   // Why a black image stood in for this one, once it has been read.
   std::optional<std::string> fault(int64_t index) const;
 
+  // Runs `action` on the bytes of the image's file. Returns false if that has ever thrown for this
+  // image, and keeps the message as its fault.
+  bool attempt(int64_t index, const std::function<void(const std::string& bytes)>& action);
+  // For when all have a fault.
+  [[noreturn]] void refuse_all() const;
+
  private:
   class Reader;
 

@@ -1,4 +1,4 @@
-// Prediction runs the TEST phase up to its class scores or another blob, with its data layer
+// Prediction runs the TEST phase up to its scores or another blob, with its data layer
 // pointed at the given images. So they are prepared by the code and settings that its tests use.
 #include <algorithm>
 #include <filesystem>
@@ -8,9 +8,11 @@
 #include "framework/checkpoint/model.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/config/net_text.hpp"
-#include "framework/infer/confusion.hpp"
 #include "framework/infer/given_images.hpp"
+#include "framework/infer/head.hpp"
+#include "framework/infer/mirrored.hpp"
 #include "framework/infer/read_source.hpp"
+#include "framework/infer/tiles.hpp"
 #include "framework/infer/whole_set.hpp"
 #include "framework/log.hpp"
 #include "framework/net/classes.hpp"
@@ -25,27 +27,7 @@ namespace {
 using proto::LayerParameter;
 using proto::NetParameter;
 
-constexpr const char* kProbabilities = "predicted probabilities";
-
-// The blob of class scores. A net that ends in neither a loss nor a softmax has them last.
-std::pair<int, std::string> scores_of(const NetParameter& net) {
-  const std::optional<int> layer = scoring_layer(net, /*labelled=*/false);
-  // An Accuracy may read probabilities, which must not go through a second softmax.
-  for (int i = layer.value_or(0) - 1; i >= 0; --i) {
-    const LayerParameter& before = net.layer(i);
-    if (std::ranges::count(before.top(), net.layer(*layer).bottom(0)) == 0) continue;
-    if (before.type() == "Softmax" && net.layer(*layer).type() == "Accuracy")
-      return {i, before.bottom(0)};
-    break;
-  }
-  if (layer) return {*layer, net.layer(*layer).bottom(0)};
-  const LayerParameter& last = *net.layer().rbegin();
-  require(
-      last.type() == "InnerProduct" || last.type() == "Reshape",
-      "{}: the net has no Softmax, SoftmaxWithLoss or Accuracy layer to tell its class scores by",
-      net.origin());
-  return {net.layer_size(), last.top(0)};
-}
+constexpr const char* kAnswers = "predicted answers";
 
 // Of the layers before `end`, those that lead to this blob.
 NetParameter part_leading_to(const NetParameter& full, int end, const std::string& blob) {
@@ -65,16 +47,25 @@ NetParameter part_leading_to(const NetParameter& full, int end, const std::strin
   return net;
 }
 
-// The layers that lead to the class scores, and a softmax.
-NetParameter scoring_part(const NetParameter& full) {
-  const auto [end, scores] = scores_of(full);
-  NetParameter net = part_leading_to(full, end, scores);
-  LayerParameter& softmax = *net.add_layer();
-  softmax.set_name(kProbabilities);
-  softmax.set_type("Softmax");
-  softmax.add_bottom(scores);
-  softmax.add_top(kProbabilities);
+// The layers that lead to the scores, and one that turns them into answers.
+NetParameter answering_part(const NetParameter& full, const Head& head) {
+  NetParameter net = part_leading_to(full, head.end, head.scores);
+  LayerParameter& last = *net.add_layer();
+  last.set_name(kAnswers);
+  last.set_type(head.kind == Head::softmax   ? "Softmax"
+                : head.kind == Head::sigmoid ? "Sigmoid"
+                                             : "Split");
+  last.add_bottom(head.scores);
+  last.add_top(kAnswers);
   return net;
+}
+
+// The chances of two classes, from those of the second.
+std::vector<float> with_complement(std::span<const float> chances) {
+  std::vector<float> both(chances.size());
+  std::ranges::transform(chances, both.begin(), [](float chance) { return 1 - chance; });
+  both.insert(both.end(), chances.begin(), chances.end());
+  return both;
 }
 
 NetParameter embedding_part(const NetParameter& full, const std::string& blob) {
@@ -142,48 +133,103 @@ void choose_image_layer(NetParameter& net, const proto::Model& model) {
 // Runs a part of a net over images, and reads one blob.
 class Predictor {
  public:
+  using NetMaker = std::function<Net&()>;
+
   Predictor(NetParameter part, std::string blob, const proto::Model& model,
             std::vector<Image> images)
       : config_(std::move(part)), blob_(std::move(blob)), images_(std::move(images)) {
     choose_image_layer(config_, model);
-    set_batch_size(config_, std::min(batch_size(config_), images_.size()));
   }
 
-  std::shared_ptr<NetCore> make_net(const std::shared_ptr<RunContext>& context) {
+  void add_mirror() { add_mirrored_views(config_, /*before_last=*/true); }
+
+  // Its parameters are the context's.
+  Net& make_net(const std::shared_ptr<RunContext>& context) {
     const auto open = [this](const data::Decoding& decoding) {
-      return images_.open(decoding, transform());
+      return tiled_ ? tiles_.open(decoding, transform()) : images_.open(decoding, transform());
     };
-    return std::make_shared<NetCore>(config_, context, DataOptions{.images = open});
+    NetParameter config = config_;
+    if (!tiled_) set_batch_size(config, std::min(batch_size(config), images_.size()));
+    net_.reset();
+    net_ = std::make_unique<Net>(
+        std::make_shared<NetCore>(config, context, DataOptions{.images = open}));
+    return *net_;
   }
 
-  std::unique_ptr<Net> load_net(const ReadSource& read, const RunOptions& options) {
-    auto net =
-        std::make_unique<Net>(make_net(std::make_shared<RunContext>(settled(options, config_))));
-    read.load_into(*net, /*whole=*/true);
+  Net& load_net(const ReadSource& read, const RunOptions& options) {
+    Net& net = make_net(std::make_shared<RunContext>(settled(options, config_)));
+    read.load_into(net, /*whole=*/true);
     return net;
   }
 
-  void run(NetCore& net, const TakeEmbedding& take) const {
-    WholeSet all(net, {blob_});
-    std::vector<std::string> faults;
-    all.run([&](const Pass& pass, int64_t first, int64_t samples) {
+  void embed(NetCore& net, const TakeEmbedding& take) const {
+    run(net, [&](int64_t index, Dims sizes, std::span<const float> values) {
+      while (sizes.size() > 1 && sizes.back() == 1) sizes.pop_back();
+      if (!images_.fault(index)) take({images_.file(index), sizes, values});
+    });
+  }
+
+  // `known` are the classes that the weights tell of. `make` calls make_net(), and gives the net
+  // its parameters and classes.
+  void answer(const Head& head, const proto::Classes& known, const NetMaker& make,
+              const TakePrediction& take) {
+    tiled_ = known.task() == proto::SourceParameter::MASKS;
+    NetCore* net = &make().core();
+    const Dims sizes = net->first_sizes.at(blob_);
+    const std::optional<data::Task> task = head.task(sizes, net->classes);
+    const bool masks = task == data::Task::masks;
+    require(task && (masks || sizes.size() < 2 || product(sizes) == sizes[0] * sizes[1]),
+            "the net's scores are {}, but predict needs one for each class, tag or number, or a "
+            "map for each class; -embed writes any blob",
+            to_string(sizes));
+    if (std::exchange(tiled_, masks) != masks) net = &make().core();
+
+    const bool binary = head.kind == Head::sigmoid && task != data::Task::tags;
+    std::vector<std::string> names(binary ? 2 : sizes.size() < 2 ? 1 : sizes[1]);
+    for (int64_t label = 0; label < std::ssize(names); ++label)
+      names[label] = class_name(net->classes, label);
+    require(!masks || names.size() <= UINT8_MAX + 1,
+            "a mask holds up to 256 classes, but the net has {}", names.size());
+    std::vector<uint8_t> mask;
+    run(*net, [&](int64_t index, Dims own, std::span<const float> values) {
+      const std::vector<float> both = binary ? with_complement(values) : std::vector<float>();
+      if (binary) values = both;
+      if (masks) {
+        own[0] = std::ssize(names);
+        return add_tile(index, own, values, mask, names, take);
+      }
+      Prediction found{images_.file(index), values, names, to_proto(*task)};
+      if (task == data::Task::numbers) std::swap(found.numbers, found.probabilities);
+      if (!images_.fault(index)) take(found);
+    });
+  }
+
+ private:
+  // Hears of each sample's number, and its part of the blob.
+  using TakeRow = std::function<void(int64_t, const Dims&, std::span<const float>)>;
+
+  const proto::TransformationParameter& transform() const {
+    return std::ranges::find_if(config_.layer(), reads_images)->transform_param();
+  }
+
+  void run(NetCore& net, const TakeRow& take) const {
+    WholeSet(net, {blob_}).run([&](const Pass& pass, int64_t first, int64_t samples) {
       const Dims& whole = pass.sizes.at(blob_);
       require(!whole.empty() && whole[0] == samples,
               "\"{}\" is {} for {} images, but predict needs a row for each", blob_,
               to_string(whole), samples);
-      Dims sizes(whole.begin() + 1, whole.end());
-      while (sizes.size() > 1 && sizes.back() == 1) sizes.pop_back();
+      const Dims sizes(whole.begin() + 1, whole.end());
       const int64_t count = product(sizes);
       const Array array = pass.results->read(net.context->stream(), pass.blobs.at(blob_));
-      for (int64_t i = 0; i < samples; ++i) {
-        if (const std::optional<std::string> fault = images_.fault(first + i)) {
-          log_warning(faults.emplace_back(*fault) + "; skipped it");
-        } else {
-          take({images_.file(first + i), sizes, std::span(array.values).subspan(i * count, count)});
-        }
-      }
+      for (int64_t i = 0; i < samples; ++i)
+        take(first + i, sizes, std::span(array.values).subspan(i * count, count));
       return true;
     });
+    std::vector<std::string> faults;
+    for (int64_t i = 0; i < images_.size(); ++i) {
+      if (const std::optional<std::string> fault = images_.fault(i))
+        log_warning(faults.emplace_back(*fault) + "; skipped it");
+    }
     if (faults.empty()) return;
     const std::string count = fmt::format("Skipped {} of {} files", faults.size(), images_.size());
     if (!transform().skip_damaged())
@@ -192,26 +238,38 @@ class Predictor {
     log_warning(count);
   }
 
-  void classify(NetCore& net, const proto::Classes& classes, const TakePrediction& take) const {
-    std::vector<std::string> names;
-    run(net, [&](const Embedding& scores) {
-      require(scores.sizes.size() == 1,
-              "the net's scores are {} for each image, but predict needs one for each class",
-              to_string(scores.sizes));
-      while (names.size() < scores.values.size())
-        names.push_back(class_name(classes, std::ssize(names)));
-      take({scores.file, scores.values, names});
-    });
-  }
-
- private:
-  const proto::TransformationParameter& transform() const {
-    return std::ranges::find_if(config_.layer(), reads_images)->transform_param();
+  // Hands the mask over after its image's last tile.
+  void add_tile(int64_t index, const Dims& sizes, std::span<const float> probabilities,
+                std::vector<uint8_t>& mask, const std::vector<std::string>& names,
+                const TakePrediction& take) const {
+    const std::vector<Tiles::Tile>& tiles = tiles_.all();
+    const int64_t image = tiles[index].image;
+    if (images_.fault(image)) return;
+    const Dims& size = tiles_.size_of(image);
+    mask.resize(product(size));
+    tiles_.paint(tiles[index], sizes, probabilities, mask);
+    if (index + 1 < std::ssize(tiles) && tiles[index + 1].image == image) return;
+    std::vector<double> counts(names.size());
+    for (const uint8_t label : mask) ++counts[label];
+    std::vector<float> shares(counts.size());
+    std::ranges::transform(counts, shares.begin(),
+                           [&](double count) { return count / mask.size(); });
+    take({images_.file(image),
+          shares,
+          names,
+          proto::SourceParameter::MASKS,
+          {},
+          mask,
+          size[0],
+          size[1]});
   }
 
   NetParameter config_;
   std::string blob_;
   GivenImages images_;
+  Tiles tiles_{images_};
+  bool tiled_ = false;
+  std::unique_ptr<Net> net_;  // last, since its threads read the images
 };
 
 ReadSource read_trained(const NetSource& source) {
@@ -248,9 +306,12 @@ void predict(const NetSource& source, const RunOptions& options, std::vector<Ima
              const TakePrediction& take) {
   require(!images.empty(), "name the images, or folders of them");
   const ReadSource read = read_trained(source);
-  Predictor predictor(scoring_part(read.config), kProbabilities, read.model, std::move(images));
-  const std::unique_ptr<Net> net = predictor.load_net(read, options);
-  predictor.classify(net->core(), net->core().classes, take);
+  const Head head = answering_head(read.config, read.model.classes());
+  Predictor predictor(answering_part(read.config, head), kAnswers, read.model, std::move(images));
+  if (source.mirror) predictor.add_mirror();
+  predictor.answer(
+      head, read.model.classes(), [&]() -> Net& { return predictor.load_net(read, options); },
+      take);
 }
 
 void predict(Net& net, std::vector<Image> images, const TakePrediction& take) {
@@ -258,8 +319,14 @@ void predict(Net& net, std::vector<Image> images, const TakePrediction& take) {
   const bool trains = net.config().state().phase() == proto::TRAIN;
   NetParameter config = trains ? model.test_net() : net.config();
   if (trains) give_trained_images(config, model.image_layer());
-  Predictor predictor(scoring_part(config), kProbabilities, model, std::move(images));
-  predictor.classify(*predictor.make_net(net.core().context), net.core().classes, take);
+  const Head head = answering_head(config, net.core().classes);
+  Predictor predictor(answering_part(config, head), kAnswers, model, std::move(images));
+  const auto make = [&]() -> Net& {
+    Net& made = predictor.make_net(net.core().context);
+    made.core().classes = net.core().classes;
+    return made;
+  };
+  predictor.answer(head, net.core().classes, make, take);
 }
 
 void embed(const NetSource& source, const RunOptions& options, const std::string& blob,
@@ -267,7 +334,7 @@ void embed(const NetSource& source, const RunOptions& options, const std::string
   require(!images.empty(), "name the images, or folders of them");
   const ReadSource read = read_trained(source);
   Predictor predictor(embedding_part(read.config, blob), blob, read.model, std::move(images));
-  predictor.run(predictor.load_net(read, options)->core(), take);
+  predictor.embed(predictor.load_net(read, options).core(), take);
 }
 
 }  // namespace cortado::framework

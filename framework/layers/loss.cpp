@@ -30,9 +30,28 @@ Expression counts(const Forward& f, const Tensor& labels) {
   return ignore ? 1 - equal(floor(labels), static_cast<double>(*ignore)) : Expression(1);
 }
 
+// Each class that has records gets the same weight in all, and the mean over the records is 1.
+Array balancing_weights(const Forward& f, int64_t classes) {
+  const std::map<int, int64_t> counts = f.label_counts(1);
+  require(!counts.empty(),
+          "balance_classes needs labels from a Data or ImageData layer with one class for each "
+          "image; give class_weight instead");
+  double records = 0;
+  for (const auto& [label, count] : counts) records += count;
+  Array weights{{classes}, std::vector<float>(classes)};
+  for (const auto& [label, count] : counts) {
+    if (label >= 0 && label < classes) weights.values[label] = records / count / counts.size();
+  }
+  return weights;
+}
+
 // The class weights along this axis of x, or an absent tensor if there are none.
 Tensor class_weights(Forward& f, const Tensor& x, int axis) {
   const auto& weights = f.config().loss_param().class_weight();
+  if (f.config().loss_param().balance_classes()) {
+    require(weights.empty(), "give class_weight or balance_classes, not both");
+    if (f.training()) return f.constant(balancing_weights(f, x.sizes[axis])).along(axis, x.rank());
+  }
   if (weights.empty()) return {};
   require(weights.size() == x.sizes[axis],
           "it has {} class_weight for {} classes; give one for each, in the order of their labels",
@@ -320,6 +339,8 @@ LayerType::Function without_smoothing(const LayerType::Function& loss) {
   return [loss](Forward& f) {
     require(f.config().loss_param().label_smoothing() == 0,
             "label_smoothing applies to SoftmaxWithLoss alone; remove it");
+    require(!f.config().loss_param().balance_classes(),
+            "balance_classes applies to SoftmaxWithLoss alone; remove it");
     loss(f);
   };
 }

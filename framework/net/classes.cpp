@@ -286,6 +286,10 @@ proto::SourceParameter::Task to_proto(data::Task task) {
 
 data::Task from_proto(proto::SourceParameter::Task task) { return static_cast<data::Task>(task); }
 
+std::string task_name(data::Task task) {
+  return data::to_lower_ascii(proto::SourceParameter::Task_Name(to_proto(task)));
+}
+
 std::string class_name(const proto::Classes& classes, int64_t label) {
   const bool named = label < classes.name_size() && !classes.name(static_cast<int>(label)).empty();
   return named ? classes.name(static_cast<int>(label)) : std::to_string(label);

@@ -25,6 +25,8 @@ bool scores_classes(const proto::LayerParameter& layer);
 // The two enums have one order.
 proto::SourceParameter::Task to_proto(data::Task task);
 data::Task from_proto(proto::SourceParameter::Task task);
+// "classes", "tags", "numbers" or "masks".
+std::string task_name(data::Task task);
 
 // The label's name, or else its number.
 std::string class_name(const proto::Classes& classes, int64_t label);

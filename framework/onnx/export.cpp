@@ -9,8 +9,9 @@
 #include "data/unicode.hpp"
 #include "framework/checkpoint/model.hpp"
 #include "framework/config/net_config.hpp"
-#include "framework/infer/confusion.hpp"
+#include "framework/infer/tally.hpp"
 #include "framework/log_output.hpp"
+#include "framework/net/classes.hpp"
 #include "framework/net/recording/image_source.hpp"
 #include "framework/net/recording/recorder.hpp"
 #include "framework/onnx/export/pixels.hpp"
@@ -103,6 +104,7 @@ class Deployed {
       outputs = {{*scoring, 0}};
     }
     const bool classifies = !outputs.empty();
+    const std::optional<Head> head = labelled_head(config);
     std::map<std::string, Write> last;
     std::set<Write> unread;
     for (int i = 0; i < config.layer_size(); ++i) {
@@ -113,8 +115,10 @@ class Deployed {
       }
       std::vector<Write>& read = bottoms.emplace_back();
       for (const std::string& name : layer.bottom()) unread.erase(read.emplace_back(last.at(name)));
-      const size_t compared = layer.type() == "ContrastiveLoss" ? 2 : 1;
-      for (size_t j = 0; j < std::min(compared, read.size()) && !classifies && judges(layer); ++j) {
+      // A loss may have its targets first.
+      const size_t first = head && read.size() == 2 && layer.bottom(0) == head->labels ? 1 : 0;
+      const size_t end = std::min(layer.type() == "ContrastiveLoss" ? 2 : first + 1, read.size());
+      for (size_t j = first; j < end && !classifies && judges(layer); ++j) {
         if (std::ranges::count(outputs, read[j]) == 0) outputs.push_back(read[j]);
       }
       for (int j = 0; j < layer.top_size(); ++j) {
@@ -198,6 +202,11 @@ class ModelWriter {
     Names classes = net_.class_names();
     for (std::string& name : classes) name = data::is_utf8(name) ? name : printable(name);
     if (!classes.empty()) metadata_[kClassNamesKey] = data::to_json_list(classes);
+    if (const std::optional<Tally> tally = Tally::of(net_.core())) {
+      metadata_[kTaskKey] = task_name(tally->task());
+    } else if (net_.core().classes.has_task()) {
+      metadata_[kTaskKey] = task_name(from_proto(net_.core().classes.task()));
+    }
     for (const auto& [key, value] : metadata_) {
       model.add_metadata_props()->set_key(key);
       model.mutable_metadata_props()->rbegin()->set_value(value);

@@ -7,6 +7,7 @@
 #include "framework/config/net_config.hpp"
 #include "framework/config/net_text.hpp"
 #include "framework/layer.hpp"
+#include "framework/net/classes.hpp"
 #include "framework/onnx/import/file.hpp"
 #include "framework/onnx/import/translate.hpp"
 #include "framework/onnx/metadata.hpp"
@@ -186,14 +187,19 @@ LayerParameter scoring(const std::string& type, const std::string& name,
   return layer;
 }
 
-// Puts data before a classifier, and a loss behind it. With `classes`, its last product gets a new
-// name and size, and so starts afresh.
-NetParameter for_training(NetParameter net, const NetParameter& images, int64_t classes) {
+// Puts data before a net, and its task's loss behind it. With `classes`, its last product gets a
+// new name and size, and so starts afresh.
+NetParameter for_training(NetParameter net, const NetParameter& images, data::Task task,
+                          int64_t classes) {
   NetParameter result = images;
   result.clear_recipe();
   result.set_name(net.name());
   for (LayerParameter& layer : *result.mutable_layer()) layer.add_top("label");
-  if (net.layer().rbegin()->type() == "Softmax") net.mutable_layer()->RemoveLast();
+  const std::string ending = net.layer().rbegin()->type();
+  const bool sigmoid =
+      task == data::Task::tags || (task == data::Task::masks && ending == "Sigmoid");
+  if (task != data::Task::numbers && ending == (sigmoid ? "Sigmoid" : "Softmax"))
+    net.mutable_layer()->RemoveLast();
   for (int i = net.layer_size() - 1; classes > 0; --i) {
     require(i > 0, "it has no last layer to give {} classes", classes);
     LayerParameter& layer = *net.mutable_layer(i);
@@ -213,7 +219,12 @@ NetParameter for_training(NetParameter net, const NetParameter& images, int64_t 
   }
   result.mutable_layer()->Add(net.layer().begin() + 1, net.layer().end());
   const std::string& scores = net.layer().rbegin()->top(0);
-  *result.add_layer() = scoring("SoftmaxWithLoss", "loss", scores);
+  const char* type = task == data::Task::numbers ? "EuclideanLoss"
+                     : sigmoid                   ? "SigmoidCrossEntropyLoss"
+                                                 : "SoftmaxWithLoss";
+  LayerParameter& loss = *result.add_layer() = scoring(type, "loss", scores);
+  if (task == data::Task::masks) loss.mutable_loss_param()->set_ignore_label(data::kIgnoredLabel);
+  if (task != data::Task::classes) return result;
   LayerParameter& accuracy = *result.add_layer() = scoring("Accuracy", "accuracy", scores);
   accuracy.add_include()->set_phase(proto::TEST);
   return result;
@@ -233,11 +244,17 @@ Imported imported(const OperatorGraph& graph, const std::string& path, Overrides
     for (const std::string& name : data::parse_json_list(graph.metadata.at(kClassNamesKey)))
       result.model.mutable_classes()->add_name(name);
   }
+  data::Task task = data::Task::classes;
+  for (const data::Task other : {data::Task::tags, data::Task::numbers, data::Task::masks}) {
+    if (graph.metadata.contains(kTaskKey) && graph.metadata.at(kTaskKey) == task_name(other))
+      result.model.mutable_classes()->set_task(to_proto(task = other));
+  }
   if (graph.inputs.size() != 1 || graph.outputs.size() != 1) return result;
   const LayerParameter& input = translation.net.layer(0);
   const Dims sizes = sizes_of(input.input_param().shape(0)), scores = translation.output_sizes[0];
   const bool classifies = sizes.size() == 4 && (sizes[1] == 1 || sizes[1] == 3) &&
-                          scores.size() >= 2 && product(scores) == scores[0] * scores[1];
+                          scores.size() >= 2 &&
+                          (task == data::Task::masks || product(scores) == scores[0] * scores[1]);
   if (!classifies) return result;
 
   NetParameter images = image_layers_for(graph, sizes, path, overrides);
@@ -264,7 +281,7 @@ Imported imported(const OperatorGraph& graph, const std::string& path, Overrides
     warn_if_guessed(tested);
     tested.clear_setting();
     const int64_t classes = InputSizes(graph, overrides).variable("classes", scores[1]);
-    result.net = for_training(result.net, images, classes == scores[1] ? 0 : classes);
+    result.net = for_training(result.net, images, task, classes == scores[1] ? 0 : classes);
   }
   return result;
 }

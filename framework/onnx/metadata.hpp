@@ -5,6 +5,7 @@
 namespace cortado::framework::onnx {
 
 constexpr const char* kClassNamesKey = "class_names";
+constexpr const char* kTaskKey = "task";
 constexpr const char* kPixelsKey = "image_pixels";
 constexpr const char* kShorterSideKey = "image_shorter_side";
 constexpr const char* kScaledSizeKey = "image_scaled_size";

@@ -7,6 +7,7 @@
 
 #include "cortado/require.hpp"
 #include "data/files.hpp"
+#include "framework/net/classes.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado {
@@ -183,6 +184,38 @@ std::string timeline_json(const std::vector<StepSpan>& spans) {
 std::string ablation_json(const std::string& name, const Config& config,
                           const std::vector<Stage>& stages) {
   return document("cortado-ablation", {{"name", name}, {"config", config}, {"stages", stages}});
+}
+
+std::string results_json(const Results& results) {
+  using Ordered = nlohmann::ordered_json;
+  Ordered file = {{"format", "cortado-results"},
+                  {"version", 1},
+                  {"task", results.task ? Ordered(task_name(*results.task)) : Ordered()},
+                  {"samples", results.samples},
+                  {"loss", results.scores.loss}};
+  std::map<std::string, double> outputs;
+  for (const Score& score : results.scores.outputs) outputs[score.name()] = score.value;
+  file["outputs"] = outputs;
+  file["measures"] = Ordered::object();
+  for (const char* name : {"labels", "confusion", "mistakes"}) file[name] = Ordered::array();
+  for (const auto& [name, value] : results.measures.overall) file["measures"][name] = value;
+  for (const Measures::Row& row : results.measures.rows) {
+    Ordered entry = {
+        {"name", results.names[row.label]}, {"label", row.label}, {"count", row.count}};
+    for (size_t i = 0; i < row.values.size(); ++i)
+      entry[results.measures.columns[i]] = row.values[i];
+    file["labels"].push_back(std::move(entry));
+  }
+  for (const auto& [truth, row] : results.confusion) {
+    for (const auto& [predicted, count] : row)
+      file["confusion"].push_back({truth, predicted, count});
+  }
+  for (const Mistake& each : results.mistakes)
+    file["mistakes"].push_back({{"file", each.file},
+                                {"truth", each.truth},
+                                {"prediction", each.prediction},
+                                {"error", each.error}});
+  return file.dump(-1, ' ', false, Ordered::error_handler_t::replace) + "\n";
 }
 
 std::string bench_json(const BenchRun& run) { return document("cortado-bench", run); }

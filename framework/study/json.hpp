@@ -2,6 +2,7 @@
 // version.
 #pragma once
 
+#include "framework/infer/results.hpp"
 #include "framework/solver.hpp"
 #include "framework/study/records.hpp"
 #include "framework/study/settings.hpp"
@@ -14,6 +15,7 @@ std::string trace_json(const StepRecord& step);
 std::string timeline_json(const std::vector<StepSpan>& spans);
 std::string ablation_json(const std::string& name, const Config& config,
                           const std::vector<Stage>& stages);
+std::string results_json(const Results& results);
 std::string bench_json(const BenchRun& run);
 // What the report's script draws. `step` may be null.
 std::string report_json(const StepRecord* step, const std::map<std::string, Curves>& runs);

@@ -6,7 +6,7 @@
 
 #include "data/feed/image_feed.hpp"
 #include "data/images/picture.hpp"
-#include "framework/checkpoint/blobs.hpp"
+#include "framework/infer/seen_image.hpp"
 #include "framework/net/classes.hpp"
 #include "framework/net/recording/image_source.hpp"
 #include "framework/net/recording/recorder.hpp"
@@ -19,6 +19,7 @@ class ShownBatch {
  public:
   ShownBatch(NetCore& net, int index)
       : net_(net),
+        index_(index),
         layer_(net.config.layer(index)),
         state_(net.layers[index]),
         feed_(static_cast<const data::ImageFeed&>(*state_.feed)) {
@@ -39,7 +40,7 @@ class ShownBatch {
     Preview preview;
     std::vector<data::Captioned> cells;
     for (int64_t n = 0; n < std::min(sizes[0], most_samples); ++n) {
-      const data::Record picture = data::thumbnail(image(n), side);
+      const data::Record picture = data::thumbnail(seen_image(net_, index_, tops_[0], n), side);
       cells.push_back({masks ? data::overlaid(picture, mask(n)) : picture, caption(n)});
       preview.samples.push_back({feed_.describe(net_.feed_key(state_), n), cells.back().caption});
     }
@@ -53,38 +54,6 @@ class ShownBatch {
   std::span<const float> row(int top, int64_t n) const {
     const size_t count = tops_[top].values.size() / tops_[top].sizes[0];
     return std::span(tops_[top].values).subspan(n * count, count);
-  }
-
-  // Of a mean image, only each channel's mean is put back.
-  std::vector<float> means() const {
-    const auto& given = layer_.transform_param().mean_value();
-    const int64_t channels = tops_[0].sizes[1];
-    std::vector<float> means(given.begin(), given.end());
-    means.resize(channels, given.empty() ? 0 : given[0]);
-    if (!state_.images.has_mean_image()) return means;
-    const std::vector<float> values = to_array(state_.images.mean_image()).values;
-    const size_t area = values.size() / channels;
-    for (size_t i = 0; i < values.size(); ++i) means[i / area] += values[i] / area;
-    return means;
-  }
-
-  // Of any number of channels but three, the first is shown.
-  data::Record image(int64_t n) const {
-    const proto::TransformationParameter& t = layer_.transform_param();
-    const Dims& sizes = tops_[0].sizes;
-    const int channels = sizes[1] == 3 ? 3 : 1;
-    const std::vector<float> mean = means();
-    std::string planes;
-    for (int plane = 0; plane < channels; ++plane) {
-      const int c = feed_.sampling().augmentation.rgb ? channels - 1 - plane : plane;
-      const float deviation = t.std_value().empty() ? 1 : t.std_value(c % t.std_value_size());
-      for (const float value : row(0, n).subspan(c * sizes[2] * sizes[3], sizes[2] * sizes[3]))
-        planes += static_cast<char>(
-            std::clamp(std::lround(value * deviation / t.scale() + mean[c]), 0L, 255L));
-    }
-    data::Record record{.sizes = {channels, sizes[2], sizes[3]}};
-    record.own(std::move(planes));
-    return record;
   }
 
   data::Record mask(int64_t n) const {
@@ -126,6 +95,7 @@ class ShownBatch {
   }
 
   const NetCore& net_;
+  const int index_;
   const proto::LayerParameter& layer_;
   const LayerState& state_;
   const data::ImageFeed& feed_;

@@ -1,5 +1,6 @@
 #include "framework/train/run.hpp"
 
+#include <algorithm>
 #include <climits>
 #include <sstream>
 
@@ -26,6 +27,14 @@ std::string shared_settings(const SolverConfig& config, const RunOptions& option
     if (!line.starts_with("origin: ")) text += line + "\n";
   }
   return text;
+}
+
+// An output of the net goes before a measure of its name.
+void add_measures(std::vector<Score>& scores, const Measures& measures) {
+  for (const auto& [name, value] : measures.overall) {
+    if (std::ranges::count(scores, name, &Score::name) == 0)
+      scores.push_back({{name}, std::nullopt, value});
+  }
 }
 
 }  // namespace
@@ -58,7 +67,10 @@ Run::Run(SolverConfig solver, const RunOptions& options)
   trainer.emplace(net.core(), settings);
   if (!settings.best_by().empty()) {
     const Pass& test = tests.at(0).pass();
-    best.emplace(config, scores_of(test, std::vector<double>(test.output_count())));
+    std::vector<Score> results = scores_of(test, std::vector<double>(test.output_count()));
+    Ranks alone;
+    if (tallies[0]) add_measures(results, tallies[0]->measures(alone));
+    best.emplace(config, results);
   }
 }
 
@@ -69,10 +81,29 @@ void Run::add_test(proto::NetParameter test, int batches) {
       test_nets.emplace_back(std::make_shared<NetCore>(std::move(test), context)).core();
   line_up_classes(core, net.core().classes, "the training net");
   core.require_data();
-  const std::string uneven = tests.emplace_back(core, batches).unevenness();
+  // A classifier has its Accuracy layer, which costs less.
+  const bool judged_by_measure = tests.empty() && !settings.best_by().empty() &&
+                                 !core.first_sizes.contains(settings.best_by());
+  const std::optional<Tally>& tally = tallies.emplace_back(
+      judged_by_measure || core.classes.task() != proto::SourceParameter::CLASSES ? Tally::of(core)
+                                                                                  : std::nullopt);
+  const std::string uneven =
+      tests.emplace_back(core, batches, tally ? tally->blobs() : std::set<std::string>())
+          .unevenness();
   if (!uneven.empty())
     log_warning(fmt::format("{}: {}; test_iter: 0 would score each once",
                             config.origin("test_iter"), uneven));
+}
+
+std::optional<Scores> Run::score(int test, const WholeSet::Visit& visit, int64_t earlier_tests) {
+  std::optional<Tally> tally = tallies.at(test);
+  const auto count = [&](const Pass& pass, int64_t first, int64_t samples) {
+    if (tally && samples > 0) tally->add(pass);
+    return visit(pass, first, samples);
+  };
+  std::optional<Scores> scores = tests.at(test).score(count, earlier_tests);
+  if (scores && tally) add_measures(scores->outputs, tally->measures(ranks()));
+  return scores;
 }
 
 // Rewrites the settings that count epochs as those that count iterations.

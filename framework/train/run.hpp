@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "framework/infer/evaluation.hpp"
+#include "framework/infer/tally.hpp"
 #include "framework/train/best.hpp"
 #include "framework/train/trainer.hpp"
 
@@ -25,6 +26,8 @@ class Run {
   // Throws on all ranks unless they have the same amount of data, iteration and weights.
   void require_equal_ranks();
   void average_statistics();
+  // As Evaluation::score(), with any measures after the outputs.
+  std::optional<Scores> score(int test, const WholeSet::Visit& visit, int64_t earlier_tests);
 
   SolverConfig config;
   const proto::SolverParameter& settings = config.settings;
@@ -32,6 +35,8 @@ class Run {
   Net net;
   std::deque<Net> test_nets;
   std::deque<Evaluation> tests;
+  // By test: an empty one, if the task's measures are wanted beside the net's outputs.
+  std::vector<std::optional<Tally>> tallies;
   std::optional<Trainer> trainer;
   std::optional<BestTest> best;
   int64_t epoch_iterations = 0;  // 0 unless the solver's length is in epochs

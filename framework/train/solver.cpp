@@ -86,7 +86,7 @@ class Solver::Loop {
                                   (settings.test_initialization() ? 0 : 1);
     std::optional<Scores> scores;
     with_average_exchanged(
-        [&] { scores = run.tests.at(index).score(go_on, std::max<int64_t>(earlier_tests, 0)); });
+        [&] { scores = run.score(index, go_on, std::max<int64_t>(earlier_tests, 0)); });
     if (scores) {
       reporter.report_test(index, *scores);
     } else {
@@ -303,7 +303,10 @@ std::vector<double> Solver::test(int index) {
   loop_->forget_actions();
   const Scores scores = loop_->test(index).value_or(Scores());
   std::vector<double> means;
-  for (const Score& score : scores.outputs) means.push_back(score.value);
+  for (const Score& score : scores.outputs) {
+    if (loop_->run.tests[index].pass().blobs.contains(score.output.name))
+      means.push_back(score.value);
+  }
   return means;
 }
 

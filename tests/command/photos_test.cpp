@@ -75,7 +75,9 @@ TEST_F(Photos, TrainsInEpochsAndScoresEachTestImageOnce) {
   for (const char* batch : {"3", "7", "50"}) {
     succeed("test" + trained + "-per_class -confusion matrix -batch " + batch);
     EXPECT_NEAR(number_after("Loss: "), loss, 1e-3 * loss);
-    expect_holds(log, "  1.0000        3        3  blue\n  0.7500        3        4  red\n");
+    expect_holds(log,
+                 "| blue  |       3 |    0.7500 | 1.0000 | 0.8571 |\n"
+                 "| red   |       4 |    1.0000 | 0.7500 | 0.8571 |\n");
     EXPECT_EQ(
         data::read_file("matrix"),
         "true/predicted,blue,\"grün, hell\",red\nblue,3,0,0\n\"grün, hell\",0,0,0\nred,1,0,3\n");

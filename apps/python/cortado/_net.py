@@ -188,7 +188,25 @@ class Prediction:
     """Of the likeliest class; its number, if it has no name."""
     label: int
     probabilities: Floats
-    """Of all classes, by label."""
+    """Of all classes or tags, by label. For a mask, the share of its pixels that each class has."""
+    tags: list[str] | None = None
+    """Those whose probability is at least a half."""
+    numbers: dict[str, float] | None = None
+    """By the names of their columns. There are then no probabilities, and the label is -1."""
+    mask: NDArray[np.uint8] | None = None
+    """The label of each pixel, at the image's own size."""
+
+
+def _prediction(
+    task: str, file: str, names: list[str], row: Floats, mask: tuple[bytes, int]
+) -> Prediction:
+    named = dict(zip(names, row.tolist(), strict=True)) if task in ("NUMBERS", "TAGS") else {}
+    if task == "NUMBERS":
+        return Prediction(file, "", -1, row[:0], numbers=named)
+    label, (pixels, width) = int(row.argmax()), mask
+    tags = [name for name, chance in named.items() if chance >= 0.5] if task == "TAGS" else None
+    labels = np.frombuffer(pixels, np.uint8).reshape(-1, width).copy() if pixels else None
+    return Prediction(file, names[label], label, row, tags=tags, mask=labels)
 
 
 class Net:
@@ -299,16 +317,16 @@ class Net:
         self._native.clear_gradients()
 
     def predict(self, images: Images) -> list[Prediction]:
-        """Classifies images, prepared as the net's tests prepare them.
+        """The classes, tags, numbers or masks of images, prepared as the net's tests prepare them.
 
         They are files, folders of them, or uint8 arrays of (height, width, RGB), as Pillow gives.
         """
         with self._state.synchronized():
-            files, names, rows = self._native.predict(as_files(images))
-        labels = [int(row.argmax()) for row in rows]
+            task, files, names, rows, masks = self._native.predict(as_files(images))
+        words = [os.fsdecode(name) for name in names]
         return [
-            Prediction(os.fsdecode(file), os.fsdecode(names[label]), label, row)
-            for file, label, row in zip(files, labels, rows, strict=True)
+            _prediction(task, os.fsdecode(file), words, row, mask)
+            for file, row, mask in zip(files, rows, masks, strict=True)
         ]
 
     def set_input_arrays(self, samples: ArrayLike, labels: ArrayLike, layer: str = "") -> None:

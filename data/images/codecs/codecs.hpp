@@ -2,6 +2,8 @@
 // All throw if the file is damaged, cut short or too large.
 #pragma once
 
+#include <array>
+
 #include "data/images/bitmap.hpp"
 
 namespace cortado::data {
@@ -23,6 +25,10 @@ Bitmap decode_webp(std::string_view file);
 Bitmap decode_heif(std::string_view file);
 Bitmap decode_avif(std::string_view file);
 
+// From one channel of indices into red, green and blue. `comment` is stored as text.
+std::string encode_palette_png(const Bitmap& indices,
+                               const std::vector<std::array<uint8_t, 3>>& palette,
+                               std::string comment);
 // From interleaved grey or RGB. stb would store grey as colour.
 std::string encode_jpeg(std::string& pixels, int height, int width, int channels);
 

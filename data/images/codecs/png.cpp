@@ -78,7 +78,48 @@ void set_deep_values(Bitmap& bitmap, const std::vector<uint16_t>& values) {
   }
 }
 
+struct Writing {
+  png_structp png = png_create_write_struct(PNG_LIBPNG_VER_STRING, nullptr, nullptr, nullptr);
+  png_infop info = png_create_info_struct(png);
+  std::string file;
+
+  ~Writing() { png_destroy_write_struct(&png, &info); }
+};
+
+void write_png(Writing& writing, const Bitmap& indices, const std::vector<png_color>& palette,
+               const png_text& text) {
+  png_structp png = writing.png;
+  if (setjmp(png_jmpbuf(png)) != 0) fail("libpng cannot write the image");
+  const auto append = [](png_structp to, png_bytep bytes, size_t count) {
+    static_cast<std::string*>(png_get_io_ptr(to))->append(reinterpret_cast<char*>(bytes), count);
+  };
+  png_set_write_fn(png, &writing.file, append, [](png_structp) {});
+  png_set_user_limits(png, PNG_UINT_31_MAX, PNG_UINT_31_MAX);
+  png_set_IHDR(png, writing.info, indices.width, indices.height, 8, PNG_COLOR_TYPE_PALETTE,
+               PNG_INTERLACE_NONE, PNG_COMPRESSION_TYPE_DEFAULT, PNG_FILTER_TYPE_DEFAULT);
+  png_set_PLTE(png, writing.info, palette.data(), static_cast<int>(palette.size()));
+  png_set_text(png, writing.info, &text, 1);
+  png_write_info(png, writing.info);
+  for (int64_t row = 0; row < indices.height; ++row)
+    png_write_row(png, &indices.pixels[row * indices.width]);
+  png_write_end(png, nullptr);
+}
+
 }  // namespace
+
+std::string encode_palette_png(const Bitmap& indices,
+                               const std::vector<std::array<uint8_t, 3>>& palette,
+                               std::string comment) {
+  std::vector<png_color> colours(palette.size());
+  std::ranges::transform(palette, colours.begin(),
+                         [](const auto& rgb) { return png_color{rgb[0], rgb[1], rgb[2]}; });
+  char key[] = "Comment";
+  Writing writing;
+  require(writing.info != nullptr, "libpng cannot start");
+  write_png(writing, indices, colours,
+            {.compression = PNG_TEXT_COMPRESSION_NONE, .key = key, .text = comment.data()});
+  return std::move(writing.file);
+}
 
 Bitmap decode_png(std::string_view file, bool as_mask) {
   Reading reading{.rest = file, .as_mask = as_mask};

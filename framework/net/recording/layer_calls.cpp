@@ -140,6 +140,11 @@ Tensor Forward::input(int i, const Dims& sizes) {
              recorder_.pass.results->add(Tensor::packed(DataType::f32, input->sizes));
 }
 
+std::map<int, int64_t> Forward::label_counts(int i) const {
+  const int source = recorder_.layers[index_].bottoms.at(i)->feed_layer;
+  return source < 0 ? std::map<int, int64_t>() : recorder_.net.layers[source].feed->label_counts();
+}
+
 Tensor Forward::indices(int i, const Dims& sizes, int64_t count, std::optional<int64_t> ignore) {
   const Recorder::Value& source = *recorder_.layers[index_].bottoms.at(i);
   const std::string& name = config().bottom(i);

@@ -1,0 +1,143 @@
+#include "framework/infer/results.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "framework/config/net_config.hpp"
+#include "framework/infer/evaluation.hpp"
+#include "framework/infer/mirrored.hpp"
+#include "framework/infer/read_source.hpp"
+#include "framework/infer/seen_image.hpp"
+#include "framework/log.hpp"
+#include "framework/net/recording/image_source.hpp"
+#include "framework/onnx/import.hpp"
+#include "framework/study/precision_gain.hpp"
+
+namespace cortado::framework {
+namespace {
+
+constexpr int kBatchesOfNoSet = 50;
+
+class WorstMistakes {
+ public:
+  WorstMistakes(const NetCore& net, int count) : net_(net), count_(count) {
+    const auto& layers = net.config.layer();
+    const auto images = std::ranges::find_if(layers, reads_images);
+    if (count > 0 && images != layers.end()) images_ = static_cast<int>(images - layers.begin());
+  }
+
+  // Those that a pass must keep.
+  std::set<std::string> blobs() const {
+    return images_ ? std::set{net_.config.layer(*images_).top(0)} : std::set<std::string>();
+  }
+
+  // `found` are of this pass, whose batch starts at the sample `first`.
+  void add(std::vector<Mistake> found, const Pass& pass, int64_t first) {
+    for (Mistake& mistake : found) {
+      mistake.sample += first;
+      all.push_back(std::move(mistake));
+    }
+    std::ranges::stable_sort(all, std::greater(), [](const Mistake& mistake) {
+      return std::isnan(mistake.error) ? INFINITY : mistake.error;
+    });
+    all.resize(std::min(all.size(), count_));
+    const auto fed = std::ranges::find_if(
+        net_.layers, [](const LayerState& layer) { return layer.feed != nullptr; });
+    std::optional<Array> batch;
+    for (Mistake& mistake : all) {
+      if (mistake.sample < first || fed == net_.layers.end()) continue;
+      mistake.file = fed->feed->describe(net_.feed_key(*fed), mistake.sample);
+      if (!images_) continue;
+      if (!batch)
+        batch = pass.results->read(net_.context->stream(), pass.blobs.at(*blobs().begin()));
+      if (batch->sizes.size() == 4)
+        mistake.image = seen_image(net_, *images_, *batch, mistake.sample - first);
+    }
+  }
+
+  std::vector<Mistake> all;
+
+ private:
+  const NetCore& net_;
+  const size_t count_;
+  std::optional<int> images_;  // the layer
+};
+
+void log_batch(const Pass& pass, int batch, Stream& stream) {
+  for (const Score& score : scores_of(pass, pass.output_values(stream)))
+    log_info(fmt::format("Batch {}, {} = {:g}", batch, score.output.name, score.value));
+}
+
+ReadSource read_to_score(NetSource source, const std::string& data) {
+  require(!source.weights.empty() || brings_weights(source.prototxt),
+          "name the weights to score with -weights");
+  // An ONNX model has layers of data only once it is given some.
+  if (onnx::has_onnx_name(source.prototxt.empty() ? source.weights.back() : source.prototxt) &&
+      !data.empty())
+    source.overrides.values.try_emplace("test_data", data);
+  source.phase = proto::TEST;
+  return ReadSource(std::move(source), Fetch::if_no_weights);
+}
+
+}  // namespace
+
+Results score_set(NetSource source, const RunOptions& options, const Scoring& scoring) {
+  const bool mirror = source.mirror;
+  const ReadSource read = read_to_score(std::move(source), scoring.data);
+  proto::NetParameter config = read.config;
+  require(scoring.data.empty() || std::ranges::count_if(config.layer(), reads_images) == 1,
+          "-data needs a net with one Data or ImageData layer");
+  if (mirror) add_mirrored_views(config);
+  const DataOptions data{.source = scoring.data};
+  const std::unique_ptr<Net> net = make_net(config, settled(options, config), data);
+  NetCore& core = net->core();
+  log_gain_of_auto(core);
+  const int batches = scoring.whole_set       ? 0
+                      : scoring.batches > 0   ? scoring.batches
+                      : WholeSet::suits(core) ? 0
+                                              : kBatchesOfNoSet;
+
+  std::optional<Tally> tally = Tally::of(core);
+  require(!scoring.needs_confusion || (tally && (tally->task() == data::Task::classes ||
+                                                 tally->task() == data::Task::masks)),
+          "{}: a confusion matrix needs classes, which a SoftmaxWithLoss or an Accuracy layer "
+          "would show",
+          config.origin());
+  WorstMistakes worst(core, scoring.mistakes);
+  std::set<std::string> blobs = worst.blobs();
+  if (tally) blobs.merge(tally->blobs());
+  Evaluation evaluation(core, batches, blobs);
+  core.context->prepare(batch_size(config), [&](int64_t batch, const RunOptions& limited) {
+    set_batch_size(config, batch);
+    const auto smaller = make_net(config, limited, data);
+    const Evaluation probe(smaller->core(), 1, blobs);
+    return smaller->core().context->compile();
+  });
+  read.load_into(*net, /*whole=*/true);
+  tally = Tally::of(core);  // the weights' classes have a say in the task
+
+  if (const std::string uneven = evaluation.unevenness(); !uneven.empty())
+    log_warning(uneven + "; leave out -iterations to score each once");
+  log_info(batches > 0 ? fmt::format("Running for {} iterations.", batches)
+                       : fmt::format("Running for {} samples.", core.feed()->epoch_size()));
+  Results results;
+  int batch = 0;
+  const auto visit = [&](const Pass& pass, int64_t first, int64_t samples) {
+    if (core.feed() != nullptr) results.samples += samples;
+    if (tally) worst.add(tally->add(pass), pass, first);
+    if (batches > 0) log_batch(pass, batch++, core.context->stream());
+    return true;
+  };
+  results.scores = evaluation.score(visit).value_or(Scores());
+  log_info(fmt::format("Loss: {:g}", results.scores.loss));
+  for (const Score& score : results.scores.outputs) log_info(score.text());
+  if (!tally) return results;
+  results.task = tally->task();
+  results.names = tally->names();
+  results.measures = tally->measures(core.context->ranks());
+  results.confusion = tally->confusion();
+  results.mistakes = std::move(worst.all);
+  return results;
+}
+
+}  // namespace cortado::framework
