@@ -46,7 +46,7 @@ def build(folder: Path, batch: int, widths: list[int]) -> cortado.NetSpec:
     )  # fmt: skip
     n.data(name="data", phase="TEST", batch_size=max(batch // 4, 1), **source(folder, False))
 
-    def conv(x: cortado.Top, name: str, width: int) -> cortado.Top:
+    def conv(x: cortado.Top, name: str, width: int) -> Any:
         bound = (9 * x.shape[1]) ** -0.5
         filler = {"type": "uniform", "min": -bound, "max": bound}
         return n.convolution(
@@ -59,10 +59,10 @@ def build(folder: Path, batch: int, widths: list[int]) -> cortado.NetSpec:
             weight_filler=filler,
         )
 
-    def norm_and_gelu(x: cortado.Top) -> cortado.Top:
+    def norm_and_gelu(x: cortado.Top) -> Any:
         return n.gelu(n.bias(n.batch_norm(x, eps=1e-12, moving_average_fraction=0.6)))
 
-    def pool(x: cortado.Top, side: int) -> cortado.Top:
+    def pool(x: cortado.Top, side: int) -> Any:
         return n.pooling(x, pool="MAX", kernel_size=side, stride=side, round_mode="FLOOR")
 
     x = n.views(x, shift=1)

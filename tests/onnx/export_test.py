@@ -127,6 +127,18 @@ class Export(InFolder):
                 self.assertLess(distance(theirs("net.onnx", inputs)["y"], wanted), 1e-5)
                 self.assertLess(distance(ours("net.onnx", inputs)["y"], wanted), 1e-5)
 
+    def test_the_scores_of_views_are_merged(self):
+        for shift in 0, 1:
+            n = cortado.NetSpec()
+            x = n.views(n.input(shape=[2, 3, 4, 5], name="x"), shift=shift)
+            x = n.convolution(x, num_output=2, kernel_size=3, pad=1)
+            n.merge_views(n.inner_product(x, num_output=3) if shift else x, shift=shift, name="y")
+            net = n.net(phase=cortado.TEST, device="cpu")
+            net.save("net.onnx")
+            inputs = {"x": self.noise(5, 3, 4, 5)}
+            found = theirs("net.onnx", inputs)["y"]
+            self.assertLess(distance(found, net.forward(**inputs)["y"]), 1e-5)
+
     def test_indices_and_several_outputs(self):
         n = cortado.NetSpec()
         rows = n.embed(n.input(shape=[2, 3], name="x"), input_dim=5, num_output=4)
@@ -168,7 +180,12 @@ class Export(InFolder):
         self.assertEqual(json.loads(told.pop("class_names")), ["cat", "dög"])
         self.assertEqual(
             told,
-            {"image_pixels": "RGB, 0 to 255", "image_scaled_size": "9x9", "image_centre_crop": "6"},
+            {
+                "image_pixels": "RGB, 0 to 255",
+                "image_scaled_size": "9x9",
+                "image_centre_crop": "6",
+                "task": "classes",
+            },
         )
         wanted = solver.net.predict("photos/dög/a.png")[0].probabilities
         x = pixels[None, 1:7, 1:7].transpose(0, 3, 1, 2).astype(np.float32)

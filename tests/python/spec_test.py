@@ -132,6 +132,33 @@ class Spec(InScratchFolder):
         left, right = n.slice(y, slice_point=2)
         self.assertEqual((left.shape[1], right.shape[1]), (2, 4))
 
+    def test_recipes_and_each_kind_of_prediction(self):
+        image = np.uint8([[90, 110]])
+        for name in "images", "masks":
+            Path("set", name).mkdir(parents=True)
+        Path("set/images/a.pgm").write_bytes(b"P5 2 1 255\n" + image.tobytes())
+        Path("set/masks/a.pgm").write_bytes(b"P5 2 1 255\n\0\1")
+        Path("tags.csv").write_text("file,cat,dog\nset/images/a.pgm,0,1\nset/images/a.pgm,1,0")
+        Path("numbers.csv").write_text("file,age,weight\nset/images/a.pgm,0.5,2.5")
+
+        def predict(source, loss, flat=True):
+            n = cortado.NetSpec()
+            x, label = n.image_data(source=source, batch_size=1, is_color=False, mean_value=100)
+            x = n.bias(n.bias(x, name="frozen"), name="still")
+            n.layer(loss, n.flatten(x) if flat else x, label)
+            groups = [{"layer": ["still"], "only": "vectors", "lr_mult": 1e-12}]
+            solver = n.solver(base_lr=1, freeze=["frozen"], param_group=groups, device="cpu")
+            solver.step(1)
+            return solver.net.predict(image)[0]
+
+        self.assertEqual(predict("tags.csv", "SigmoidCrossEntropyLoss").tags, ["dog"])
+        self.assertEqual(
+            predict("numbers.csv", "EuclideanLoss").numbers, {"age": -10, "weight": 10}
+        )
+        self.assertEqual(
+            predict("set", "SigmoidCrossEntropyLoss", flat=False).mask.tolist(), [[0, 1]]
+        )
+
     def test_each_layer_has_a_typed_method(self):
         tree = ast.parse((Path(cortado.__file__).parent / "_layers.pyi").read_text())
         methods = {method.name: method for method in tree.body[-1].body}
