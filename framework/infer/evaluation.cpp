@@ -9,7 +9,7 @@ Evaluation::Evaluation(NetCore& net, int batches, const std::set<std::string>& b
   if (batches == 0) {
     whole_set_.emplace(net, blobs);
   } else {
-    pass_ = net.record({.blobs = blobs});
+    pass_ = net.record({.frozen = true, .blobs = blobs});
   }
 }
 

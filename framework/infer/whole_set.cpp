@@ -57,10 +57,10 @@ WholeSet::WholeSet(NetCore& net, std::set<std::string> blobs) : net_(net) {
   }
   find_selective_outputs();
   for (const auto& [name, output] : selective_) blobs.insert(output.labels);
-  if (size_ >= batch_) passes_.push_back(net.record({.blobs = blobs}));
+  if (size_ >= batch_) passes_.push_back(net.record({.frozen = true, .blobs = blobs}));
   if (const int64_t rest = size_ % batch_; rest > 0) {
     try {
-      passes_.push_back(net.record({.blobs = blobs, .samples = rest}));
+      passes_.push_back(net.record({.frozen = true, .blobs = blobs, .samples = rest}));
     } catch (const Error& error) {
       fail(
           "in the last batch, of {} samples: {}. Use a batch size that divides {}, or give a "

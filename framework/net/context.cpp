@@ -204,6 +204,10 @@ void RunContext::prepare(int64_t batch, const MemoryProbe& need_at) {
 void RunContext::run(Routine& routine, std::optional<int> part) {
   if (!routine.bound) prepare();
   ++activity_;
+  const std::pair<const Routine*, int64_t> now = {&routine, parameters_.weights->accesses() +
+                                                                parameters_.rounded->accesses() +
+                                                                parameters_.statistics->accesses()};
+  if (std::exchange(prepared_for_, now) != now) routine.executable->refresh();
   if (part) return routine.executable->run(stream_, *part);
   routine.executable->run(stream_);
 }

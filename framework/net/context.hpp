@@ -122,6 +122,8 @@ class RunContext {
   size_t reserved_bytes_ = 0;
   size_t available_bytes_ = 0;
   int64_t activity_ = 0;
+  // Whose preparations the arena holds, and from which values of the parameters.
+  std::pair<const Routine*, int64_t> prepared_for_;
 
   std::shared_ptr<Storage> control_;
   Tensor counter_words_;

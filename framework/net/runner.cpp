@@ -40,7 +40,7 @@ void Net::Runner::keep(const std::string& blob) {
 }
 
 Pass Net::Runner::record(const Key& key) {
-  PassOptions options{.blobs = kept_, .given_data = true};
+  PassOptions options{.frozen = key.kind == Kind::forward, .blobs = kept_, .given_data = true};
   if (key.kind == Kind::forward) return net_.record(options);
   options.backward = options.all_gradients = true;
   options.halves = key.kind == Kind::halves;

@@ -78,6 +78,7 @@ void Storage::bind(Bindings& bindings) const {
 }
 
 void* Storage::address(const Tensor& view) const {
+  ++accesses_;
   for (const Place& place : places_) {
     if (allocated_ && place.tensor.buffer == view.buffer) {
       return static_cast<std::byte*>(buffer_.data()) + place.offset +

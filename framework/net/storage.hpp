@@ -35,10 +35,16 @@ class Storage {
   bool allocated() const { return allocated_; }
   void allocate(Stream& stream);
   // Queues a fill with zeros.
-  void clear(Stream& stream) { stream.fill(buffer_.data(), 0, buffer_.size()); }
+  void clear(Stream& stream) {
+    ++accesses_;
+    stream.fill(buffer_.data(), 0, buffer_.size());
+  }
   // Queues a copy of all that the sources hold, which must be the same ones at each call. It takes
   // device memory if plenty is free, and pinned memory if not.
   void copy_from(const std::vector<const Storage*>& sources, Stream& stream);
+
+  // Grows whenever the host may have changed the contents, or had the device do so outside a graph.
+  int64_t accesses() const { return accesses_; }
 
   void declare_external(Graph& graph) const;
   void bind(Bindings& bindings) const;
@@ -59,6 +65,7 @@ class Storage {
   std::vector<Place> places_;
   Buffer buffer_;
   bool allocated_ = false;
+  mutable int64_t accesses_ = 0;
 };
 
 }  // namespace cortado::framework

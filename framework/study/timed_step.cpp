@@ -24,7 +24,7 @@ void give_unit_variances(NetCore& net) {
 TimedStep::TimedStep(const proto::NetParameter& config, const RunOptions& options)
     : handle(stand_in_net(config, options)) {
   if (config.state().phase() == proto::TEST) {
-    forward_ = net().record({.loss_by_default = true});
+    forward_ = net().record({.frozen = true, .loss_by_default = true});
     return;
   }
   proto::SolverParameter sgd;

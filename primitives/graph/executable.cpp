@@ -1,15 +1,11 @@
-// Compiling a graph, and running the result.
+// Running a compiled graph.
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <future>
 #include <optional>
 
 #include "cortado/require.hpp"
-#include "graph/fusion/fusion.hpp"
-#include "graph/memory/recompute.hpp"
-#include "graph/passes/schedule.hpp"
-#include "graph/passes/split_vectors.hpp"
+#include "graph/compile.hpp"
 #include "plan/trace.hpp"
 #include "runtime/backend.hpp"
 #include "runtime/parallel.hpp"
@@ -17,57 +13,10 @@
 namespace cortado {
 namespace {
 
-// Packing leaves gaps, so the bytes that are live may have to go some way under the limit. Each try
-// leaves about twice the room of the one before.
-constexpr std::array kLiveShares = {1.0, 0.995, 0.988, 0.975, 0.95, 0.9, 0.8, 0.6, 0.0};
-
-// Of the bytes that keeping every layer's result takes, which is what other frameworks need.
-constexpr double kUsualShare = 0.75;
-
 // For run_at(). A capture costs about as much as ten runs' launches, and is never given up.
 constexpr int kVisitsToCapture = 3;
 constexpr int kMostCaptures = 32;
 constexpr size_t kMostVisits = 256;
-
-Schedule compile(const Graph& graph, const Device& device, const GraphOptions& options) {
-  Program whole(graph, device, options);
-  whole.drop_dead_nodes();
-  if (options.fuse) fuse_layers(whole);
-  const bool thrifty = options.recompute && options.reuse_memory && device.is_cuda();
-  const auto usual_bytes =
-      static_cast<size_t>(thrifty ? kUsualShare * static_cast<double>(peak_live_bytes(whole)) : 0);
-  if (options.fuse) fuse_across_layers(whole);
-  split_vectors(whole);
-  const Winners winners = time_what_matters(whole);
-  Schedule best = make_schedule(whole, winners);
-  if (!options.reuse_memory) return best;
-  const auto consider = [&](Program& recomputing) {
-    if (options.fuse) fuse_recomputations(recomputing);
-    Schedule smaller = make_schedule(recomputing, winners);
-    if (smaller.arena_bytes < best.arena_bytes) best = std::move(smaller);
-  };
-  if (thrifty && best.arena_bytes > usual_bytes) {
-    Program program = whole;
-    recompute_cheaply(program, usual_bytes);
-    consider(program);
-  }
-  for (const double share : kLiveShares) {
-    if (best.arena_bytes <= options.arena_limit) break;
-    const auto live_limit = static_cast<size_t>(share * static_cast<double>(options.arena_limit));
-    Program program = whole;
-    const bool reached = recompute_to_fit(program, live_limit);
-    consider(program);
-    if (!reached) break;
-  }
-  // The second stream holds its steps' tensors for longer, so giving it up is the last resort.
-  if (best.arena_bytes > options.arena_limit && options.overlap && device.is_cuda()) {
-    GraphOptions one_stream = options;
-    one_stream.overlap = false;
-    Schedule smaller = compile(graph, device, one_stream);
-    if (smaller.arena_bytes < best.arena_bytes) best = std::move(smaller);
-  }
-  return best;
-}
 
 }  // namespace
 
@@ -78,14 +27,18 @@ struct Executable::State {
   std::vector<Tensor> external_tensors;  // a view of each external buffer
   int parts = 1;
   Schedule schedule;
+  Schedule preparations;
 
   // From bind() on.
   std::vector<Plan> plans;
+  std::vector<Plan> preparation_plans;
+  bool prepared = false;
   Bindings bindings;
   std::byte* arena = nullptr;
   bool bound = false;
   std::vector<Stream> streams;           // the main one and the second, for capturing
   std::vector<Backend::Replay> replays;  // by part; the last is all of them
+  Backend::Replay preparation_replay;
 
   std::map<int, Handle> marks;  // events, by step
   std::optional<Stream> marked_work;
@@ -112,17 +65,17 @@ struct Executable::State {
     for (const bool urgent : {true, false}) streams.push_back(new_stream(urgent, internal));
   }
 
-  void build_plans() {
-    std::vector<std::optional<Plan>> built(schedule.steps.size());
+  std::vector<Plan> build_plans(const std::vector<Step>& steps) const {
+    std::vector<std::optional<Plan>> built(steps.size());
     // Building may compile a kernel, which takes a core up to a few seconds. A thread that needs
     // one which another is compiling waits, so there are several threads for each core.
     std::atomic<size_t> next = 0;
     const auto build = [&] {
       for (size_t i = next++; i < built.size(); i = next++) {
         PlanOptions options = plan_options;
-        options.engine = schedule.steps[i].choice.name();
+        options.engine = steps[i].choice.name();
         options.tune = false;
-        built[i].emplace(schedule.steps[i].problem, device, options);
+        built[i].emplace(steps[i].problem, device, options);
       }
     };
     std::vector<std::future<void>> helpers(
@@ -130,7 +83,10 @@ struct Executable::State {
     for (std::future<void>& helper : helpers) helper = std::async(std::launch::async, build);
     build();
     for (std::future<void>& helper : helpers) helper.get();
-    for (std::optional<Plan>& plan : built) plans.push_back(std::move(*plan));
+    std::vector<Plan> all;
+    all.reserve(built.size());
+    for (std::optional<Plan>& plan : built) all.push_back(std::move(*plan));
+    return all;
   }
 
   // The addresses of all that one part uses, or all parts for -1.
@@ -141,8 +97,7 @@ struct Executable::State {
         schedule.arena_bytes == 0 || reinterpret_cast<uintptr_t>(memory) % kMemoryAlignment == 0,
         "the arena is at {}; align it to {} bytes", memory, kMemoryAlignment);
     Bindings all = externals;
-    for (const Step& step : schedule.steps) {
-      if (part >= 0 && step.part != part) continue;
+    const auto place_operands = [&](const Step& step) {
       for (const auto& [name, tensor, access] : step.problem.operands()) {
         if (declarations.is_external(tensor)) {
           require(externals.contains(tensor), "{}: {}'s {} is external but has no address; bind it",
@@ -153,6 +108,10 @@ struct Executable::State {
             schedule.offsets.at(tensor.buffer) + tensor.offset * size_of(tensor.type);
         all.bind(tensor, static_cast<std::byte*>(memory) + offset);
       }
+    };
+    std::ranges::for_each(preparations.steps, place_operands);
+    for (const Step& step : schedule.steps) {
+      if (part < 0 || step.part == part) place_operands(step);
     }
     return all;
   }
@@ -223,9 +182,23 @@ struct Executable::State {
     return visits[{part, std::move(addresses)}];
   }
 
+  void prepare(Stream& stream) {
+    if (prepared || preparation_plans.empty()) return;
+    if (!preparation_replay) {
+      preparation_replay = backend(device).capture(streams[0], [this](Stream& on) {
+        for (size_t i = 0; i < preparation_plans.size(); ++i)
+          preparation_plans[i].run(bindings, arena + preparations.workspace_offsets[i], on);
+      });
+    }
+    preparation_replay(stream);
+    prepared = true;
+  }
+
   void run(int part, Stream& stream) {
     require_ready(stream);
     const DeviceScope scope(device);
+    // Preparing overwrites what an earlier part has left in the arena.
+    if (part <= 0) prepare(stream);
     Backend::Replay& replay = replays[part < 0 ? parts : part];
     if (!replay) replay = scope->capture(streams[0], [this, part](Stream& on) { queue(part, on); });
     replay(stream);
@@ -233,10 +206,10 @@ struct Executable::State {
 };
 
 Executable::Executable(const Graph& graph, const Device& device, const GraphOptions& options)
-    : state_(new State{.device = device,
-                       .plan_options = options.plan,
-                       .parts = graph.parts(),
-                       .schedule = compile(graph, device, options)}) {
+    : state_(new State{.device = device, .plan_options = options.plan, .parts = graph.parts()}) {
+  Schedules compiled = compile(graph, device, options);
+  state_->schedule = std::move(compiled.each_run);
+  state_->preparations = std::move(compiled.once);
   for (const Graph::Entry& node : graph.nodes()) {
     for (const Operand& operand : node.problem.operands()) {
       if (graph.is_external(operand.tensor) && !state_->declarations.is_external(operand.tensor)) {
@@ -253,11 +226,14 @@ Executable& Executable::operator=(Executable&&) noexcept = default;
 Executable::~Executable() = default;
 
 const std::vector<Step>& Executable::steps() const { return state_->schedule.steps; }
+const std::vector<Step>& Executable::preparations() const { return state_->preparations.steps; }
 const std::vector<Placement>& Executable::placements() const { return state_->schedule.placements; }
 size_t Executable::arena_bytes() const { return state_->schedule.arena_bytes; }
 
 void Executable::build() {
-  if (state_->plans.empty()) state_->build_plans();
+  if (!state_->plans.empty()) return;
+  state_->preparation_plans = state_->build_plans(preparations());
+  state_->plans = state_->build_plans(steps());
 }
 
 void Executable::bind(const Bindings& externals, void* arena) {
@@ -268,8 +244,12 @@ void Executable::bind(const Bindings& externals, void* arena) {
   state.bindings = std::move(bindings);
   state.arena = static_cast<std::byte*>(arena);
   state.replays.assign(state.parts + 1, nullptr);
+  state.preparation_replay = nullptr;
+  state.prepared = false;
   state.bound = true;
 }
+
+void Executable::refresh() { state_->prepared = false; }
 
 void* Executable::address(const Tensor& tensor) const {
   require(state_->bound, "the graph has no addresses yet; call bind() first");
@@ -291,6 +271,8 @@ void Executable::run_at(const Bindings& externals, void* arena, Stream& stream, 
   state.require_part(part);
   state.require_device(stream);
   require(!state.bound, "the graph is bound to its addresses; call run()");
+  require(preparations().empty(),
+          "a graph with frozen tensors needs one arena; call bind() and run()");
   build();
   const DeviceScope scope(state.device);
   State::Visit* visit = may_capture ? &state.visit(externals, arena, part) : nullptr;
@@ -337,6 +319,7 @@ std::vector<double> Executable::time_steps(Stream& stream) {
   State& state = *state_;
   state.require_ready(stream);
   const DeviceScope scope(state.device);
+  state.prepare(stream);
   const int count = static_cast<int>(steps().size());
   std::vector<Handle> marks(count + 1);
   for (Handle& mark : marks) mark = scope->create_event();

@@ -42,10 +42,17 @@ const Operation& Call::operation() {
 }
 
 void Graph::external(const Tensor& tensor) { insert_sorted(external_, tensor); }
+void Graph::freeze(const Tensor& tensor) {
+  external(tensor);
+  insert_sorted(frozen_, tensor);
+}
 void Graph::keep(const Tensor& tensor) { insert_sorted(kept_, tensor); }
 
 bool Graph::is_external(const Tensor& tensor) const {
   return std::ranges::binary_search(external_, tensor.buffer);
+}
+bool Graph::is_frozen(const Tensor& tensor) const {
+  return std::ranges::binary_search(frozen_, tensor.buffer);
 }
 bool Graph::is_kept(const Tensor& tensor) const {
   return std::ranges::binary_search(kept_, tensor.buffer);

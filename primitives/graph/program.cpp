@@ -68,10 +68,14 @@ Program::Program(const Graph& graph, Device device, const GraphOptions& options)
     nodes.push_back(&adopt(std::move(node)));
   }
   put_before(order_.end(), nodes);
+  mark_frozen_nodes();
 }
 
 Program::Program(const Program& other)
-    : graph_(other.graph_), device_(other.device_), options_(other.options_) {
+    : graph_(other.graph_),
+      device_(other.device_),
+      options_(other.options_),
+      made_external_(other.made_external_) {
   Nodes nodes = other.nodes();
   for (Node*& node : nodes) node = &adopt(*node);
   put_before(order_.end(), nodes);
@@ -81,6 +85,34 @@ const Program::Uses& Program::uses(const Tensor& tensor) const {
   static const Uses kNone;
   const auto found = uses_.find(tensor.buffer);
   return found == uses_.end() ? kNone : found->second;
+}
+
+bool Program::is_frozen(const Tensor& tensor) const {
+  const auto& all = uses(tensor).writers;
+  if (is_external(tensor)) return graph_.is_frozen(tensor) && all.empty();
+  return all.size() == 1 && (*all.begin())->frozen;
+}
+
+bool Program::is_frozen(const Node& node, const std::unordered_set<uint64_t>& also) const {
+  bool reads = false;
+  for (const auto& [name, tensor, access] : node.operands) {
+    reads |= access == Access::read;
+    if (access == Access::read ? !is_frozen(tensor) && !also.contains(tensor.buffer)
+                               : access == Access::update || !is_private(tensor)) {
+      return false;
+    }
+  }
+  return reads && node.as<Call>() == nullptr;
+}
+
+void Program::mark_frozen_nodes() {
+  for (Node* node : order_) node->frozen = false;
+  for (Node* node : order_) {
+    node->frozen =
+        is_frozen(*node) && std::ranges::all_of(node->operands, [&](const Operand& operand) {
+          return operand.access == Access::read || uses(operand.tensor).writers.size() == 1;
+        });
+  }
 }
 
 Nodes Program::readers(const Tensor& tensor) const { return in_order(uses(tensor).readers); }
@@ -186,6 +218,14 @@ const Choice& Program::estimate(Node& node) const {
   return *node.estimate;
 }
 
+bool Program::note_if_frozen(const Node& node, std::unordered_set<uint64_t>& results) const {
+  if (!is_frozen(node, results)) return false;
+  for (const Operand& operand : node.operands) {
+    if (operand.access != Access::read) results.insert(operand.tensor.buffer);
+  }
+  return true;
+}
+
 std::string Program::objection(const Nodes& nodes, const std::vector<Problem>& problems) const {
   Labels labels;
   for (const Node* node : nodes)
@@ -198,16 +238,17 @@ std::string Program::objection(const Nodes& nodes, const std::vector<Problem>& p
   bool preferred_apart = false;
   for (Node* node : nodes) {
     if (node->part != nodes[0]->part) return "they are in different parts";
-    apart += estimate(*node).seconds;
+    if (!node->frozen) apart += estimate(*node).seconds;
     preferred_apart |= is_preferred(estimate(*node));
   }
   double fused = 0;
   bool preferred_fused = false;
+  std::unordered_set<uint64_t> frozen;
   for (const Problem& problem : problems) {
     try {
       const Choice choice = estimate(problem, labels);
       if (!choice.declined.empty()) return choice.declined;
-      fused += choice.seconds;
+      if (!note_if_frozen(Node(problem), frozen)) fused += choice.seconds;
       preferred_fused |= is_preferred(choice);
     } catch (const Error& error) {
       return error.what();  // valid parts can make an invalid whole: too many inputs, say
@@ -251,8 +292,10 @@ bool Program::replace(const Nodes& nodes, const std::vector<Problem>& problems,
   std::optional<Span> room = make_room(nodes, problems, what);
   if (!room) return false;
   auto& [first, end, before, after] = *room;
+  std::unordered_set<uint64_t> frozen;
   for (const Problem& problem : problems) {
     Node fused(problem);
+    fused.frozen = note_if_frozen(fused, frozen);
     fused.part = nodes[0]->part;
     for (const Node* node : nodes) {
       for (const std::string& label : node->labels) add_once(fused.labels, label);

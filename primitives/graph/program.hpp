@@ -28,6 +28,8 @@ struct Node {
   int64_t position = 0;
   std::list<Node*>::iterator place;  // the Program's own
   bool recomputed = false;
+  // It is expected to become a preparation, and so to cost a run nothing. See passes/frozen.hpp.
+  bool frozen = false;
   std::optional<Choice> estimate;  // see Program::estimate()
 
   template <class P>
@@ -60,11 +62,22 @@ class Program {
     return std::next(node.place) == order_.end() ? nullptr : *std::next(node.place);
   }
 
-  bool is_external(const Tensor& tensor) const { return graph_.is_external(tensor); }
+  bool is_external(const Tensor& tensor) const {
+    return graph_.is_external(tensor) || made_external_.contains(tensor.buffer);
+  }
+  // From now on the buffer's place is somebody else's business.
+  void make_external(uint64_t buffer) { made_external_.insert(buffer); }
   // Neither external nor kept, so nobody can tell whether it was ever stored.
   bool is_private(const Tensor& tensor) const {
-    return !graph_.is_external(tensor) && !graph_.is_kept(tensor);
+    return !is_external(tensor) && !graph_.is_kept(tensor);
   }
+  // Whether the tensor is the same at every run: declared so, or written by frozen nodes alone.
+  bool is_frozen(const Tensor& tensor) const;
+  // Whether the node reads frozen tensors and no others, and writes private ones alone. `also` are
+  // buffers to count as frozen.
+  bool is_frozen(const Node& node, const std::unordered_set<uint64_t>& also = {}) const;
+  // Sets Node::frozen exactly. Between two calls, replace() guesses it.
+  void mark_frozen_nodes();
 
   // The nodes that read or write any part of the tensor's buffer, in order.
   Nodes readers(const Tensor& tensor) const;
@@ -129,6 +142,8 @@ class Program {
   const Uses& uses(const Tensor& tensor) const;
   void put_before(Place next, const Nodes& nodes);
   const std::string& preferred_engine(const Labels& labels) const;
+  // For a row of new nodes: whether this one is frozen, given the `results` of those before it.
+  bool note_if_frozen(const Node& node, std::unordered_set<uint64_t>& results) const;
   std::string objection(const Nodes& nodes, const std::vector<Problem>& problems) const;
 
   const Graph& graph_;
@@ -137,6 +152,7 @@ class Program {
   std::vector<std::unique_ptr<Node>> storage_;  // replaced nodes too, so that pointers stay valid
   std::list<Node*> order_;
   std::unordered_map<uint64_t, Uses> uses_;  // by buffer
+  std::unordered_set<uint64_t> made_external_;
 };
 
 }  // namespace cortado

@@ -1,4 +1,5 @@
 // The CPU as a device. Every call finishes before it returns, so streams need no state.
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -15,6 +16,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 constexpr size_t kAlignment = 256;
+constexpr size_t kHugePageBytes = size_t{2} << 20;
 
 // What follows the colon on the first line of a /proc file that starts with `key`.
 std::string proc_entry(const char* path, const std::string& key) {
@@ -40,7 +42,12 @@ class HostBackend final : public Backend {
   Handle allocate(size_t bytes, bool /*pinned*/) override {
     // Linux would promise more than it has, and kill the process when the pages are touched.
     if (bytes > physical_bytes()) return nullptr;
-    return {std::aligned_alloc(kAlignment, round_up(bytes, kAlignment)), std::free};
+    if (bytes < 4 * kHugePageBytes)
+      return {std::aligned_alloc(kAlignment, round_up(bytes, kAlignment)), std::free};
+    // Streaming through small pages costs a walk of the page tables for every 4 KiB.
+    void* memory = std::aligned_alloc(kHugePageBytes, round_up(bytes, kHugePageBytes));
+    if (memory != nullptr) madvise(memory, bytes, MADV_HUGEPAGE);
+    return {memory, std::free};
   }
   Handle allocate_zeros(size_t bytes) override { return {std::calloc(bytes, 1), std::free}; }
 

@@ -116,6 +116,31 @@ TEST_P(Nets, SharedStatisticsAreUpdatedInTurn) {
   expect_near(all_parameters(*net), {3, 3, 1.5}, 1e-6);
 }
 
+TEST_P(Nets, InferenceSeesEveryChangeOfAParameter) {
+  const auto net = make_net(input("x", {1, 1, 1, 1}) + R"(
+      layer { name: 'c' type: 'Convolution' bottom: 'x' top: 'c'
+              convolution_param { num_output: 1 kernel_size: 1 bias_term: false } }
+      layer { name: 'n' type: 'BatchNorm' bottom: 'c' top: 'y' batch_norm_param { eps: 0 } })",
+                            {.device = device()}, proto::TEST);
+  const std::vector<Parameter> parameters = net->distinct_parameters();
+  const auto y_of = [&](const Values& x) {
+    net->set_input("x", {{std::ssize(x), 1, 1, 1}, x});
+    net->forward();
+    return net->blob("y").values;
+  };
+  const Values first = {6, 2, 4, 1};  // the filter, the mean, the variance and their weight
+  for (size_t i = 0; i < first.size(); ++i) net->write(parameters[i], {first[i]});
+  expect_near(y_of({1}), {2}, 1e-5);
+  expect_near(y_of({2}), {5}, 1e-5);
+  net->write(parameters[0], {10});
+  expect_near(y_of({2}), {9}, 1e-5);
+  net->write(parameters[1], {4});
+  expect_near(y_of({2}), {8}, 1e-5);
+  // Another size is another graph, in the same arena.
+  expect_near(y_of(Values(1000, 1)), Values(1000, 3), 1e-5);
+  expect_near(y_of({2}), {8}, 1e-5);
+}
+
 TEST_P(Nets, InputsMayChangeSize) {
   const auto net = make_net(input("x", {1, 1, 2, 2}) + R"(
       layer { name: 'c' type: 'Convolution' bottom: 'x' top: 'y'

@@ -17,6 +17,9 @@ struct Pass;
 
 struct PassOptions {
   bool backward = false;
+  // For inference: what depends on the parameters alone is computed again only when
+  // RunContext::run() sees that they may have changed.
+  bool frozen = false;
   // The forward and the backward half are planned together, but are parts that run apart.
   bool halves = false;
   // Adds to the parameters' gradients, instead of overwriting them.

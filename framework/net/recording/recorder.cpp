@@ -61,6 +61,10 @@ Recorder::Recorder(NetCore& net, PassOptions options) : net(net), options(std::m
   pass.routine = net.context->new_routine();
   pass.results = std::make_shared<Storage>();
   pass.routine->use(pass.results);
+  if (!this->options.frozen) return;
+  const ParameterStore& store = net.context->parameters();
+  for (const auto& values : {store.weights, store.statistics}) graph().freeze(values->front());
+  if (store.stores_rounded()) graph().freeze(store.rounded->front());
 }
 
 void Recorder::record_layer(int index) {

@@ -11,6 +11,7 @@ namespace {
 using Rule = bool (*)(Program&, Node&);
 
 void apply_until_stable(Program& program, std::initializer_list<Rule> rules) {
+  program.mark_frozen_nodes();
   for (bool changed = true; changed;) {
     changed = false;
     for (const Rule rule : rules) {
@@ -56,6 +57,7 @@ void fuse_across_layers(Program& program) {
   apply_until_stable(program, {merge_into_epilogue});
   apply_until_stable(program, {merge_keeping_outputs, merge_siblings, merge_into_epilogue});
   apply_until_stable(program, {take_moments_in_convolution});
+  if (!program.device().is_cuda()) apply_until_stable(program, {pack_frozen_filter});
 }
 
 void fuse_recomputations(Program& program) {

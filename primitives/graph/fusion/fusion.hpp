@@ -52,6 +52,9 @@ bool skip_expanded_output(Program& program, Node& node);
 bool activation_gradient_before_pooling(Program& program, Node& node);
 bool activation_gradient_from_mask(Program& program, Node& node);
 
+// filters.cpp: on the CPU, a frozen filter takes the form that its product reads fastest.
+bool pack_frozen_filter(Program& program, Node& node);
+
 // copies.cpp: copies and concatenations.
 bool write_copy_in_place(Program& program, Node& node);
 // Or, if the next node is no such copy, write_copy_in_place().

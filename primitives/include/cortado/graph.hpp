@@ -39,6 +39,10 @@ class Graph {
 
   // The tensor's buffer is the caller's memory, bound at each run: parameters, inputs, results.
   void external(const Tensor& tensor);
+  // External, and seldom changed: weights, for inference. What depends on such buffers alone is
+  // computed by the first run and stays in the arena; see Executable::refresh(). A buffer that the
+  // graph writes is merely external.
+  void freeze(const Tensor& tensor);
   // The tensor's buffer keeps its value to the end of the run, for Executable::address(). For an
   // external one this is a promise not to change it between parts, which lets more be fused.
   void keep(const Tensor& tensor);
@@ -60,11 +64,13 @@ class Graph {
   const std::vector<Entry>& nodes() const { return nodes_; }
   int parts() const { return part_ + 1; }
   bool is_external(const Tensor& tensor) const;
+  bool is_frozen(const Tensor& tensor) const;
   bool is_kept(const Tensor& tensor) const;
 
  private:
   std::vector<Entry> nodes_;
   std::vector<uint64_t> external_;
+  std::vector<uint64_t> frozen_;
   std::vector<uint64_t> kept_;
   std::string label_;
   int part_ = 0;
@@ -117,6 +123,8 @@ class Executable {
   ~Executable();
 
   const std::vector<Step>& steps() const;
+  // The work on frozen tensors. It is no part of steps().
+  const std::vector<Step>& preparations() const;
   const std::vector<Placement>& placements() const;
   size_t arena_bytes() const;
 
@@ -126,6 +134,9 @@ class Executable {
   // The address of an external or kept tensor.
   void* address(const Tensor& tensor) const;
 
+  // Has the next run from the first part repeat the preparations. Call it when a frozen tensor has
+  // changed, or something else has used the arena. bind() implies it.
+  void refresh();
   // Queues every part, or one.
   void run(Stream& stream);
   void run(Stream& stream, int part);

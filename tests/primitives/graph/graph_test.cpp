@@ -248,6 +248,78 @@ TEST_P(Graphs, ALaterPartReadsAnExternalAgainOnlyIfItIsKept) {
   }
 }
 
+TEST_P(Graphs, FrozenWeightsKeepAccuracy) {
+  for (uint64_t seed = 0; seed < 2 * ToyNet::kModernKinds; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const DataType type = seed % 2 == 0 ? f32 : f16;
+    ToyNet net(type, {1 + static_cast<int64_t>(seed % 3), 3, 14, 18}, seed);
+    const Tensor stem = net.activate(net.norm(net.conv(net.input(), 32, 3), true));
+    const Tensor block = net.add(net.norm(net.conv(stem, 32, 3), true), stem);
+    net.finish(net.modern_block(net.activate(block), static_cast<int64_t>(seed / 2), true), true);
+    const ToyNet::Results want = net.reference();
+    const double unfused = relative_error(net.run(device(), {.fuse = false}), want);
+    net.freeze_weights();
+    EXPECT_FALSE(Executable(net.graph(), device()).preparations().empty());
+    EXPECT_LE(relative_error(net.run(device(), {}), want),
+              2 * unfused + (type == f32 ? 0x1p-21 : 0x1p-11));
+  }
+}
+
+TEST(FrozenWeights, LeaveAProductOneLaunchAtAnyBatch) {
+  for (const Device& device : {Device::cpu(), Device::described("h100")}) {
+    if (device.is_cuda() && !CORTADO_WITH_CUDA) continue;
+    ToyNet net(device.is_cuda() ? bf16 : f32, {1, 256, 7, 7}, 1);
+    Tensor x = net.input();
+    for (int i = 0; i < 6; ++i) x = net.activate(net.norm(net.conv(x, 256, 3), true));
+    net.finish(x, true);
+    net.freeze_weights();
+    const Executable frozen(net.graph(), device);
+    for (const Step& step : frozen.steps()) EXPECT_NE(step.problem.name(), "batch_norm_fwd");
+    EXPECT_LE(frozen.steps().size(), 8);  // the products, and the output's copy
+
+    // They are given up for a limit that they would break.
+    const size_t limit = frozen.arena_bytes() / 2;
+    const Executable small(net.graph(), device, {.arena_limit = limit});
+    EXPECT_TRUE(small.preparations().empty());
+    EXPECT_LE(small.arena_bytes(), limit);
+  }
+}
+
+TEST_P(Graphs, FrozenWorkIsRepeatedOnlyWhenAsked) {
+  const Tensor x = Tensor::packed(f32, {1}), w = Tensor::like(x), y = Tensor::like(x);
+  Graph graph;
+  graph.external(x);
+  graph.freeze(w);
+  graph.external(y);
+  const Tensor squared = graph.evaluate(w * w);
+  graph.cut();
+  graph.add(assign(y, x + squared));
+  Executable executable(graph, device());
+  EXPECT_EQ(executable.preparations().size(), 1);
+
+  Stream stream(device());
+  const Buffer memory(device(), 48);
+  const Buffer arena(device(), executable.arena_bytes());
+  auto* data = static_cast<float*>(memory.data());
+  executable.bind({{x, data}, {w, data + 4}, {y, data + 8}}, arena.data());
+  const auto run = [&](float x_value, float w_value) {
+    float result = 0;
+    stream.copy(data, &x_value, 4);
+    stream.copy(data + 4, &w_value, 4);
+    executable.run(stream);
+    stream.copy(&result, data + 8, 4);
+    stream.synchronize();
+    return result;
+  };
+  EXPECT_EQ(run(1, 3), 10);
+  EXPECT_EQ(run(2, 4), 11);
+  executable.refresh();
+  EXPECT_EQ(run(2, 4), 18);
+
+  graph.add(assign(w, w + 1));
+  EXPECT_TRUE(Executable(graph, device()).preparations().empty());
+}
+
 TEST_P(Graphs, PartsCallsAndKeptTensors) {
   const Tensor x = Tensor::packed(f32, {2});
   const Tensor copy = Tensor::like(x);

@@ -252,7 +252,8 @@ ToyNet::Results ToyNet::run(const Device& device, const GraphOptions& options,
   for (const Tensor& tensor : outputs_) bindings.bind(tensor, poisoned(tensor.bytes()));
   executable.bind(bindings, poisoned(executable.arena_bytes()));
   executable.run(stream);
-  if (device.is_cuda()) executable.run(stream);  // a replay must find the counters as they began
+  // A replay must find the counters as they began, and the preparations as they were left.
+  if (device.is_cuda() || !executable.preparations().empty()) executable.run(stream);
   Results results;
   for (const Tensor& tensor : wanted) {
     std::vector<std::byte> bytes(tensor.bytes());

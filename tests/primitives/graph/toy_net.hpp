@@ -49,6 +49,11 @@ class ToyNet {
   // Makes y an output and, unless `forward_only`, records the backward pass from a random gradient.
   void finish(const Tensor& y, bool forward_only = false);
 
+  // Declares every input but the image frozen.
+  void freeze_weights() {
+    for (size_t i = 1; i < inputs_.size(); ++i) graph_.freeze(inputs_[i].first);
+  }
+
   // The outputs of the forward pass come first.
   size_t forward_outputs() const { return forward_outputs_; }
   Results run(const Device& device, const GraphOptions& options) const;

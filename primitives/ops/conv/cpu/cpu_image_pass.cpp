@@ -9,18 +9,17 @@ constexpr int64_t kBlockColumns = 256;
 constexpr int64_t kDepthwiseBlockColumns = 64;
 // Rows whose sums are finished and stored together, while they are still in the cache.
 constexpr int64_t kStripRows = 16 * kBlockRows;
-constexpr int64_t kPanelFloats = 5 << 10;
-// A sum is taken in pieces this long, since the rounding error of one chain grows with its length.
-constexpr int64_t kLongestSum = 160;
 constexpr int64_t kItemsPerThread = 4;
+constexpr int64_t kSmallItemsPerThread = 32;
 
 // One phase's work, as all threads see it.
 struct Work {
-  Work(const ImplicitGemm& gemm, const ConvOperands& operands, const Panels& panels, int64_t index)
+  Work(const ImplicitGemm& gemm, const ConvOperands& operands, const Panels& panels,
+       const Phase& phase, const float* filter)
       : gemm(gemm),
         operands(operands),
         panels(panels),
-        phase(gemm.phase(index)),
+        phase(phase),
         depth(phase.taps() * gemm.channels),
         block_columns(std::min(round_up(panels.columns, panels.width),
                                panels.depthwise ? kDepthwiseBlockColumns : kBlockColumns)),
@@ -29,27 +28,19 @@ struct Work {
         tiling(gemm, phase, patch_channels,
                ceil_div(kItemsPerThread * cpu_threads(), panels.groups * blocks)),
         group_panels(ceil_div(panels.columns, panels.width)),
-        filter(panels.groups * group_panels * depth * panels.width, false) {}
+        filter(filter) {
+    // The last item keeps all other threads waiting, so it should be a small one.
+    while (!panels.depthwise && cpu_threads() > 1 && block_columns % (2 * panels.width) == 0 &&
+           items() < kSmallItemsPerThread * cpu_threads()) {
+      block_columns /= 2;
+      blocks = ceil_div(panels.columns, block_columns);
+    }
+  }
 
   int64_t items() const { return tiling.count() * panels.groups * blocks; }
 
-  float* panel(int64_t group, int64_t column) const {
-    return filter.data() + (group * group_panels + column / panels.width) * depth * panels.width;
-  }
-
-  void pack_panel(int64_t index) const {
-    const int64_t group = index / group_panels;
-    const int64_t column = index % group_panels * panels.width;
-    const int64_t count = std::min(panels.width, panels.columns - column);
-    float* to = panel(group, column);
-    if (count < panels.width) std::fill_n(to, depth * panels.width, 0.0F);
-    for (int64_t tap = 0; tap < phase.taps(); ++tap, to += gemm.channels * panels.width) {
-      const int64_t offset = group * gemm.filter_group_stride +
-                             column * panels.filter_column_stride + filter_tap_offset(phase, tap);
-      copy_matrix({operands.type, operands.filter, offset, gemm.filter_channel_stride,
-                   panels.filter_column_stride},
-                  gemm.channels, count, to, panels.width);
-    }
+  const float* panel(int64_t group, int64_t column) const {
+    return filter + (group * group_panels + column / panels.width) * depth * panels.width;
   }
 
   const ImplicitGemm& gemm;
@@ -62,7 +53,7 @@ struct Work {
   int64_t patch_channels;
   Tiling tiling;
   int64_t group_panels;
-  Floats filter;  // [group][panel][tap][channel][column]
+  const float* filter;  // packed
 };
 
 class Worker {
@@ -90,19 +81,20 @@ class Worker {
     }
     for (int64_t row = 0; row < patch_.rows(); row += kStripRows) {
       const int64_t rows = std::min(kStripRows, patch_.rows() - row);
-      panels.multiply({.a = patch_.data(),
-                       .row_offsets = patch_.row_offsets() + row,
-                       .rows = rows,
-                       .depth_offsets = tap_offsets_.data(),
-                       .depth = {0, work_.depth},
-                       .block_depths = block_depths_.data() + row / kBlockRows,
-                       .b = work_.panel(group, column),
-                       .b_pitch = panels.width,
-                       .c = sums_.data(),
-                       .c_pitch = work_.block_columns,
-                       .accumulate = false},
-                      count, work_.depth * panels.width,
-                      std::min(kPanelFloats / panels.width, kLongestSum));
+      panels.multiply(
+          {.a = patch_.data(),
+           .row_offsets = patch_.row_offsets() + row,
+           .rows = rows,
+           .depth_offsets = tap_offsets_.data(),
+           .depth = {0, work_.depth},
+           .block_depths = block_depths_.data() + row / kBlockRows,
+           .b = work_.panel(group, column),
+           .b_pitch = panels.width,
+           .c = sums_.data(),
+           .c_pitch = work_.block_columns,
+           .accumulate = false,
+           .next_b = work_.panel(group, row + rows < patch_.rows() ? column : column + count)},
+          count, work_.depth * panels.width, panels.filter_piece());
       store(row, rows, channel, count);
     }
   }
@@ -179,15 +171,45 @@ class Worker {
 
 }  // namespace
 
+void pack_filter(const ImplicitGemm& gemm, const Phase& phase, const Panels& panels, DataType type,
+                 const void* w, float* packed) {
+  constexpr int64_t kFloatsPerThread = 20 << 10;
+  const int64_t floats = phase.taps() * gemm.channels * panels.width;
+  const int64_t group_panels = panels.count() / panels.groups;
+  const auto pack_panel = [&](int64_t index) {
+    const int64_t column = index % group_panels * panels.width;
+    const int64_t count = std::min(panels.width, panels.columns - column);
+    float* to = packed + index * floats;
+    if (count < panels.width) std::fill_n(to, floats, 0.0F);
+    for (int64_t tap = 0; tap < phase.taps(); ++tap, to += gemm.channels * panels.width) {
+      const int64_t offset = index / group_panels * gemm.filter_group_stride +
+                             column * panels.filter_column_stride + filter_tap_offset(phase, tap);
+      copy_matrix({type, w, offset, gemm.filter_channel_stride, panels.filter_column_stride},
+                  gemm.channels, count, to, panels.width);
+    }
+  };
+  parallel_for(panels.count(), ceil_div(kFloatsPerThread, floats + 1),
+               [&](int64_t first, int64_t end) {
+                 for (int64_t index = first; index < end; ++index) pack_panel(index);
+               });
+}
+
+void run_packed_pass(const ImplicitGemm& gemm, const ConvOperands& operands,
+                     const Kernels& kernels) {
+  const Panels panels(gemm, kernels);
+  const Work work(gemm, operands, panels, gemm.phase(0),
+                  static_cast<const float*>(operands.filter));
+  share_items(work.items(), [&] { return Worker(work); });
+}
+
 void run_image_pass(const ImplicitGemm& gemm, const ConvOperands& operands,
                     const Kernels& kernels) {
   const Panels panels(gemm, kernels);
-  for (int64_t phase = 0; phase < gemm.phase_count(); ++phase) {
-    const Work work(gemm, operands, panels, phase);
-    const int64_t grain = ceil_div(4 * kPanelFloats, work.depth * panels.width + 1);
-    parallel_for(panels.groups * work.group_panels, grain, [&](int64_t first, int64_t end) {
-      for (int64_t panel = first; panel < end; ++panel) work.pack_panel(panel);
-    });
+  for (int64_t index = 0; index < gemm.phase_count(); ++index) {
+    const Phase phase = gemm.phase(index);
+    const Floats packed(panels.count() * phase.taps() * gemm.channels * panels.width, false);
+    pack_filter(gemm, phase, panels, operands.type, operands.filter, packed.data());
+    const Work work(gemm, operands, panels, phase, packed.data());
     share_items(work.items(), [&] { return Worker(work); });
   }
 }

@@ -7,7 +7,6 @@
 namespace cortado::conv::cpu {
 namespace {
 
-constexpr int64_t kLineFloats = 16;
 constexpr int64_t kPatchFloats = 40 << 10;
 constexpr int64_t kMostTileRows = 1024;
 // With fewer rows than this, fetching the filter would cost more than using it.

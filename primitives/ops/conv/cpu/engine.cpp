@@ -11,8 +11,7 @@ Offer cpu_engine(const ConvTask& task, const Device& device) {
   for (const CpuIsa isa : {CpuIsa::avx512, CpuIsa::avx2, CpuIsa::portable}) {
     if (isa > cpu_isa()) continue;
     const cpu::Kernels& kernels = cpu::kernels_for(isa);
-    const int64_t columns = cpu::Panels(gemm, kernels).columns;
-    const double lanes_used = static_cast<double>(columns) / round_up(columns, kernels.lanes);
+    const double lanes_used = cpu::Panels(gemm, kernels).lanes_used();
     // The portable loops have no fused multiply-add on x86.
     const double share = (isa == CpuIsa::portable && isa != cpu_isa() ? 0.5 : 1.0) * lanes_used *
                          kernels.lanes / widest_lanes;

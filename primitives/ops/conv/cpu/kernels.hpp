@@ -12,6 +12,7 @@ namespace cortado::conv::cpu {
 // and with four it is 24 of AVX-512's 32.
 constexpr int kBlockRows = 6;
 constexpr int kMaxPanelVectors = 4;
+constexpr int kLineFloats = 16;  // in a cache line
 
 struct Range {
   int64_t first = 0;
@@ -35,6 +36,7 @@ struct Product {
   float* c;
   int64_t c_pitch;
   bool accumulate;
+  const float* next_b;  // optional: as many rows of b again, which are wanted next
 };
 
 // out[out_offsets[row] + column] = activation(alpha * sums[row][column] + beta * out + bias +

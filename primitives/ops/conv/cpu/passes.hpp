@@ -26,8 +26,22 @@ struct Panels {
         width(
             std::min<int64_t>(round_up(columns, table.lanes), table.lanes * table.panel_vectors)) {}
 
+  // Over all groups.
+  int64_t count() const { return groups * ceil_div(columns, width); }
+  // The share of the vectors' lanes that hold a column.
+  double lanes_used() const {
+    return static_cast<double>(columns) / static_cast<double>(round_up(columns, kernels.lanes));
+  }
+  // How deep a piece of a filter's panel should be. Besides the cache, rounding limits it: the
+  // error of one chain of sums grows with its length.
+  int64_t filter_piece() const {
+    constexpr int64_t kPieceFloats = 5 << 10, kLongestSum = 160;
+    return std::min(kPieceFloats / width, kLongestSum);
+  }
+
   // Multiplies by `count` columns, whose panels of b are `panel_pitch` floats apart. The depth is
   // taken in pieces of about `piece`, so that a panel stays in the L1 cache while the rows go by.
+  // With `whole.next_b`, each piece is fetched while the one before it is used.
   void multiply(const Product& whole, int64_t count, int64_t panel_pitch, int64_t piece) const {
     const int64_t depth = whole.depth.end;
     const int64_t pieces = std::max<int64_t>(ceil_div(depth, piece), 1);
@@ -38,6 +52,11 @@ struct Panels {
         part.a = whole.a + (depthwise ? column : 0);
         part.b = whole.b + column / width * panel_pitch;
         part.c = whole.c + column;
+        if (whole.next_b != nullptr) {
+          part.next_b = column + width < count ? part.b + panel_pitch + part.depth.first * width
+                        : i + 1 < pieces       ? whole.b + part.depth.end * width
+                                               : whole.next_b;
+        }
         const int64_t vectors = ceil_div(std::min(width, count - column), kernels.lanes);
         (depthwise ? kernels.multiply_depthwise : kernels.multiply)[vectors - 1](part);
       }
@@ -52,6 +71,13 @@ struct Panels {
   int64_t width;
 };
 
+// Writes a phase's filter as [group][panel][tap][channel][column].
+void pack_filter(const ImplicitGemm& gemm, const Phase& phase, const Panels& panels, DataType type,
+                 const void* w, float* packed);
+// The image pass of one phase, where `operands.filter` is packed so already.
+void run_packed_pass(const ImplicitGemm& gemm, const ConvOperands& operands,
+                     const Kernels& kernels);
+
 // Where a tap of the phase lies in the filter.
 inline int64_t filter_tap_offset(const Phase& phase, int64_t tap) {
   int64_t offset = 0;
@@ -63,13 +89,22 @@ inline int64_t filter_tap_offset(const Phase& phase, int64_t tap) {
   return offset;
 }
 
-// Each thread makes a worker and runs items on it until none is left, so a slow core does less.
+// Each thread makes a worker, and runs its own stretch of the items, whose data neighbours share.
+// Then it helps with the others' stretches, so a slow core does less.
 template <class MakeWorker>
 void share_items(int64_t items, MakeWorker make_worker) {
-  std::atomic<int64_t> next = 0;
-  parallel_for(std::min<int64_t>(items, cpu_threads()), 1, [&](int64_t, int64_t) {
+  struct alignas(kLineFloats * sizeof(float)) Stretch {
+    std::atomic<int64_t> taken = 0;
+  };
+  const int64_t threads = std::min<int64_t>(items, cpu_threads());
+  std::vector<Stretch> stretches(threads);
+  parallel_for(threads, 1, [&](int64_t thread, int64_t) {
     auto worker = make_worker();
-    for (int64_t item = next++; item < items; item = next++) worker.run(item);
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t owner = (thread + turn) % threads;
+      const int64_t first = items * owner / threads, end = items * (owner + 1) / threads;
+      for (int64_t item = 0; (item = first + stretches[owner].taken++) < end;) worker.run(item);
+    }
   });
 }
 

@@ -15,49 +15,68 @@ struct VectorOf {
   typedef float Type __attribute__((vector_size(kLanes * sizeof(float)), aligned(4), may_alias));
 };
 
-template <int kLanes, int kVectors, bool kDepthwise>
-[[gnu::always_inline]] inline void multiply_loop(const Product& p) {
+// kRows rows from `row` on. Meanwhile it fetches a cache line of `ahead` for each step of the
+// depth.
+template <int kLanes, int kVectors, bool kDepthwise, int kRows>
+[[gnu::always_inline]] inline void multiply_rows(const Product& p, int64_t row,
+                                                 const float* ahead) {
   using Vector = typename VectorOf<kLanes>::Type;
-  for (int64_t row = 0; row < p.rows; row += kBlockRows) {
-    Range depth = p.depth;
-    if (p.block_depths != nullptr) {
-      depth.first = std::max(depth.first, p.block_depths[row / kBlockRows].first);
-      depth.end = std::min(depth.end, p.block_depths[row / kBlockRows].end);
-    }
-    const float* a[kBlockRows];
+  Range depth = p.depth;
+  if (p.block_depths != nullptr) {
+    depth.first = std::max(depth.first, p.block_depths[row / kBlockRows].first);
+    depth.end = std::min(depth.end, p.block_depths[row / kBlockRows].end);
+  }
+  const float* a[kRows];
 #pragma GCC unroll 8
-    for (int r = 0; r < kBlockRows; ++r) a[r] = p.a + p.row_offsets[row + r];
+  for (int r = 0; r < kRows; ++r) a[r] = p.a + p.row_offsets[row + r];
 
-    Vector sums[kBlockRows][kVectors] = {};
-    const int64_t b_pitch = p.b_pitch;
-    const float* b = p.b + depth.first * b_pitch;
+  Vector sums[kRows][kVectors] = {};
+  const int64_t b_pitch = p.b_pitch;
+  const float* b = p.b + depth.first * b_pitch;
 #pragma GCC unroll 2
-    for (int64_t i = depth.first; i < depth.end; ++i, b += b_pitch) {
-      const int64_t offset = p.depth_offsets[i];
+  for (int64_t i = depth.first; i < depth.end; ++i, b += b_pitch, ahead += kLineFloats) {
+    if constexpr (!kDepthwise) __builtin_prefetch(ahead, 0, /*to the L2 cache=*/2);
+    const int64_t offset = p.depth_offsets[i];
 #pragma GCC unroll 8
-      for (int r = 0; r < kBlockRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) {
-          if constexpr (kDepthwise) {
-            sums[r][v] += reinterpret_cast<const Vector*>(a[r] + offset)[v] *
-                          reinterpret_cast<const Vector*>(b)[v];
-          } else {
-            sums[r][v] += a[r][offset] * reinterpret_cast<const Vector*>(b)[v];
-          }
+      for (int v = 0; v < kVectors; ++v) {
+        if constexpr (kDepthwise) {
+          sums[r][v] += reinterpret_cast<const Vector*>(a[r] + offset)[v] *
+                        reinterpret_cast<const Vector*>(b)[v];
+        } else {
+          sums[r][v] += a[r][offset] * reinterpret_cast<const Vector*>(b)[v];
         }
       }
     }
-
-    const int64_t c_pitch = p.c_pitch;
-    float* const block = p.c + row * c_pitch;
-    const bool accumulate = p.accumulate;
-#pragma GCC unroll 8
-    for (int r = 0; r < kBlockRows; ++r) {
-      Vector* c = reinterpret_cast<Vector*>(block + r * c_pitch);
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) c[v] = accumulate ? c[v] + sums[r][v] : sums[r][v];
-    }
   }
+
+  const int64_t c_pitch = p.c_pitch;
+  float* const block = p.c + row * c_pitch;
+  const bool accumulate = p.accumulate;
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+    Vector* c = reinterpret_cast<Vector*>(block + r * c_pitch);
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) c[v] = accumulate ? c[v] + sums[r][v] : sums[r][v];
+  }
+}
+
+template <int kLanes, int kVectors, bool kDepthwise>
+[[gnu::always_inline]] inline void multiply_loop(const Product& p) {
+  constexpr int kPair = 2;  // the last rows go in pairs, unless that would take a block's time
+  const int64_t depth = p.depth.end - p.depth.first;
+  const float* const own = p.b + p.depth.first * p.b_pitch;
+  int64_t fetched = 0;
+  const auto ahead = [&] {
+    const int64_t at = std::exchange(fetched, fetched + depth * kLineFloats);
+    return p.next_b != nullptr && at < depth * p.b_pitch ? p.next_b + at : own;
+  };
+  int64_t row = 0;
+  for (; p.rows - row > kBlockRows - kPair; row += kBlockRows)
+    multiply_rows<kLanes, kVectors, kDepthwise, kBlockRows>(p, row, ahead());
+  for (; row < p.rows; row += kPair)
+    multiply_rows<kLanes, kVectors, kDepthwise, kPair>(p, row, ahead());
 }
 
 // Blends whole vectors of the columns from `first` on, and leaves the rest to narrower ones.
