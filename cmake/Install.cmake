@@ -27,6 +27,7 @@ if(CORTADO_FRAMEWORK)
   set(headers ${CMAKE_INSTALL_INCLUDEDIR}/cortado-framework)
   foreach(header data/array
       framework/config/net_config framework/config/overrides framework/config/solver_config
+      framework/config/settings framework/fit
       framework/fillers framework/layer framework/log framework/net framework/parameters
       framework/model framework/ranks framework/runtime framework/solver framework/spec framework/weights
       framework/distributed/launch framework/train/metrics)

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "framework/config/settings.hpp"
+#include "framework/fit.hpp"
 
 namespace cortado::app {
 
@@ -47,6 +48,8 @@ void train(const NetFlags& flags);
 void test(const NetFlags& flags);
 void time_net(const NetFlags& flags);
 void device_query(const NetFlags& flags);
+
+void fit_and_report(const framework::FitSettings& settings);
 
 struct PredictFlags {
   RunFlags run;

@@ -164,6 +164,40 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
   });
 }
 
+void add_fit(CLI::App& app, framework::FitSettings& flags) {
+  CLI::App& command =
+      *app.add_subcommand("fit", "Trains a model on your images, choosing all that no flag says");
+  command.add_option(
+      "data", flags.data,
+      "Class folders, a CSV of labels, or images/ beside masks/; or train/ and val/ of those");
+  command.add_option("--model", flags.model, "A model's name, a prototxt or an ONNX file");
+  command.add_option("--weights", flags.weights, "Weights to start from, or none");
+  command.add_option("--out", flags.out, "The folder for the configs, the weights and the report");
+  command.add_option("--task", flags.task, "classes, tags, numbers or masks");
+  command.add_option("--column", flags.columns, "A CSV's column of labels; may be repeated")
+      ->allow_extra_args(false)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  command.add_option("--validation_share", flags.validation_share, "Of the images, to hold out");
+  command.add_option("--size", flags.size, "The side of the images that the net sees");
+  command.add_option("--augment", flags.augment, "none, light or strong");
+  command.add_option("--mirror", flags.mirror, "Whether training flips images: true or false");
+  command.add_flag("--balance", flags.balance, "Draws every class equally often");
+  command.add_option("--optimizer", flags.optimizer, "AdamW, SGD, LAMB or Muon");
+  command.add_option("--rate", flags.rate, "The highest learning rate of the pretrained layers");
+  command.add_option("--schedule", flags.schedule, "cosine, linear or constant");
+  command.add_option("--epochs", flags.epochs, "Passes over the training images");
+  command.add_option("--patience", flags.patience,
+                     "Epochs with no gain before it stops; 0 for no end");
+  command.add_option("--best_by", flags.best_by,
+                     "The result that tells the best weights, such as accuracy");
+  command.add_option("--seed", flags.seed, "1 by default");
+  add_run_flags(command, flags.run);
+  // The configs alone decide the run.
+  for (const char* flag : {"--set", "--stage", "--level"})
+    command.remove_option(command.get_option(flag));
+  command.callback([&flags] { fit_and_report(flags); });
+}
+
 void add_predict(CLI::App& app, PredictFlags& flags) {
   CLI::App& command = *app.add_subcommand(
       "predict", "Gives the classes, tags, numbers or masks of images, or embeds them");
@@ -332,6 +366,10 @@ void add_study_commands(CLI::App& app, StudyFlags& flags, int& status) {
       ->add_option("--log", flags.logs,
                    "A training log, ours or Caffe's, or a metrics file; may be repeated")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  reporting->add_option("--weights", flags.weights,
+                        "Trained weights, whose results and worst mistakes to show");
+  reporting->add_option("--data", flags.data, "What to score them on, in place of the net's own")
+      ->needs("--weights");
   reporting->add_option("--out", flags.out, "report.html by default");
   CLI::Option* suite = benching->add_option("--suite", flags.suite, "A file that lists benchmarks");
   benching->add_option("--only", flags.only, "Runs those whose names hold this")->needs(suite);
@@ -417,6 +455,8 @@ int run(int argc, char** argv) {
   app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   app.set_version_flag("--version", "cortado " + version());
   app.require_subcommand(0, 1);
+  framework::FitSettings fit_flags;
+  add_fit(app, fit_flags);
   NetFlags flags;
   add_net_command(
       app, "train", "Trains or fine-tunes a net", flags, train,

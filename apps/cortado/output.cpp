@@ -56,7 +56,8 @@ std::string table(std::vector<Row> rows) {
     for (size_t i = 0; i < rows.size(); ++i) {
       const std::string& cell = rows[i][column];
       widths[column] = std::max(widths[column], cell.size());
-      if (i > 0 && cell.find_first_of("+-0123456789") != 0 && !cell.empty())
+      const size_t digit = cell.find_first_not_of("+-");
+      if (i > 0 && digit != std::string::npos && cell.find_first_of("0123456789") != digit)
         numeric[column] = false;
     }
   }

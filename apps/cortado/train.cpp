@@ -1,9 +1,7 @@
 // cortado train: sets up a solver on each rank, and runs it.
-#include <atomic>
-#include <csignal>
-
 #include "apps/cortado/commands.hpp"
 #include "apps/cortado/output.hpp"
+#include "apps/cortado/signals.hpp"
 #include "data/outputs.hpp"
 #include "framework/distributed/launch.hpp"
 #include "framework/log_output.hpp"
@@ -16,27 +14,6 @@ namespace cortado::app {
 using namespace framework;
 
 namespace {
-
-std::atomic<bool> got_sigint = false, got_sighup = false, got_sigterm = false;
-
-Solver::Action action_of(const std::string& effect) {
-  if (effect == "stop") return Solver::Action::stop;
-  return effect == "snapshot" ? Solver::Action::snapshot : Solver::Action::none;
-}
-
-void watch_signals(Solver& solver, const NetFlags& flags) {
-  struct sigaction action = {};
-  action.sa_handler = [](int signal) {
-    (signal == SIGINT ? got_sigint : signal == SIGHUP ? got_sighup : got_sigterm) = true;
-  };
-  action.sa_flags = SA_RESTART;
-  for (const int signal : {SIGINT, SIGHUP, SIGTERM}) sigaction(signal, &action, nullptr);
-  solver.set_action_source([&flags] {
-    if (got_sigterm) return Solver::Action::snapshot_and_stop;
-    if (got_sighup.exchange(false)) return action_of(flags.sighup_effect);
-    return got_sigint.exchange(false) ? action_of(flags.sigint_effect) : Solver::Action::none;
-  });
-}
 
 void train_among(const std::shared_ptr<Ranks>& ranks, const NetFlags& flags) {
   const bool writes = ranks->rank() == 0;
@@ -69,7 +46,7 @@ void train_among(const std::shared_ptr<Ranks>& ranks, const NetFlags& flags) {
   ranks->together([&] {
     if (writes) solver.set_metrics_sink(metrics.emplace(flags.metrics, flags.tensorboard));
   });
-  watch_signals(solver, flags);
+  solver.set_action_source(watch_signals(flags.sigint_effect, flags.sighup_effect));
   solver.solve();
   if (writes && options.traced) write_output(flags.trace, timeline_json(solver.timeline()));
   ranks->together([&] {

@@ -6,9 +6,9 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(cortado_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-  hosted.cpp module.cpp nets.cpp operations.cpp spec.cpp)
+  hosted.cpp fit.cpp module.cpp nets.cpp operations.cpp spec.cpp)
 set_target_properties(cortado_python PROPERTIES OUTPUT_NAME _native INSTALL_RPATH_USE_LINK_PATH ON)
-cortado_cold(SOURCE hosted.cpp module.cpp nets.cpp spec.cpp)
+cortado_cold(SOURCE fit.cpp hosted.cpp module.cpp nets.cpp spec.cpp)
 target_link_libraries(cortado_python PRIVATE cortado_framework cortado_internals)
 # Other packages in the process have a CUDA runtime and a fmt of their own.
 target_link_options(cortado_python PRIVATE

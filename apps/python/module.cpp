@@ -20,6 +20,7 @@ NB_MODULE(_native, module) {
   });
   python::define_operations(module);
   python::define_nets(module);
+  python::define_fit(module);
   python::define_spec(module);
   python::define_hosted(module);
 }

@@ -13,6 +13,7 @@ namespace nb = nanobind;
 
 void define_operations(nb::module_& module);
 void define_nets(nb::module_& module);
+void define_fit(nb::module_& module);
 void define_spec(nb::module_& module);
 void define_hosted(nb::module_& module);
 

@@ -220,8 +220,17 @@ std::string results_json(const Results& results) {
 
 std::string bench_json(const BenchRun& run) { return document("cortado-bench", run); }
 
-std::string report_json(const StepRecord* step, const std::map<std::string, Curves>& runs) {
-  Json json = {{"runs", runs}, {"step", nullptr}};
+std::string report_json(const StepRecord* step, const std::map<std::string, Curves>& runs,
+                        const Results* results, const ResultPictures& pictures) {
+  using Ordered = nlohmann::ordered_json;
+  Ordered json = {{"runs", runs}, {"step", nullptr}, {"results", nullptr}};
+  if (results != nullptr) {
+    json["results"] = Ordered::parse(results_json(*results));
+    json["results"]["pictures"] = pictures.of_mistakes;
+    json["results"]["legend"] = Ordered::array();
+    for (const auto& [name, colour] : pictures.legend)
+      json["results"]["legend"].push_back(Ordered::array({name, colour}));
+  }
   if (step != nullptr) {
     json["step"] = step_value(*step);
     json["title"] = title_of(step->name, step->config);

@@ -17,8 +17,13 @@ std::string ablation_json(const std::string& name, const Config& config,
                           const std::vector<Stage>& stages);
 std::string results_json(const Results& results);
 std::string bench_json(const BenchRun& run);
-// What the report's script draws. `step` may be null.
-std::string report_json(const StepRecord* step, const std::map<std::string, Curves>& runs);
+struct ResultPictures {
+  std::vector<std::vector<std::string>> of_mistakes;        // as URIs
+  std::vector<std::pair<std::string, std::string>> legend;  // the masks' classes and colours
+};
+// What the report's script draws. `step` and `results` may be null.
+std::string report_json(const StepRecord* step, const std::map<std::string, Curves>& runs,
+                        const Results* results, const ResultPictures& pictures);
 
 BenchRun read_bench(const std::string& path);
 

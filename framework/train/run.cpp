@@ -60,7 +60,13 @@ Run::Run(SolverConfig solver, const RunOptions& options)
   net.core().require_data();
   count_epochs();
   const std::vector<std::string> classes = named_classes(net.core().classes);
-  if (!classes.empty()) log_info(fmt::format("{} classes: {}", classes.size(), join(classes, 10)));
+  if (!classes.empty()) {
+    const auto task = net.core().classes.task();
+    const char* what = task == proto::SourceParameter::TAGS      ? "tags"
+                       : task == proto::SourceParameter::NUMBERS ? "numbers"
+                                                                 : "classes";
+    log_info(fmt::format("{} {}: {}", classes.size(), what, join(classes, 10)));
+  }
   for (int i = 0; i < std::ssize(config.test_nets); ++i)
     add_test(config.test_nets[i], settings.test_iter(i));
   apply_groups(config, net.core());

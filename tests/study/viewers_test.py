@@ -48,6 +48,8 @@ class Viewers(CommandTest):
         self.cortado("report -seconds 0.05 " + flags)
         page = Page(Path("report.html"))
         for _, attributes, _ in page.elements:
+            if attributes.get("src", "").startswith("data:image/jpeg;base64,"):
+                continue
             self.assertFalse({"src", "href"} & attributes.keys(), attributes)
             self.assertNotRegex(
                 " ".join(filter(None, attributes.values())), "NaN|Infinity|undefined"
@@ -86,6 +88,16 @@ class Viewers(CommandTest):
             self.assertTrue(page.find(section, tag, kind), section)
         self.assertIn(ODD_NAME, page.texts)
         self.assertNotIn("odd", [attributes.get("id") for _, attributes, _ in page.elements])
+
+    def test_results_show_the_confusion_and_the_mistakes(self):
+        self.cortado("train -solver solver -set max_iter=1 -set snapshot_prefix=young")
+        results = self.json_of("test -weights young_iter_1.caffemodel")
+        page = self.open_report("-weights young_iter_1.caffemodel")
+        self.assertEqual(len(page.find("confusion", "g", "cell")), len(results["confusion"]))
+        self.assertEqual(len(page.find("labels", "tr")), 1 + len(results["labels"]))
+        wrong = sum(count for truth, said, count in results["confusion"] if truth != said)
+        self.assertGreater(wrong, 0)
+        self.assertEqual(len(page.find("mistakes", "img")), min(wrong, 24))
 
     def test_resnet50_has_a_row_for_each_layer(self):
         flags = f"-model {ROOT}/models/resnet50/net.prototxt -batch 1 -set crop=32"

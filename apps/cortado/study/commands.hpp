@@ -18,6 +18,7 @@ struct StudyFlags : framework::StudySettings {
   std::string against;
   // report
   std::vector<std::string> logs;
+  std::string data;
   std::string out = "report.html";
   // bench
   std::string suite;

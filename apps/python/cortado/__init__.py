@@ -10,8 +10,10 @@ MODELS = Path(__file__).parent / "models"
 __version__: str
 __all__ = ["MODELS", "TEST", "TRAIN", "Blob", "Error", "Net", "Parameter", "Solver"]
 __all__ += ["NetSpec", "Prediction", "Top", "gpu_count", "run"]
+__all__ += ["FitResult", "fit"]
 
 if TYPE_CHECKING:
+    from ._fit import FitResult, fit
     from ._native import Error, gpu_count
     from ._net import TEST, TRAIN, Blob, Net, Parameter, Prediction
     from ._operations import run
@@ -22,7 +24,7 @@ else:
     # any, so the native module is not loaded until it is used, by when the imports are over.
     def __getattr__(name):
         if name in __all__ or name == "__version__":
-            for part in "_operations", "_spec", "_net", "_solver", "_native":
+            for part in "_operations", "_spec", "_net", "_solver", "_fit", "_native":
                 if hasattr(module := importlib.import_module(f".{part}", __name__), name):
                     return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -29,6 +29,36 @@ class Settings:
     deterministic: bool
     tune: bool
 
+class FitSettings:
+    data: str
+    model: str
+    weights: str
+    out: str
+    task: str
+    columns: list[str]
+    validation_share: float | None
+    size: int | None
+    augment: str
+    mirror: bool | None
+    balance: bool
+    optimizer: str
+    rate: float | None
+    schedule: str
+    epochs: int | None
+    patience: int | None
+    best_by: str
+    seed: int
+    run: Settings
+
+class FitResult:
+    folder: str
+    task: str
+    weights: str
+    report: str
+    measures: list[tuple[str, float]]
+
+def fit(settings: FitSettings, /) -> FitResult: ...
+
 class Net:
     def layers(self) -> list[tuple[str, list[str], int]]: ...
     def ends(self) -> tuple[list[str], list[str]]: ...

@@ -1,5 +1,5 @@
 # Writes framework/study/page.hpp: page.html with its style and scripts in place.
-set(parts style.css charts.js sections.js)
+set(parts style.css charts.js results.js sections.js)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page.html ${parts})
 file(READ page.html page)
 foreach(part IN LISTS parts)

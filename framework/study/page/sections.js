@@ -27,7 +27,7 @@ function curves(runs) {
       // "loss" is the smoothed form of "train/loss", and a tensor's values would swamp a chart.
       const repeats = name === "train/loss" && "loss" in metrics;
       if (points.length === 0 || repeats || name.endsWith("]") || name === "iterations_per_second") continue;
-      const group = /acc|top[-_]?\d/i.test(name) ? "accuracy" : /loss/i.test(name) ? "loss" : name === "rate" ? name : "other";
+      const group = /acc|top[-_]?\d|iou|precision|recall|f1/i.test(name) ? "accuracy" : /loss/i.test(name) ? "loss" : name === "rate" ? name : "other";
       groups[group].push({ name: Object.keys(runs).length > 1 ? `${run} ${name}` : name, points });
     }
   }
@@ -199,9 +199,10 @@ function net(rows) {
       rows.map(layer))));
 }
 
-function draw({ title, runs, step }) {
-  document.title = title ?? `Training: ${Object.keys(runs).join(", ")}`;
-  const parts = [html("h1", {}, document.title), step && figures(step), curves(runs)];
+function draw({ title, runs, results, step }) {
+  document.title = title ?? (Object.keys(runs).length > 0 ? `Training: ${Object.keys(runs).join(", ")}` : "Results");
+  const parts = [html("h1", {}, document.title), results && resultFigures(results), step && figures(step), curves(runs)];
+  if (results) parts.push(html("div", { class: "columns" }, labelTable(results), confusionMatrix(results)), worstMistakes(results));
   if (step) {
     const rows = rowsOf(step);
     parts.push(html("div", { class: "columns" }, roofline(step), arena(step)), layerTimes(step, rows), net(rows));

@@ -1,0 +1,64 @@
+#include "framework/fit.hpp"
+
+#include "data/files.hpp"
+#include "framework/fit/configs.hpp"
+#include "framework/fit/folder.hpp"
+#include "framework/log_output.hpp"
+#include "framework/net/classes.hpp"
+#include "framework/study/report.hpp"
+#include "framework/train/metrics.hpp"
+
+namespace cortado::framework {
+namespace {
+
+// Returns whether it ran to its end.
+bool train_in(RunFolder& folder, const RunSettings& run, const FitHooks& hooks) {
+  RunOptions options = run_options(run);
+  options.keep_gradients = run.no_recompute;
+  Solver solver(solver_config(folder / kFitSolver, run), options, {.resume = true});
+  solver.prepare();
+  folder.keep();
+  const MetricsWriter metrics(folder / kFitMetrics, "");
+  solver.set_metrics_sink(metrics);
+  bool stopped = false;
+  solver.set_action_source([&] {
+    const Solver::Action action = hooks.action ? hooks.action() : Solver::Action::none;
+    stopped |= action == Solver::Action::stop || action == Solver::Action::snapshot_and_stop;
+    return action;
+  });
+  solver.solve();
+  metrics.require_whole();
+  return !stopped;
+}
+
+}  // namespace
+
+FitResult fit(const FitSettings& settings, const FitHooks& hooks) {
+  // The configs say these, so that they alone give the same run.
+  RunSettings run = settings.run;
+  run.batch = 0;
+  run.precision.clear();
+  const Recipe recipe = choose_recipe(settings, !run.cpu && cuda_device_count() > 0);
+  std::vector<std::string> sources = {recipe.set.training.source};
+  if (recipe.set.validation) sources.push_back(recipe.set.validation->source);
+  RunFolder folder(settings.out, settings.data, sources, config_files(recipe));
+  std::vector<FitChoice> choices = recipe.choices;
+  choices.push_back({"out", folder.path(), settings.out.empty() ? "named after the data" : ""});
+  if (hooks.begin) hooks.begin(recipe.found(), choices);
+
+  FitResult result{.folder = folder.path(), .finished = train_in(folder, run, hooks)};
+  if (!result.finished) return result;
+  result.task = task_name(recipe.set.task);
+  result.weights = folder / kFitBest;
+  result.report = folder / kFitReport;
+  const QuietLog quiet;
+  const Results results = score_set({.weights = {result.weights}}, run_options(run),
+                                    {.whole_set = true, .mistakes = kMistakesInReport});
+  result.measures = results.measures.overall;
+  data::write_file(
+      result.report,
+      report_page(nullptr, {{folder.path(), read_curves(folder / kFitMetrics)}}, &results));
+  return result;
+}
+
+}  // namespace cortado::framework

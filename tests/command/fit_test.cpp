@@ -1,0 +1,126 @@
+// cortado fit, on small sets that a small net can learn.
+#include "command/coloured.hpp"
+
+namespace cortado::test {
+namespace {
+
+class Fit : public ColouredTest {
+ protected:
+  Fit() {
+    const std::string start = R"(
+      layer { name: "data" type: "Data" top: "x" top: "label" data_param { source: "absent" batch_size: 1 }
+              transform_param { mean_value: 100 std_value: 100 } }
+      layer { name: "conv" type: "Convolution" bottom: "x" top: "h"
+              convolution_param { num_output: 16 kernel_size: 1 weight_filler { type: "msra" } } }
+      layer { name: "relu" type: "ReLU" bottom: "h" top: "h" })";
+    const std::string loss =
+        R"(layer { name: "loss" type: "SoftmaxWithLoss" bottom: "y" bottom: "label" top: "loss" })";
+    put_file("small", start + R"(
+      layer { name: "pool" type: "Pooling" bottom: "h" top: "p" pooling_param { pool: AVE global_pooling: true } }
+      layer { name: "fc" type: "InnerProduct" bottom: "p" top: "y" inner_product_param { num_output: 7 } })" +
+                          loss);
+    put_file("dense", start + R"(
+      layer { name: "last" type: "Convolution" bottom: "h" top: "y" convolution_param { num_output: 7 kernel_size: 1 } })" +
+                          loss);
+    std::filesystem::remove_all("train");
+    for (int i = 0; i < 10; ++i) {
+      for (const auto& [name, channel] : {std::pair("cat", 0), {"dog", 1}, {"fox", 2}}) {
+        std::string colour(3, static_cast<char>(4 * i));
+        colour[channel] = '\xc0';
+        put_square(fmt::format("pets/{}/{}.ppm", name, i), colour);
+      }
+    }
+  }
+
+  double measure(const std::string& name) const {
+    return numbers_in(log, std::regex("\\| " + name + " +\\| +([0-9.]+)")).at(0);
+  }
+
+  const std::string fit = "fit -cpu -model small -rate 0.03 -batch 8 -epochs 20 ";
+};
+
+TEST_F(Fit, LearnsClassesAndItsConfigsGiveTheSameRun) {
+  succeed(fit + "pets");
+  for (const char* words : {"Found 30 images in 3 classes: cat, dog, fox", "-validation_share",
+                            "cortado predict -weights pets_run/best.caffemodel", "cortado export"})
+    expect_holds(log, words);
+  EXPECT_EQ(measure("accuracy"), 1);
+  expect_holds(data::read_file("pets_run/report.html"), "cortado-results");
+  expect_holds(prediction("-weights pets_run/best.caffemodel pets/dog/3.ppm"), "dog");
+
+  const std::string best = data::read_file("pets_run/best.caffemodel"),
+                    last = data::read_file("pets_run/last.caffemodel");
+  succeed("train -cpu -solver pets_run/solver.prototxt");
+  EXPECT_TRUE(data::read_file("pets_run/best.caffemodel") == best);
+  EXPECT_TRUE(data::read_file("pets_run/last.caffemodel") == last);
+
+  // Its weights are the start of another fit, whose last layer is new again.
+  std::filesystem::remove_all("pets/fox");
+  succeed("fit -cpu pets -weights pets_run/best.caffemodel -epochs 10");
+  expect_holds(log, "Loaded 1 layers: conv");
+  expect_holds(log, "pets_run2/best.caffemodel");
+  EXPECT_EQ(measure("accuracy"), 1);
+}
+
+TEST_F(Fit, ResumesItsOwnRunAndLeavesOthersAlone) {
+  const std::string line = fit + "pets -epochs 30 -patience 0 -out ";
+  succeed(line + "whole");
+  // The first snapshot shows that training has begun.
+  EXPECT_EQ(shell("'" CORTADO_COMMAND "' " + line +
+                  "cut & n=0; until [ -e cut/last.caffemodel -o $((n += 1)) = 6000 ]; do sleep "
+                  "0.01; done; kill -9 $!; wait"),
+            0);
+  succeed(line + "cut");
+  expect_holds(log, "Resuming from");
+  for (const std::string folder : {"whole", "cut"})
+    succeed(
+        fmt::format("predict -cpu -format csv -weights {0}/last.caffemodel pets >{0}.csv", folder));
+  EXPECT_EQ(data::read_file("cut.csv"), data::read_file("whole.csv"));
+
+  const std::string best = data::read_file("whole/best.caffemodel");
+  expect_refusal(line + "whole -seed 2", {"whole has a solver.prototxt", "-out"});
+  put_square("pets/cat/new.ppm", kRed);
+  expect_refusal(line + "whole", {"whole has a net.prototxt"});
+  EXPECT_TRUE(data::read_file("whole/best.caffemodel") == best);
+}
+
+TEST_F(Fit, LearnsTagsAndNumbers) {
+  std::string tags = "file,tags\n", numbers = "file,red,year\n";
+  for (int i = 0; i < 40; ++i) {
+    const int red = i % 2 * 150 + i, green = i / 2 % 2 * 150 + 40 - i;
+    put_square(fmt::format("all/{}.ppm", i), {static_cast<char>(red), static_cast<char>(green), 0});
+    tags += fmt::format("all/{}.ppm,{} {}\n", i, red > 99 ? "red" : "", green > 99 ? "green" : "");
+    numbers += fmt::format("all/{}.ppm,{},{}\n", i, red / 1000.0, 2000 + green / 10.0);
+  }
+  succeed(fit + put_file("tags.csv", tags));
+  EXPECT_EQ(measure("f1"), 1);
+  succeed(fit + put_file("numbers.csv", numbers) + " -epochs 60");
+  succeed("predict -cpu -format csv -weights numbers_run/best.caffemodel all/3.ppm");
+  EXPECT_NEAR(numbers_in(log, std::regex("red,.*?([0-9.]+)\n")).at(0), 0.153, 0.01);
+  EXPECT_NEAR(numbers_in(log, std::regex("year,.*?([0-9.]+)\n")).at(0), 2018.7, 1);
+  succeed("export -weights numbers_run/best.caffemodel");
+}
+
+TEST_F(Fit, LearnsMasks) {
+  for (int i = 0; i < 10; ++i) {
+    put_square(fmt::format("set/images/{}.ppm", i), {static_cast<char>(i), 0, 0}, 32, kGreen);
+    put_square(fmt::format("set/masks/{}.ppm", i), std::string(3, 0), 32, std::string(3, 1));
+  }
+  expect_refusal(fit + "set", {"one answer for each image", "masks"});
+  succeed(fit + "set -model dense -epochs 40");
+  EXPECT_GT(measure("mean_iou"), 0.99);
+}
+
+TEST_F(Fit, NamesAllBadDataAndLeavesNothingBehind) {
+  expect_refusal(fit + "pets -out pets/run", {"inside the data"});
+  expect_refusal(fit + "pets -best_by luck", {"luck"});
+  expect_refusal(fit + "pets -optimizer adagrad", {"-optimizer adagrad", "AdamW"});
+  std::filesystem::create_directory("pets/owl");
+  put_file("pets/cat/cut.ppm", "P6 8 8 255\nabc");
+  expect_refusal(fit + "pets", {"2 faults"});
+  EXPECT_TRUE(logged("owl") && logged("cut.ppm")) << log;
+  EXPECT_FALSE(std::filesystem::exists("pets_run") || std::filesystem::exists("pets/run"));
+}
+
+}  // namespace
+}  // namespace cortado::test
