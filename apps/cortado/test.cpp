@@ -4,6 +4,7 @@
 
 #include "apps/cortado/commands.hpp"
 #include "apps/cortado/output.hpp"
+#include "framework/log.hpp"
 #include "framework/study/json.hpp"
 
 namespace cortado::app {
