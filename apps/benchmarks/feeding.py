@@ -1,14 +1,17 @@
 """Measures how fast images reach a GPU, on synthetic data of ImageNet's size.
 
-make  writes JPEGs, and an LMDB of them as raw 256x256 images, into FOLDER
-lmdb  trains ResNet-50 from the LMDB, against its rate on a batch that stays on the GPU
-jpeg  feeds the JPEGs to a net that does next to nothing, against PyTorch's DataLoader
+make    writes JPEGs, and an LMDB of them as raw 256x256 images, into FOLDER
+lmdb    trains ResNet-50 from the LMDB, against its rate on a batch that stays on the GPU
+jpeg    feeds the JPEGs to a net that does next to nothing, against PyTorch's DataLoader
+photos  writes 12-megapixel JPEGs, and feeds them to that net on the CPU, by CPU time
 """
 
 import argparse
 import multiprocessing
 import os
 import re
+import resource
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -103,7 +106,7 @@ def pytorch_rate(folder: Path, as_floats: bool) -> float:
     return rounds * CORES * LOADER_BATCH / (arrivals[-1] - arrivals[CORES - 1])
 
 
-def jpeg(cortado: Path, folder: Path) -> None:
+def idle_net(folder: Path) -> Path:
     net = folder / "net"
     net.write_text(f"""import: "{ROOT}/models/common/imagenet.prototxt"
         layer {{ name: "pool" type: "Pooling" bottom: "data" top: "corners"
@@ -112,6 +115,11 @@ def jpeg(cortado: Path, folder: Path) -> None:
                  inner_product_param {{ num_output: {CLASSES}
                                         weight_filler {{ type: "constant" }} }} }}
         layer {{ name: "loss" type: "SoftmaxWithLoss" bottom: "scores" bottom: "label" }}""")
+    return net
+
+
+def jpeg(cortado: Path, folder: Path) -> None:
+    net = idle_net(folder)
     ours = training_rate(cortado, folder, net, LOADER_BATCH, f"train_data={folder / 'jpeg'}")
     print(f"Cortado from JPEGs on {CORES} cores: {ours:.0f} images/s", flush=True)
     for name, as_floats in (("normalized floats", True), ("bytes", False)):
@@ -119,8 +127,42 @@ def jpeg(cortado: Path, folder: Path) -> None:
         print(f"DataLoader, {name}: {rate:.0f} images/s; Cortado is {ours / rate:.2f}x", flush=True)
 
 
+def photos(cortado: Path, folder: Path) -> None:
+    count, batch, later_epochs = 48, 4, 30
+    random = np.random.default_rng(0)
+    smooth = Image.fromarray(random.integers(40, 215, (150, 200, 3), np.uint8)).resize((4000, 3000))
+    noise = random.integers(-7, 8, (3000, 4000, 1), np.int16)
+    folder.mkdir(parents=True, exist_ok=True)
+    photo = Image.fromarray((np.asarray(smooth) + noise).clip(0, 255).astype(np.uint8))
+    photo.save(folder / "photo.jpg", quality=88)
+    for i in range(count):
+        (folder / "photos" / str(i % CLASSES)).mkdir(parents=True, exist_ok=True)
+        shutil.copy(folder / "photo.jpg", folder / "photos" / str(i % CLASSES) / f"{i}.jpg")
+    solver = folder / "solver"
+    solver.write_text(
+        f'net: "{idle_net(folder)}" base_lr: 0 lr_policy: "fixed" snapshot_after_train: false '
+        f'snapshot_prefix: "{folder}/snapshot"'
+    )
+    os.environ.update(CORTADO_CACHE_DIR=str(folder / "cache"), OMP_NUM_THREADS="1")
+
+    def seconds(epochs: int, *flags: str) -> float:
+        shutil.rmtree(folder / "cache" / "photos", ignore_errors=True)
+        settings = (f"epochs={epochs}", f"batch={batch}", f"train_data={folder / 'photos'}")
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        run(cortado, "train", "-cpu", "-solver", solver, *flags, *(f"-set={s}" for s in settings))
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+    for area in (0.08, 0.35):
+        for place, limit in (("memory", []), ("disk", ["-memory_limit=16M"])):
+            flags = (f"-set=min_area={area}", *limit)
+            first = seconds(1, *flags)
+            later = (seconds(1 + later_epochs, *flags) - first) / later_epochs
+            rates = f"{count / first:.0f} images/s at first, then {count / later:.0f}"
+            print(f"min_area {area}, copies in {place}: {rates}", flush=True)
+
+
 def main() -> None:
-    actions = {"make": make, "lmdb": lmdb, "jpeg": jpeg}
+    actions = {"make": make, "lmdb": lmdb, "jpeg": jpeg, "photos": photos}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -52,6 +52,7 @@ class ImageFeed : public Feed {
   ImageFeed(std::unique_ptr<Dataset> dataset, const Sampling& sampling);
 
   const Sampling& sampling() const { return sampling_; }
+  const Dims& first_sizes() const { return first_sizes_; }
   int64_t epoch_size() const override { return dataset_->size(); }
   Classes classes() const override { return dataset_->classes(); }
   Task task() const override { return dataset_->task(); }

@@ -4,14 +4,17 @@
 #include "data/images/copy_store.hpp"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
+#include <fstream>
 #include <vector>
 
 #include "cortado/cache.hpp"
+#include "cortado/device.hpp"
 #include "cortado/require.hpp"
 #include "data/random.hpp"
 #include "data/warnings.hpp"
@@ -55,6 +58,26 @@ uint64_t checksum_of(std::string_view bytes) {
 uintmax_t in_blocks(uintmax_t bytes) { return (bytes + 4095) / 4096 * 4096; }
 
 }  // namespace
+
+size_t usable_memory() {
+  rlimit space = {RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_AS, &space);
+  size_t bytes = std::min<size_t>(Device::cpu().memory_bytes, space.rlim_cur);
+  // A line ends with the process's control group. The limits of those above it hold too.
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const bool unified = line.starts_with("0::");
+    if (!unified && line.find(":memory:") == std::string::npos) continue;
+    fs::path group = unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory";
+    for (const fs::path& part : fs::path(line.substr(line.find(':', line.find(':') + 1) + 1))) {
+      group /= part.relative_path();
+      size_t limit = 0;
+      if (std::ifstream(group / (unified ? "memory.max" : "memory.limit_in_bytes")) >> limit)
+        bytes = std::min(bytes, limit);
+    }
+  }
+  return bytes;
+}
 
 // File times are coarser than the clock, so the store counts as a little older than it is.
 CopyStore::CopyStore()

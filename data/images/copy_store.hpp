@@ -10,6 +10,9 @@
 
 namespace cortado::data {
 
+// The machine's memory, or less where a container or a job's limits allow less.
+size_t usable_memory();
+
 // Nothing that goes wrong here is an error: the copy is then not kept, and is made again. Any
 // number of threads and processes may use it at once.
 class CopyStore {

@@ -116,8 +116,10 @@ Record decode_image(std::string_view file, const Decoding& decoding, const Frami
 }
 
 Dims image_size(std::string_view file) {
-  const Bitmap bitmap =
-      image_format(file) == ImageFormat::jpeg ? jpeg_header(file) : decode_any(file, 0, {});
+  const std::optional<ImageFormat> format = image_format(file);
+  const Bitmap bitmap = format == ImageFormat::jpeg  ? jpeg_header(file)
+                        : format == ImageFormat::png ? png_header(file)
+                                                     : decode_any(file, 0, {});
   return bitmap.orientation >= 5 ? Dims{bitmap.width, bitmap.height}
                                  : Dims{bitmap.height, bitmap.width};
 }

@@ -12,7 +12,7 @@ namespace cortado::data {
 // at a half, a quarter or an eighth of its size if that leaves a bilinear view enough pixels.
 Record decode_image(std::string_view file, const Decoding& decoding, const Framing& framing = {});
 
-// The upright height and width. Of a JPEG it reads only the header.
+// The upright height and width. Of a JPEG or a PNG it reads only the header.
 Dims image_size(std::string_view file);
 
 // One plane of a palette PNG's indices, or of grey values. Throws if it has other colours. It

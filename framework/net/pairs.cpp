@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cortado/require.hpp"
+#include "data/feed/image_feed.hpp"
 #include "framework/config/net_text.hpp"
 #include "framework/net/recording/image_source.hpp"
 
@@ -97,9 +98,10 @@ class PairCheck {
   Draws geometry_of(int layer) const {
     const proto::TransformationParameter& t = config(layer).transform_param();
     if (!trains(layer)) return without_zeros({{"mirror", t.mirror()}});
-    const auto& stored = net_.layers[layer].images.size();
-    const bool whole = t.resize() == 0 && stored.size() == 3 && stored[1] == t.crop_size() &&
-                       stored[2] == t.crop_size();
+    const auto* feed = dynamic_cast<const data::ImageFeed*>(net_.layers[layer].feed.get());
+    const bool whole = feed != nullptr && t.resize() == 0 &&
+                       feed->first_sizes()[1] == t.crop_size() &&
+                       feed->first_sizes()[2] == t.crop_size();
     return without_zeros({{"mirror", t.mirror()},
                           {"crop_size", whole ? 0 : t.crop_size()},
                           {"pad", t.pad()},

@@ -8,10 +8,12 @@
 #include "data/formats/databases/database.hpp"
 #include "data/formats/databases/datum.hpp"
 #include "data/formats/image_files.hpp"
+#include "data/images/images.hpp"
 #include "data/sets/split.hpp"
 #include "data/sets/survey.hpp"
 #include "data/warnings.hpp"
 #include "support/scratch.hpp"
+#include "tests/data/image_samples.hpp"
 
 #ifdef CORTADO_WITH_LEVELDB
 #include <leveldb/db.h>
@@ -188,6 +190,8 @@ TEST_F(Sources, TagsReadAlikeHoweverTheyWereWritten) {
            "file,tag\na.jpg,cat\nb.jpg,\nc.jpg,dog\na.jpg,dog",
            "id,file,cat,dog,fold\n7,a.jpg,1,1,3\n8,b.jpg,0,0,2\n9,c.jpg,0.0,1.0,1",
            "file\tcat\tdog\na.jpg\tTRUE\tyes\nb.jpg\tFalse\tno\nc.jpg\tfalse\tY",
+           "file,tags\na.jpg,cat\u00a0dog\nb.jpg,\nc.jpg,dog",
+           "file,cat,dog,state\na.jpg,1,1,ok\nb.jpg,0,0,ok\nc.jpg,0,1,ok",
            "file,cat,dog\na.jpg,x,x\nb.jpg,,\nc.jpg,,X",
        }) {
     EXPECT_EQ(targets(text), "1 cat dog 11 00 01") << text;
@@ -197,12 +201,16 @@ TEST_F(Sources, TagsReadAlikeHoweverTheyWereWritten) {
   EXPECT_EQ(targets("a.jpg,dog", {.task = Task::tags, .targets = {"fox", "dog"}}), "1 fox dog 01");
   expect_error([] { targets("a.jpg,cow", {.task = Task::tags, .targets = {"fox"}}); },
                "\"cow\" is not one of");
+  expect_error([] { targets("file,tags\na.jpg,a;b\nb.jpg,a b"); }, "seems to be several tags");
+  expect_error([] { targets("file,a,b\na.jpg,1,0\nb.jpg,0,1\nc.jpg,11,0\nd.jpg,1,1\ne.jpg,0,0"); },
+               "list:4:");
   expect_error([] { targets("file,cat,dog\na.jpg,1,0\nb.jpg,,1"); }, "list:3:");
 }
 
 TEST_F(Sources, NumbersReadAlikeHoweverTheyWereWritten) {
   for (const char* text : {
            "file,x,y\na.jpg,1234.5,-2\nb.jpg,0.25,3",
+           "file;x;y;notes\na.jpg;1\u202f234,5;-2;dark\nb.jpg;0,25;3;",
            "file;x;y\na.jpg;1.234,5;-2\nb.jpg;0,25;3,000",
            ",file,x,y,split\n0,a.jpg,\"1,234.50\",-2.0,train\n1,b.jpg,2.5e-1,+3,train",
        }) {
@@ -212,7 +220,7 @@ TEST_F(Sources, NumbersReadAlikeHoweverTheyWereWritten) {
   EXPECT_EQ(targets("file,digit\na.jpg,3\nb.jpg,4"), "0");
   EXPECT_EQ(targets("file,width,height,price\na.jpg,640,480,9.5"), "2 price 9.5");
   EXPECT_EQ(targets("file,Age,label\na.jpg,30,cat", {.columns = {"age"}}), "2 Age 30");
-  EXPECT_EQ(targets("file,x,y\na.jpg,1,2", {.targets = {"y", "x"}}), "2 y x 2 1");
+  EXPECT_EQ(targets("file,X,Y\na.jpg,1,2", {.targets = {"y", "x"}}), "2 y x 2 1");
   expect_error([] { targets("file;price\na.jpg;1,250\nb.jpg;12,500"); },
                "decimals or for thousands");
   expect_error([] { targets("file,price\na.jpg,1.5\nb.jpg,2 kg\nc.jpg,NA\nd.jpg,1\ne.jpg,2"); },
@@ -248,6 +256,16 @@ TEST_F(Sources, AMasksValuesBecomeLabels) {
   EXPECT_EQ(labels("\xff\x80\0"s), "sky\nwet road\ncar\n\2\1\0"s);
   put_file("set/masks/a_mask.pgm", "P6 3 1 255\nabcabcabc");
   expect_holds(joined(find_labelled_images("set").damaged), "colours but no palette");
+}
+
+TEST_F(Sources, APalettesIndicesAreAMasksValues) {
+  // From Pillow: 3x1 pixels of two bits, with the indices 0, 2 and 1 of a palette of colours.
+  const std::string png = test::from_hex(
+      "89504e470d0a1a0a0000000d4948445200000003000000010203000000668efc2700000009504c5445000000"
+      "800000008000a65065530000000a49444154789c635001000026002528d7d86b0000000049454e44ae426082");
+  EXPECT_EQ(decode_mask(png).pixels, "\0\2\1"s);
+  EXPECT_EQ(image_size(png), (Dims{1, 3}));
+  EXPECT_EQ(decode_mask(png, {1, 1, 6}).pixels, "\0\0\2\2\1\1"s);
 }
 
 TEST_F(Sources, AHeldOutShareIsStratifiedAndKeepsCopiesTogether) {

@@ -68,6 +68,8 @@ char tag_separator(const ListTable& table, size_t column) {
 }
 
 std::vector<std::string> tags_in(std::string_view cell, char separator) {
+  const std::string plain = with_plain_blanks(cell);
+  cell = plain;
   const bool bracketed = cell.starts_with('[') && cell.ends_with(']');
   if (bracketed) cell = cell.substr(1, cell.size() - 2);
   std::vector<std::string> tags;
@@ -107,7 +109,7 @@ float NumberReader::read(const std::string& cell) const {
             "for thousands, or with another count of decimals",
             cell);
   }
-  std::string plain = cell;
+  std::string plain = with_plain_blanks(cell);
   if (decimal_marks_.empty() && marks > 1 && groups_thousands(cell, '.')) std::erase(plain, '.');
   for (const char mark : {thousands, ' ', '\''}) {
     if (groups_thousands(plain.substr(0, plain.find(decimal)), mark)) {

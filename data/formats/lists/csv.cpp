@@ -49,6 +49,15 @@ std::vector<Row> parse_csv(std::string_view text, char separator) {
   return std::move(parsing.rows);
 }
 
+std::string with_plain_blanks(std::string_view text) {
+  std::string plain(text);
+  for (const std::string_view blank : {"\t", "\u00a0", "\u2009", "\u202f"}) {
+    for (size_t at = 0; (at = plain.find(blank, at)) != std::string::npos;)
+      plain.replace(at, blank.size(), " ");
+  }
+  return plain;
+}
+
 std::string_view trimmed(std::string_view text) {
   for (size_t before = 0; text.size() != before;) {
     before = text.size();

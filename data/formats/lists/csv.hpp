@@ -23,6 +23,9 @@ struct Row {
 // at their end, and empty rows are left out. With the separator ' ', a run of blanks is one.
 std::vector<Row> parse_csv(std::string_view text, char separator);
 
+// With a plain space for each tab, no-break space and thin space.
+std::string with_plain_blanks(std::string_view text);
+
 // Without the blanks around it, no-break spaces among them.
 std::string_view trimmed(std::string_view text);
 

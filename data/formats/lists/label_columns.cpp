@@ -54,7 +54,7 @@ class ColumnFinder {
     Columns columns = all();
     std::erase_if(columns, [&](size_t c) {
       const std::string& first = rows_[0].cell(c);
-      const bool numbers_rows = word(c) == "x" && c == 0 && counts_rows(c);
+      const bool numbers_rows = word(c) == "x" && c == 0 && (counts_rows(c) || !has(all(), "y"));
       return c == table_.path_column || kind.has_extension(first) || numbers_rows ||
              (is_bookkeeping(word(c)) && (c == 0 || !word(c).empty() || first.empty()));
     });
@@ -75,6 +75,7 @@ class ColumnFinder {
       return with_task(columns);
     }
     prefer(columns, [&](size_t c) { return !identifies_rows(c); });
+    prefer(columns, [&](size_t c) { return !is_remark(c); });
     // An image's own size is no target.
     if (has(columns, "width") && has(columns, "height") && !point)
       prefer(columns, [&](size_t c) { return word(c) != "width" && word(c) != "height"; });
@@ -132,20 +133,38 @@ class ColumnFinder {
   bool are_numeric(const Columns& columns) const {
     return std::ranges::all_of(columns, [&](size_t c) { return is_numeric(c); });
   }
+  // Whether so few odd cells are slips, to be named as such, rather than signs of another task.
+  bool are_slips(int64_t odd, size_t columns = 1) const {
+    constexpr int64_t kFewestCells = 10, kCellsForOne = 50;
+    const int64_t cells = std::ssize(rows_) * static_cast<int64_t>(columns);
+    return odd <= (cells < kFewestCells ? 0 : 1 + cells / kCellsForOne);
+  }
   bool has_fractions(size_t c) const {
-    return count(c, [](const std::string& cell) {
-             return looks_numeric(cell) && cell.find_first_of(".,") != std::string::npos &&
-                    !whole_number(cell);
-           }) > 0;
+    return !are_slips(count(c, [](const std::string& cell) {
+      return looks_numeric(cell) && cell.find_first_of(".,") != std::string::npos &&
+             !whole_number(cell);
+    }));
   }
   bool are_flags(const Columns& columns) const {
-    const auto is_other = [](const std::string& cell) {
-      return !cell.empty() && !marks_missing(cell) && !flag_in(cell).has_value();
-    };
-    const auto is_filled = [](const std::string& cell) { return !cell.empty(); };
-    // A column of notes that nobody filled in does not make tags of a column of classes.
-    return std::ranges::all_of(columns, [&](size_t c) { return count(c, is_other) == 0; }) &&
-           std::ranges::count_if(columns, [&](size_t c) { return count(c, is_filled) > 0; }) > 1;
+    int64_t odd = 0, filled = 0;
+    for (const size_t c : columns) {
+      odd += count(c, [](const std::string& cell) {
+        return !cell.empty() && !marks_missing(cell) && !flag_in(cell).has_value();
+      });
+      filled += count(c, [](const std::string& cell) { return flag_in(cell).has_value(); }) > 0;
+    }
+    // A column that nobody filled in does not make tags of a column of classes.
+    return filled > 1 && are_slips(odd, columns.size());
+  }
+  // Notes, or one word on every row.
+  bool is_remark(size_t c) const {
+    static const Words words = {"comment", "comments", "description", "note",
+                                "notes",   "source",   "url"};
+    const std::string& first = rows_[0].cell(c);
+    const bool constant =
+        rows_.size() > 2 && count(c, [&](const std::string& cell) { return cell != first; }) == 0;
+    return words.contains(word(c)) ||
+           (constant && !first.empty() && !looks_numeric(first) && !flag_in(first).has_value());
   }
 
   bool counts_rows(size_t c) const {

@@ -23,7 +23,8 @@ class Locator {
     const std::string beside = list.has_parent_path() ? list.parent_path() / "" : "";
     const std::string stem = list.stem();
     for (const std::string& folder :
-         std::vector<std::string>{"", stem + "/", stem + "_images/", "images/", "train/"})
+         std::vector<std::string>{"", stem + "/", stem + "_images/",
+                                  stem.substr(0, stem.find('_')) + "/", "images/", "train/"})
       roots_.push_back(beside + folder);
   }
 
@@ -108,6 +109,7 @@ class NameBook {
   }
 
   size_t size() const { return labels_.size(); }
+  bool has(const std::string& name) const { return labels_.contains(name); }
   int label(const std::string& name) const { return labels_.at(name); }
 
  private:
@@ -215,8 +217,8 @@ class ListReader {
       for (int tag = 0; tag < std::ssize(labels_.columns); ++tag) {
         const std::string& cell = row.cell(labels_.columns[tag]);
         const std::optional<bool> flag = flag_in(cell);
-        require(flag.has_value() || (cell.empty() && !says_no), "\"{}\" must be 1 or 0",
-                listed_.class_names[tag]);
+        require(flag.has_value() || (cell.empty() && !says_no),
+                "\"{}\" must be 1 or 0, unless the task is NUMBERS", listed_.class_names[tag]);
         if (flag == true) tags.push_back(tag);
       }
       listed_.files.push_back({path_of(row)});
@@ -230,6 +232,15 @@ class ListReader {
     NameBook names;
     keep_rows([&](const Row& row) {
       for (const std::string& tag : tags_in(label_of(row), separator)) names.add(tag);
+    });
+    keep_rows([&](const Row& row) {
+      for (const std::string& tag : tags_in(label_of(row), separator)) {
+        const std::vector<std::string> words = tags_in(tag, ' ');
+        require(words.size() == 1 ||
+                    !std::ranges::all_of(words, [&](auto& word) { return names.has(word); }),
+                "\"{}\" seems to be several tags; part them with '{}', as other rows do", tag,
+                separator);
+      }
     });
     listed_.class_names = names.close();
     std::map<std::string, size_t> places;
@@ -255,10 +266,15 @@ class ListReader {
 // Gives every record the wanted targets in their order. A set may lack a tag, but no number.
 void arrange_targets(const std::string& list, const std::vector<std::string>& wanted, bool by_place,
                      LabelledFiles& listed) {
-  const std::vector<std::string> own = std::exchange(listed.class_names, wanted);
+  std::vector<std::string> own = std::exchange(listed.class_names, wanted);
   if (by_place && own.size() == wanted.size()) return;
   std::map<std::string, int> labels;
   for (int i = 0; i < std::ssize(wanted); ++i) labels.emplace(to_nfc(wanted[i]), i);
+  for (std::string& name : own) {
+    if (labels.contains(name)) continue;
+    const auto alike = std::ranges::find(wanted, to_lower_ascii(name), to_lower_ascii);
+    if (alike != wanted.end()) name = to_nfc(*alike);
+  }
   if (listed.task == Task::numbers) {
     std::vector<size_t> places;
     for (const std::string& name : wanted) {

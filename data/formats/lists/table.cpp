@@ -185,10 +185,12 @@ class TableFinder {
 }  // namespace
 
 bool looks_numeric(std::string_view cell) {
+  const std::string plain = with_plain_blanks(cell);
+  cell = plain;
   if (cell.starts_with('-') || cell.starts_with('+')) cell.remove_prefix(1);
   for (const char* exponent : {"e+", "E+", "e-", "E-"}) cell = cell.substr(0, cell.find(exponent));
   return cell.find_first_of("0123456789") != std::string_view::npos &&
-         cell.find_first_not_of("0123456789.,; ") == std::string_view::npos;
+         cell.find_first_not_of("0123456789.,;' ") == std::string_view::npos;
 }
 
 std::string word_of(const std::string& heading) {

@@ -15,6 +15,8 @@ Bitmap decode_jpeg(std::string_view file, int channels, const Framing& framing);
 Bitmap jpeg_header(std::string_view file);
 // `as_mask` gives a palette's indices in place of its colours, and the values of 16 bits unscaled.
 Bitmap decode_png(std::string_view file, bool as_mask = false);
+// As jpeg_header(). A file that may have an orientation after its pixels is decoded whole.
+Bitmap png_header(std::string_view file);
 Bitmap decode_gif(std::string_view file);
 Bitmap decode_bmp(std::string_view file);
 // For decode_bmp(), which has set the sizes.

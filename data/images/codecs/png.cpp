@@ -13,7 +13,7 @@ namespace {
 // All that must outlive the library's jump on an error.
 struct Reading {
   std::string_view rest;
-  bool as_mask = false;
+  bool as_mask = false, header_only = false;
   png_structp png = nullptr;
   png_infop info = nullptr;
   std::string error;
@@ -46,6 +46,7 @@ void read_png(Reading& reading) {
   bitmap.height = png_get_image_height(png, info);
   bitmap.width = png_get_image_width(png, info);
   require_image_size(bitmap.height, bitmap.width);
+  if (reading.header_only) return;
   constexpr size_t kBestDeflateRatio = 1032;
   require(bitmap.height * png_get_rowbytes(png, info) <= kBestDeflateRatio * reading.rest.size(),
           "the PNG is damaged: it is cut short");
@@ -105,7 +106,32 @@ void write_png(Writing& writing, const Bitmap& indices, const std::vector<png_co
   png_write_end(png, nullptr);
 }
 
+Bitmap bitmap_of(Reading&& reading) {
+  reading.png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &reading, on_error,
+                                       [](png_structp, const char*) {});
+  reading.info = png_create_info_struct(reading.png);
+  require(reading.info != nullptr, "libpng cannot start");
+  read_png(reading);
+  Bitmap& bitmap = reading.bitmap;
+  if (!reading.deep.empty())
+    reading.as_mask ? set_deep_values(bitmap, reading.deep) : set_deep_pixels(bitmap, reading.deep);
+  png_uint_32 size = 0;
+  png_bytep exif = nullptr;
+  if (png_get_eXIf_1(reading.png, reading.info, &size, &exif) != 0) {
+    bitmap.orientation = std::max(1, exif_orientation({reinterpret_cast<char*>(exif), size}));
+  }
+  return std::move(bitmap);
+}
+
 }  // namespace
+
+Bitmap decode_png(std::string_view file, bool as_mask) {
+  return bitmap_of({.rest = file, .as_mask = as_mask});
+}
+
+Bitmap png_header(std::string_view file) {
+  return bitmap_of({.rest = file, .header_only = file.find("eXIf") == std::string_view::npos});
+}
 
 std::string encode_palette_png(const Bitmap& indices,
                                const std::vector<std::array<uint8_t, 3>>& palette,
@@ -119,24 +145,6 @@ std::string encode_palette_png(const Bitmap& indices,
   write_png(writing, indices, colours,
             {.compression = PNG_TEXT_COMPRESSION_NONE, .key = key, .text = comment.data()});
   return std::move(writing.file);
-}
-
-Bitmap decode_png(std::string_view file, bool as_mask) {
-  Reading reading{.rest = file, .as_mask = as_mask};
-  reading.png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &reading, on_error,
-                                       [](png_structp, const char*) {});
-  reading.info = png_create_info_struct(reading.png);
-  require(reading.info != nullptr, "libpng cannot start");
-  read_png(reading);
-  Bitmap& bitmap = reading.bitmap;
-  if (!reading.deep.empty())
-    as_mask ? set_deep_values(bitmap, reading.deep) : set_deep_pixels(bitmap, reading.deep);
-  png_uint_32 size = 0;
-  png_bytep exif = nullptr;
-  if (png_get_eXIf_1(reading.png, reading.info, &size, &exif) != 0) {
-    bitmap.orientation = std::max(1, exif_orientation({reinterpret_cast<char*>(exif), size}));
-  }
-  return std::move(bitmap);
 }
 
 }  // namespace cortado::data

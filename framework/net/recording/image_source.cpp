@@ -114,7 +114,7 @@ std::unique_ptr<data::Dataset> open_files(const DataLayer& f, const Layer& layer
 void keep_copies(const DataLayer& f, const data::Sampling& sampling, data::Dataset& images) {
   constexpr size_t kTrainingShare = 8, kTestShare = 32;
   const size_t limit = f.context().options().memory_limit;
-  const size_t memory = Device::cpu().memory_bytes / f.context().ranks().count();
+  const size_t memory = data::usable_memory() / f.context().ranks().count();
   const size_t bytes =
       std::min(memory, limit > 0 ? limit : memory) / (f.training() ? kTrainingShare : kTestShare);
   const auto copies = std::make_shared<data::Copies>(data::Views{
