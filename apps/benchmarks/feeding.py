@@ -128,7 +128,7 @@ def jpeg(cortado: Path, folder: Path) -> None:
 
 
 def photos(cortado: Path, folder: Path) -> None:
-    count, batch, later_epochs = 48, 4, 30
+    count, batch, later_epochs = 32, 4, 200
     random = np.random.default_rng(0)
     smooth = Image.fromarray(random.integers(40, 215, (150, 200, 3), np.uint8)).resize((4000, 3000))
     noise = random.integers(-7, 8, (3000, 4000, 1), np.int16)

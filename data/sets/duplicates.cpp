@@ -55,8 +55,11 @@ std::vector<std::string> shared_photos(const std::vector<std::string>& training,
   const std::vector<int64_t> first = first_copies(all);
   for (size_t i = training.size(); i < all.size(); ++i) {
     if (first[i] >= std::ssize(training)) continue;
-    faults.push_back(fmt::format("{} is the same photo as {} in the training set; remove one",
-                                 all[i], all[first[i]]));
+    const std::string& other = all[first[i]];
+    faults.push_back(other == all[i]
+                         ? other + " is in both sets; remove it from one"
+                         : fmt::format("{} is the same photo as {} in the training set; remove one",
+                                       all[i], other));
   }
   return faults;
 }

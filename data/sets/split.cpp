@@ -76,8 +76,10 @@ Split hold_out(const Dataset& set, double share, uint64_t seed) {
     std::ranges::sort(lots);
     const double due = share * static_cast<double>(records.size());
     const double wanted = std::clamp(std::round(owed + due), std::floor(due), std::ceil(due));
-    const int64_t count = std::min(std::max<int64_t>(static_cast<int64_t>(wanted), due >= 0.5),
-                                   std::ssize(records) - 1);
+    auto count = static_cast<int64_t>(wanted);
+    // Both sides should see every class. The strata of numbers only spread the choice.
+    if (set.task() != Task::numbers)
+      count = std::min(std::max<int64_t>(count, due >= 0.5), std::ssize(records) - 1);
     owed += due - static_cast<double>(count);
     for (int64_t i = 0; i < count; ++i) held[lots[i].second] = true;
   }
@@ -89,6 +91,8 @@ Split hold_out(const Dataset& set, double share, uint64_t seed) {
           "a validation_share of {:g} leaves none of its {} images for the test; raise it, or give "
           "each class more different images",
           share, set.size());
+  require(!split.training.empty(),
+          "a validation_share of {:g} leaves no image to train on; lower it", share);
   return split;
 }
 

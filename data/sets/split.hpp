@@ -18,8 +18,8 @@ struct Split {
   std::vector<int64_t> training, held_out;  // indices, in order
 };
 
-// Holds out this share of each stratum, but never the whole of one. Copies of a file stay on one
-// side. The result depends only on the set and the seed. Throws if nothing can be held out.
+// Holds out this share of each stratum, but never the whole of a class. Copies of a file stay on
+// one side. The result depends only on the set and the seed. Throws if nothing can be held out.
 Split hold_out(const Dataset& set, double share, uint64_t seed);
 
 }  // namespace cortado::data

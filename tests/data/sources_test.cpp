@@ -285,6 +285,8 @@ TEST_F(Sources, AHeldOutShareIsStratifiedAndKeepsCopiesTogether) {
   EXPECT_EQ(hold_out(*set, 0.2, 0).held_out, split.held_out);
   EXPECT_NE(hold_out(*set, 0.2, 1).held_out, split.held_out);
   expect_error([&] { hold_out(*set, 0.001, 0); }, "leaves none");
+  put_file("list", "file,age\nset/a/0.pgm,1\nset/a/1.pgm,2\nset/a/2.pgm,3\nset/a/3.pgm,4");
+  EXPECT_EQ(hold_out(*open_images(find_labelled_images("list"), {}), 0.5, 0).held_out.size(), 2);
 }
 
 TEST_F(Sources, BalanceDrawsEachClassEquallyOften) {

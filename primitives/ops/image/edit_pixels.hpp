@@ -6,6 +6,8 @@
 //   3. calls edit_pixel() for every pixel of y.
 #pragma once
 
+#include <cmath>
+
 #include "cortado/image_edit.hpp"
 #include "plan/engine.hpp"
 #include "runtime/numeric.hpp"
@@ -208,7 +210,7 @@ CORTADO_HOST_DEVICE void edit_pixel(const Sample& s, const uint8_t* table, int i
       value = stretched(smoothed(s.x, c, i, j), value, v[0]);
     } else if (kind == Edit::erase && in_box) {
       const float fill = s.fill == nullptr ? 0 : s.fill[c];
-      value = fill > 0 ? static_cast<int>(clamped(fill, 0.0F, 255.0F) + 0.5F) : 0;
+      value = fill > 0 ? static_cast<int>(roundf(clamped(fill, 0.0F, 255.0F))) : 0;
     } else if (kind == Edit::mix && in_box) {
       const int share =
           s.masks ? (v[4] > Edit::kOne / 2) * Edit::kOne : clamped(v[4], 0, +Edit::kOne);
