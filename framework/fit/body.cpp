@@ -107,6 +107,7 @@ void renew_head(Body& body, int64_t outputs) {
   const auto renew = [&](auto& settings) {
     constexpr float kDeviation = 0.01F;
     settings.set_num_output(outputs);
+    if (settings.weight_filler().type() == "xavier") return;
     settings.clear_weight_filler();
     settings.clear_bias_filler();
     settings.mutable_weight_filler()->set_type("gaussian");

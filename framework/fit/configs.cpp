@@ -78,10 +78,10 @@ std::string data_layer_text(const Recipe& r, bool training) {
                                : fmt::format("data_param {{ {} }}", source)),
       fmt::arg("labels", labels),
       fmt::arg("pixels", message_text(r.body.pixels, /*one_line=*/true)),
-      fmt::arg("geometry", whole
-                               ? ""
-                               : fmt::format("\n    force_{}: true resize: $size crop_size: $size",
-                                             r.body.grey ? "gray" : "color")),
+      fmt::arg("geometry",
+               whole ? ""
+                     : fmt::format("\n    force_{}: true resize: $resize crop_size: $size",
+                                   r.body.grey ? "gray" : "color")),
       fmt::arg("augmentation", training ? augmentation_fields(r) : ""));
 }
 
@@ -151,6 +151,9 @@ std::string loss_layers(const Recipe& r) {
 
 std::string net_file(const Recipe& r) {
   const data::Survey& set = r.set;
+  // Crops show training its objects larger, so a test must come closer too.
+  const int64_t resize =
+      set.task == Task::classes && r.augment != "none" ? r.height * 10 / 9 : r.height;
   const std::string counted =
       fmt::format("{} {} {}", fmt::join(set.names, "\n"), fmt::join(set.training.counts, " "),
                   fmt::join(set.means, " "));
@@ -179,7 +182,9 @@ import: "body.prototxt"
                literal(r.validation_share > 0 ? set.training.source : set.validation->source)),
       fmt::arg("held_out", r.validation_share > 0 ? "  # the share that the solver holds out" : ""),
       fmt::arg("batch", r.batch),
-      fmt::arg("size", set.task == Task::numbers ? "" : fmt::format("\n  size: {}", r.height)),
+      fmt::arg("size", set.task == Task::numbers
+                           ? ""
+                           : fmt::format("\n  size: {}\n  resize: {}", r.height, resize)),
       fmt::arg("training", data_layer_text(r, true)),
       fmt::arg("testing", data_layer_text(r, false)), fmt::arg("model", printable(r.body.name)),
       fmt::arg("head", layer_lines(r.body, r.body.head, r.body.layers.size())),

@@ -223,11 +223,11 @@ class Chooser {
                             : std::max(std::round(fresh_rate / r.rate), 1.0);
     r.schedule = choose("schedule", given_.schedule, "cosine", "after an epoch of warm-up");
 
-    // So many images in all, within bounds: a small set is soon learnt by heart.
-    constexpr int64_t kImagesSeen = 2500, kFewestEpochs = 6, kMostEpochs = 30;
+    // So many pixels in all, within bounds: a small set is soon learnt by heart.
+    constexpr int64_t kPixelsSeen = 2500 * 224 * 224, kFewestEpochs = 6, kMostEpochs = 30;
     const int64_t longer = !pretrained() ? 4 : task() == Task::classes ? 1 : 2;
-    const int64_t epochs =
-        longer * std::clamp((kImagesSeen + images_ - 1) / images_, kFewestEpochs, kMostEpochs);
+    const int64_t epochs = longer * std::clamp(kPixelsSeen / (images_ * r.height * r.width) + 1,
+                                               kFewestEpochs, kMostEpochs);
     r.epochs = choose("epochs", given_.epochs, static_cast<int>(epochs),
                       fmt::format("for {} training images", images_));
     r.patience = choose("patience", given_.patience, std::max(r.epochs / 2, 4),
