@@ -257,6 +257,26 @@ class OnCpu(unittest.TestCase):
         programs = self.compare(Block(function), step)
         self.assertGreaterEqual(len(self.regions_of(programs)), 3)
 
+    def test_calls_with_several_results_or_graphs_of_their_own(self):
+        def several(m, x):
+            largest, places = m.conv(x).max(1, keepdim=True)
+            return m.norm(x * largest + places).topk(2).values
+
+        def inner_checkpoint(m, x):
+            return m.norm(torch.utils.checkpoint.checkpoint(m.conv, x.tanh(), use_reentrant=False))
+
+        def data_dependent(m, x):
+            y = m.conv(x)
+            return y[y > 0].sum() + y.mean().item()
+
+        self.check(Block(several), regions=3)
+        self.check(Block(inner_checkpoint), regions=2)
+        self.compare(Block(data_dependent), step)
+        with torch._dynamo.config.patch(
+            capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True
+        ):
+            self.check(Block(data_dependent), regions=0)
+
     def test_odd_types_and_sizes(self):
         self.check(small_net().double(), self.randn(3, 4, 6, 6).double(), regions=0)
         self.check(Block(lambda m, x: m.conv(x)), self.randn(0, 4, 6, 6), regions=0)
@@ -414,7 +434,7 @@ class OnCpu(unittest.TestCase):
                 kept.append(model(x + 1))
             return kept, step(model, x)
 
-        self.check(small_net(), scenario=scenario, regions=4)
+        self.check(small_net(), scenario=scenario, regions=5)
 
     def test_inference_mode(self):
         def scenario(model, x):

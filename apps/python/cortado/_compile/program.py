@@ -98,16 +98,15 @@ def _make_program(module: fx.GraphModule, inputs: Sequence[Any]) -> Program:
     tracer = Tracer(module)
     try:
         tracer.run(inputs)
+        parts, reasons = _plan(tracer.graph)
+        ours = any(isinstance(part, Region) for part in parts)
+        whole = _assemble(parts, tracer.attributes) if ours else module
     except Unsupported as why:
         return Program(module.forward, refusal=str(why))
     except Exception as error:  # if the fault is the model's, PyTorch will now say so itself
-        why_not = f"it does not run on fake tensors: {type(error).__name__}: {error}"
+        why_not = f"it cannot be planned: {type(error).__name__}: {error}"
         return Program(module.forward, refusal=why_not.splitlines()[0])
-    parts, reasons = _plan(tracer.graph)
-    ours = any(isinstance(part, Region) for part in parts)
-    return Program(
-        (_assemble(parts, tracer.attributes) if ours else module).forward, parts, reasons
-    )
+    return Program(whole.forward, parts, reasons)
 
 
 class _Compiled:

@@ -234,6 +234,8 @@ class Tracer:
     def _nodes_for(self, values: Any) -> Any:
         def node_for(value: Any) -> Any:
             if id(value) not in self._latest:
+                if isinstance(value, Tensor):
+                    raise Unsupported("one of its calls gives tensors in an unknown container")
                 return value
             node = self._latest[id(value)][0]
             # Such as x after `x[0] = y`, which may have come to need a gradient.
