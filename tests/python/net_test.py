@@ -48,6 +48,21 @@ class InScratchFolder(unittest.TestCase):
         return cortado.Net("net.prototxt", *arguments, precision="fp32", **options)
 
 
+class Fit(InScratchFolder):
+    def test_a_folder_becomes_a_model(self):
+        for name, shade in ("dark", 40), ("light", 200):
+            Path("shades", name).mkdir(parents=True)
+            for i in range(10):
+                Path(f"shades/{name}/{i}.pgm").write_bytes(b"P5 8 8 255 " + bytes([shade + i] * 64))
+        result = cortado.fit("shades", model="lenet", epochs=8, batch=4, device="cpu")
+        self.assertEqual((result.folder, result.task), (Path("shades_run"), "classes"))
+        self.assertEqual(result.measures["accuracy"], 1)
+        net = cortado.Net(result.weights, device="cpu")
+        self.assertEqual(net.predict("shades/light/0.pgm")[0].name, "light")
+        with self.assertRaisesRegex(cortado.Error, "epochs is 0"):
+            cortado.fit("shades", epochs=0)
+
+
 class Net(InScratchFolder):
     def test_a_shipped_model_goes_by_name(self):
         self.assertEqual(cortado.Net("lenet").params["conv1"][0].shape[1], 1)

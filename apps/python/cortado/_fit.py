@@ -59,13 +59,15 @@ def fit(
     run.batch = batch or 0
     given = _native.FitSettings()
     given.run = run
-    given.data, given.model, given.weights, given.out = map(os.fspath, (data, model, weights, out))
+    given.data, given.model = os.fspath(data), os.fspath(model)
+    given.weights, given.out = os.fspath(weights), os.fspath(out)
     given.columns = [columns] if isinstance(columns, str) else list(columns)
     given.task, given.augment = task or "", augment or ""
     given.optimizer, given.schedule = optimizer or "", schedule or ""
     given.balance, given.best_by, given.seed = balance, best_by, seed
-    chosen = dict(validation_share=validation_share, size=size, mirror=mirror, rate=rate)
-    for name, value in {**chosen, "epochs": epochs, "patience": patience}.items():
+    names = "validation_share", "size", "mirror", "rate", "epochs", "patience"
+    values = validation_share, size, mirror, rate, epochs, patience
+    for name, value in zip(names, values, strict=True):
         if value is not None:
             setattr(given, name, value)
     done = _native.fit(given)
