@@ -18,7 +18,9 @@ LAYERS = [
     ("Convolution", "num_output: 2 kernel_size: 3 bias_term: false", [2, 3, 9]),
     ("Convolution", "num_output: 2 kernel_size: [1, 2, 3]", [2, 3, 4, 4, 4]),
     ("Deconvolution", "num_output: 4 kernel_size: 3 stride: 2 pad: 1 group: 2 output_padding: 1"),
+    ("Convolution", "num_output: 2 kernel_size: 2 axis: 2", [2, 3, 4, 5, 6]),
     ("ConvolutionDepthwise", "kernel_size: 3"),
+    ("Im2col", "kernel_h: 3 kernel_w: 2 stride: 2 pad: 1"),
     ("Pooling", "pool: MAX kernel_size: 3 stride: 2"),
     ("Pooling", "pool: MAX kernel_size: 3 stride: 2 pad: 1"),
     ("Pooling", "pool: MAX kernel_size: 1 stride: 2"),
@@ -102,6 +104,7 @@ def spec_of(kind, settings, shapes):
     message = {
         "Deconvolution": "convolution",
         "ConvolutionDepthwise": "convolution",
+        "Im2col": "convolution",
         "InnerProduct": "inner_product",
         "BatchNorm": "batch_norm",
         "DropPath": "drop_path",
@@ -126,6 +129,32 @@ class Export(InFolder):
                 wanted = net.forward(**inputs)["y"]
                 self.assertLess(distance(theirs("net.onnx", inputs)["y"], wanted), 1e-5)
                 self.assertLess(distance(ours("net.onnx", inputs)["y"], wanted), 1e-5)
+
+    def test_places_and_lengths(self):
+        tied = np.round(self.noise(5, *IMAGE[1:]))
+        rows, lengths = self.noise(5, 4, 12), np.float32([4, 1, 0, 3, 2])
+        attention = "num_heads: 2 lengths: true"
+        pool = "pool: MAX kernel_size: 3 stride: 2 pad: 1"
+        for kind, settings, given in [
+            ("ArgMax", "top_k: 3", [tied]),
+            ("ArgMax", "top_k: 2 out_max_val: true", [tied]),
+            ("ArgMax", "top_k: 2 axis: -2", [tied]),
+            ("ArgMax", "axis: 1 out_max_val: true", [tied]),
+            ("Pooling", pool + ' } top: "places" include {', [tied]),
+            ("Pooling", 'pool: MAX global_pooling: true } top: "places" include {', [tied]),
+            ("Attention", attention, [rows, lengths]),
+            ("Attention", attention, [rows[:, :3], rows, -rows, lengths]),
+        ]:
+            with self.subTest(f"{kind} {settings}"):
+                shapes = [[2, *x.shape[1:]] for x in given]
+                Path("net.prototxt").write_text(spec_of(kind, settings, shapes))
+                net = open_net("net.prototxt")
+                net.save("net.onnx")
+                onnx.checker.check_model("net.onnx", full_check=True)
+                inputs = {f"x{i}": np.ascontiguousarray(x) for i, x in enumerate(given)}
+                found = theirs("net.onnx", inputs)
+                for name, wanted in net.forward(**inputs).items():
+                    self.assertLess(distance(found[name], wanted), 1e-5, name)
 
     def test_the_scores_of_views_are_merged(self):
         for shift in 0, 1:
@@ -219,8 +248,8 @@ class Export(InFolder):
 
     def test_one_message_names_all_that_it_cannot_write(self):
         n = cortado.NetSpec()
-        x = n.im2col(n.input(shape=IMAGE), kernel_size=2, name="patches")
-        n.layer("ArgMax", x, top_k=2, name="best")
-        with self.assertRaisesRegex(cortado.Error, 'Im2col "patches".*ArgMax "best".*top_k'):
+        x = n.layer("LSTM", n.input(shape=[3, 2, 4]), num_output=2, name="first")
+        n.layer("GRU", x, num_output=2, name="second")
+        with self.assertRaisesRegex(cortado.Error, 'LSTM "first".*GRU "second"'):
             n.net(device="cpu").save("net.onnx")
         self.assertFalse(Path("net.onnx").exists())

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "framework/onnx/export/writer.hpp"
 
@@ -70,10 +71,9 @@ Names export_matmul(GraphWriter& g, const ExportedLayer& l) {
 
 Names export_attention(GraphWriter& g, const ExportedLayer& l) {
   const proto::AttentionParameter& s = l.config.attention_param();
-  require(!s.lengths(), "it has lengths");
   const int64_t heads = s.num_heads(),
                 key_heads = s.has_num_key_heads() ? s.num_key_heads() : heads;
-  const bool together = l.bottoms.size() - int{s.mask()} == 1;
+  const bool together = l.bottoms.size() - int{s.mask()} - int{s.lengths()} == 1;
   const int64_t size = l.in[0].sizes[2] / (together ? heads + 2 * key_heads : heads);
   const auto part = [&](int i, const Dims& order) {
     const int64_t own = i == 0 ? heads : key_heads,
@@ -89,6 +89,17 @@ Names export_attention(GraphWriter& g, const ExportedLayer& l) {
   std::string scores = g.node("MatMul", {part(0, {0, 2, 1, 3}), part(1, {0, 2, 3, 1})});
   scores = g.node("Mul", {scores, g.number(scale)});
   if (s.mask()) scores = g.node("Add", {scores, l.bottoms.back()});
+  // `x` where its position along the axis is within the sample's length, and else `padding`.
+  const auto within_length = [&](const std::string& x, int axis, float padding) {
+    Dims sizes(4, 1);
+    sizes[axis] = l.in[together ? 0 : 1].sizes[1];
+    Array positions = uniform_array(sizes, 0);
+    std::iota(positions.values.begin(), positions.values.end(), 0.0F);
+    const std::string lengths = g.reshape(l.bottoms[together ? 1 : 3], {-1, 1, 1, 1});
+    return g.node("Where",
+                  {g.node("Less", {g.constant(positions), lengths}), x, g.number(padding)});
+  };
+  if (s.lengths()) scores = within_length(scores, 3, -INFINITY);
   if (s.causal()) {
     const int64_t queries = l.in[0].sizes[1], keys = l.in[together ? 0 : 1].sizes[1];
     Array mask = uniform_array({queries, keys}, 0);
@@ -98,7 +109,8 @@ Names export_attention(GraphWriter& g, const ExportedLayer& l) {
   }
   std::string shares = g.node("Softmax", {scores}, {{"axis", int64_t{3}}});
   // A query whose keys are all masked gives 0.
-  if (s.mask()) shares = g.formula("select(x == x, x, 0)", {shares});
+  if (s.mask() || s.lengths()) shares = g.formula("select(x == x, x, 0)", {shares});
+  if (s.lengths() && together) shares = within_length(shares, 2, 0);
   const std::string y = g.node("MatMul", {shares, part(2, {0, 2, 1, 3})});
   return {g.reshape(g.transpose(y, {0, 2, 1, 3}), {0, 0, -1})};
 }
@@ -292,12 +304,23 @@ Names export_softmax(GraphWriter& g, const ExportedLayer& l) {
 
 Names export_arg_max(GraphWriter& g, const ExportedLayer& l) {
   const proto::ArgMaxParameter& s = l.config.argmax_param();
-  require(s.top_k() == 1 && !s.out_max_val(), "it has top_k or out_max_val");
-  const std::string places =
-      g.node("ArgMax", {s.has_axis() ? l.x() : g.node("Flatten", {l.x()})},
-             {{"axis", int64_t{s.has_axis() ? s.axis() : 1}}, {"select_last_index", int64_t{1}}});
+  const std::string x = s.has_axis() ? l.x() : g.node("Flatten", {l.x()});
+  const int64_t axis = s.has_axis() ? l.in[0].axis(s.axis()) : 1;
+  if (s.top_k() == 1 && !s.out_max_val()) {
+    const Attributes last = {{"axis", axis}, {"select_last_index", int64_t{1}}};
+    return {l.shaped(g, g.to_float(g.node("ArgMax", {x}, last)))};
+  }
+  // Of equal values Caffe takes the later, and TopK the earlier.
+  const std::string reversed = g.slice(x, axis, -1, INT64_MIN, -1);
+  const std::string values = g.node("TopK", {reversed, g.integers({s.top_k()})}, {{"axis", axis}});
+  const std::string from_end = g.next_output();
+  const Dims& sizes = l.in[0].sizes;
+  const int64_t count =
+      s.has_axis() ? l.fixed_size(static_cast<int>(axis)) : product(sizes) / sizes[0];
+  const std::string places = g.to_float(g.node("Sub", {g.integers({count - 1}), from_end}));
+  if (!s.out_max_val()) return {l.shaped(g, places)};
   return {
-      l.shaped(g, g.node("Cast", {places}, {{"to", int64_t{onnx_schema::TensorProto::FLOAT}}}))};
+      l.shaped(g, s.has_axis() ? values : g.node("Concat", {places, values}, {{"axis", axis}}))};
 }
 
 Names export_relu(GraphWriter& g, const ExportedLayer& l) {

@@ -20,28 +20,48 @@ Dims each_axis(const List& listed, size_t axes, Dims otherwise) {
   return otherwise;
 }
 
-Names export_convolution(GraphWriter& g, const ExportedLayer& l) {
+// Axes before the channels count as one batch.
+Names convolved(GraphWriter& g, const ExportedLayer& l, const Array& filters, const Array* bias) {
   const proto::ConvolutionParameter& s = l.config.convolution_param();
-  require(l.in[0].axis(s.axis()) == 1, "its axis is not 1");
+  const int axis = l.in[0].axis(s.axis());
   const bool transposed = l.config.type() == "Deconvolution";
-  const Dims& filters = l.parameters[0].sizes;
-  const size_t axes = filters.size() - 2;
+  const size_t axes = filters.sizes.size() - 2;
   const Dims pad = each_axis(s.pad(), axes, {s.pad_h(), s.pad_w()});
   Attributes attributes = {
-      {"kernel_shape", Dims(filters.begin() + 2, filters.end())},
+      {"kernel_shape", Dims(filters.sizes.begin() + 2, filters.sizes.end())},
       {"strides",
        each_axis(s.stride(), axes, s.has_stride_h() ? Dims{s.stride_h(), s.stride_w()} : Dims{1})},
       {"pads", joined(pad, each_axis(s.pad_after(), axes, pad))},
       {"dilations", each_axis(s.dilation(), axes, {1})},
-      {"group", (transposed ? l.out : l.in)[0].sizes[1] / filters[1]}};
+      {"group", (transposed ? l.out : l.in)[0].sizes[axis] / filters.sizes[1]}};
   if (transposed) attributes["output_padding"] = each_axis(s.output_padding(), axes, {0});
-  Names inputs = {"", g.weights("weight", l.parameters[0])}, tops;
-  if (s.bias_term()) inputs.push_back(g.weights("bias", l.parameters[1]));
+  Names inputs = {"", l.parameters.empty() ? g.constant(filters) : g.weights("weight", filters)},
+        tops;
+  if (bias != nullptr) inputs.push_back(g.weights("bias", *bias));
+  Dims images = {-1};
+  for (int i = axis; axis != 1 && i < l.in[0].rank(); ++i) images.push_back(l.fixed_size(i));
   for (const std::string& bottom : l.bottoms) {
-    inputs[0] = bottom;
-    tops.push_back(g.node(transposed ? "ConvTranspose" : "Conv", inputs, attributes));
+    inputs[0] = axis == 1 ? bottom : g.reshape(bottom, images);
+    const std::string y = g.node(transposed ? "ConvTranspose" : "Conv", inputs, attributes);
+    tops.push_back(axis == 1 ? y : l.shaped(g, y));
   }
   return tops;
+}
+
+Names export_convolution(GraphWriter& g, const ExportedLayer& l) {
+  return convolved(g, l, l.parameters[0], l.parameters.size() > 1 ? &l.parameters[1] : nullptr);
+}
+
+// Each filter picks one tap of one channel.
+Names export_im2col(GraphWriter& g, const ExportedLayer& l) {
+  const proto::ConvolutionParameter& s = l.config.convolution_param();
+  const int axis = l.in[0].axis(s.axis());
+  const Dims kernel =
+      each_axis(s.kernel_size(), l.in[0].rank() - axis - 1, {s.kernel_h(), s.kernel_w()});
+  const int64_t count = l.out[0].sizes[axis], taps = product(kernel);
+  Array filters{joined({count, 1}, kernel), std::vector<float>(count * taps)};
+  for (int64_t k = 0; k < count; ++k) filters.values[k * taps + k % taps] = 1;
+  return convolved(g, l, filters, nullptr);
 }
 
 // Caffe counts padding in an average, but not what a window overhangs beyond it. This turns a
@@ -88,9 +108,9 @@ Dims spatial(const BlobSizes& blob) { return {blob.sizes.begin() + 2, blob.sizes
 
 Names export_pooling(GraphWriter& g, const ExportedLayer& l) {
   const proto::PoolingParameter& s = l.config.pooling_param();
-  require(l.out.size() == 1, "it has a second top");
   const bool largest = s.pool() == proto::PoolingParameter::MAX;
-  if (s.global_pooling()) return {g.node(largest ? "GlobalMaxPool" : "GlobalAveragePool", {l.x()})};
+  if (s.global_pooling() && l.out.size() == 1)
+    return {g.node(largest ? "GlobalMaxPool" : "GlobalAveragePool", {l.x()})};
   const size_t axes = l.in[0].rank() - 2;
   PoolGeometry p{
       .mode = largest             ? PoolMode::max
@@ -104,7 +124,14 @@ Names export_pooling(GraphWriter& g, const ExportedLayer& l) {
       .pad = each_axis(s.pad_before(), axes,
                        s.has_pad_h() ? Dims{s.pad_h(), s.pad_w()} : Dims{s.pad()})};
   p.pad_after = each_axis(s.pad_after(), axes, p.pad);
-  return {pooled(g, l.x(), p, spatial(l.in[0]), spatial(l.out[0]))};
+  if (s.global_pooling()) p.window = spatial(l.in[0]);
+  const std::string y = pooled(g, l.x(), p, spatial(l.in[0]), spatial(l.out[0]));
+  if (l.out.size() == 1) return {y};
+  require(g.graph.node().rbegin()->op_type() == "MaxPool",
+          "it has a second top, and a window outside its input");
+  // ONNX counts through the whole batch, and Caffe through one plane.
+  const std::string places = g.next_output();
+  return {y, g.to_float(g.node("Mod", {places, g.integers({product(spatial(l.in[0]))})}))};
 }
 
 Names export_pyramid(GraphWriter& g, const ExportedLayer& l) {
@@ -174,6 +201,7 @@ const std::map<std::string, Export>& window_exports() {
       {"Convolution", export_convolution},
       {"ConvolutionDepthwise", export_convolution},
       {"Deconvolution", export_convolution},
+      {"Im2col", export_im2col},
       {"Pooling", export_pooling},
       {"SPP", export_pyramid},
       {"LRN", export_lrn},

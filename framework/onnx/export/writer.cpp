@@ -159,6 +159,16 @@ std::string GraphWriter::transpose(const std::string& x, const Dims& order) {
   return std::ranges::is_sorted(order) ? x : node("Transpose", {x}, {{"perm", order}});
 }
 
+std::string GraphWriter::next_output() {
+  onnx_schema::NodeProto& last = *graph.mutable_node()->rbegin();
+  last.add_output(unique(last.name()));
+  return *last.output().rbegin();
+}
+
+std::string GraphWriter::to_float(const std::string& x) {
+  return node("Cast", {x}, {{"to", int64_t{onnx_schema::TensorProto::FLOAT}}});
+}
+
 std::string GraphWriter::slice(const std::string& x, int64_t axis, int64_t first, int64_t end,
                                int64_t step) {
   return node("Slice", {x, integers({first}), integers({end}), integers({axis}), integers({step})});

@@ -18,6 +18,9 @@ using Attributes = std::map<std::string, std::variant<int64_t, float, std::strin
 class GraphWriter {
  public:
   std::string node(const std::string& type, const Names& inputs, const Attributes& attributes = {});
+  // Another output of the last node.
+  std::string next_output();
+  std::string to_float(const std::string& x);
   // Named after the layer and its `role`, as PyTorch would: "conv1.weight".
   std::string weights(const std::string& role, const Array& values);
   // Values that do not learn.
