@@ -192,9 +192,8 @@ void add_fit(CLI::App& app, framework::FitSettings& flags) {
                      "The result that tells the best weights, such as accuracy");
   command.add_option("--seed", flags.seed, "1 by default");
   add_run_flags(command, flags.run);
-  // The configs alone decide the run.
-  for (const char* flag : {"--set", "--stage", "--level"})
-    command.remove_option(command.get_option(flag));
+  command.get_option("--set")->description("Overrides a variable of the model");
+  for (const char* flag : {"--stage", "--level"}) command.remove_option(command.get_option(flag));
   command.callback([&flags] { fit_and_report(flags); });
 }
 

@@ -1,5 +1,7 @@
 #include "data/sets/survey.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
@@ -8,91 +10,32 @@
 #include "cortado/require.hpp"
 #include "data/files.hpp"
 #include "data/formats/image_files.hpp"
-#include "data/formats/masks.hpp"
 #include "data/images/images.hpp"
 #include "data/images/resample.hpp"
 #include "data/parallel.hpp"
+#include "data/random.hpp"
 #include "data/sets/duplicates.hpp"
-#include "data/unicode.hpp"
+#include "data/sets/parts.hpp"
 #include "data/warnings.hpp"
 
 namespace cortado::data {
 namespace {
 
-namespace fs = std::filesystem;
-
-struct Part {
-  std::string source;
-  LabelledFiles images;
-};
-
-struct Contents {
-  std::vector<std::string> lists;
-  int folders = 0;
-};
-
-Contents contents_of(const std::string& folder) {
-  Contents contents;
-  std::error_code error, ignored;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    const std::string name = to_lower_ascii(entry->path().filename().string());
-    if (name.starts_with('.') || name == "__macosx") continue;
-    if (entry->is_directory(ignored)) {
-      ++contents.folders;
-    } else if (name.ends_with(".csv") || name.ends_with(".tsv")) {
-      contents.lists.push_back(entry->path());
-    }
-  }
-  std::ranges::sort(contents.lists);
-  return contents;
-}
-
-// A list in a folder labels its images, unless it is of no use and there are class folders.
-Part read_part(const std::string& path, const Labelling& labelling) {
-  const auto read = [&](const std::string& source) {
-    return Part{source, find_labelled_images(source, labelling)};
-  };
-  if (!is_image_folder(path) || find_mask_folders(path)) return read(path);
-  Contents contents = contents_of(path);
-  if (const std::string named = find_entry(path, {"labels.csv"}); !named.empty())
-    contents.lists = {named};
-  if (contents.lists.empty()) return read(path);
-  try {
-    require(contents.lists.size() == 1,
-            "{} holds several lists, such as {} and {}; name the one to use", path,
-            contents.lists[0], contents.lists.back());
-    if (contents.folders < 2) return read(contents.lists[0]);
-    Part listed = read(contents.lists[0]);
-    require(listed.images.damaged.size() < listed.images.files.size(),
-            "none of the files in {} is there", listed.source);
-    return listed;
-  } catch (const Error& error) {
-    if (contents.folders < 2) throw;
-    warn(fmt::format("The folders in {} are taken as its classes, and no list is: {}", path,
-                     error.what()));
-  }
-  return read(path);
-}
-
-// The list or folder of a part that has one of these names. Empty if there is none with labels.
-std::string find_part(const std::string& top, const std::vector<std::string>& names) {
-  std::vector<std::string> lists;
-  for (const std::string& name : names) {
-    for (const char* ending : {".csv", ".tsv", "_labels.csv"}) lists.push_back(name + ending);
-  }
-  if (const std::string list = find_entry(top, lists); !list.empty()) return list;
-  if (const std::optional<MaskFolders> masks = find_mask_folders(top))
-    return find_entry(masks->masks, names).empty() ? "" : find_entry(masks->images, names);
-  const std::string folder = find_entry(top, names);
-  const Contents contents = contents_of(folder);
-  return contents.folders > 0 || !contents.lists.empty() ? folder : "";
-}
-
 std::vector<std::string> paths_of(const LabelledFiles& images) {
   std::vector<std::string> paths;
   for (const LabelledFile& file : images.files) paths.push_back(file.path);
   return paths;
+}
+
+// As bytes, to tell a change by.
+std::string labels_of(const LabelledFiles& images, int64_t i) {
+  switch (images.task) {
+    case Task::classes: return std::to_string(images.files[i].label);
+    case Task::tags: return fmt::format("{}", fmt::join(images.tags[i], " "));
+    case Task::numbers: return fmt::format("{}", fmt::join(images.numbers[i], " "));
+    case Task::masks: return path_exists(images.masks[i]) ? read_file(images.masks[i]) : "";
+  }
+  return "";
 }
 
 class Surveyor {
@@ -109,7 +52,16 @@ class Surveyor {
     const auto used =
         std::ranges::count_if(result.training.counts, [](int64_t n) { return n > 0; });
     if (used == 1 && (result.task == Task::classes || result.task == Task::masks))
-      fault("{} has only one class; it takes two to tell apart", training.source);
+      fault(
+          "{} has only one class, but it takes two. If the labels are in a list or in another "
+          "column, name that",
+          training.source);
+    if (training_.class_names.empty() && result.task == Task::classes &&
+        used < std::ssize(result.names) / 2)
+      fault(
+          "{} has labels up to {}, but only {} different ones; number the classes from 0, or name "
+          "them, or ask for numbers",
+          training.source, result.names.back(), used);
   }
 
   void add_validation(const Part& part) {
@@ -177,6 +129,7 @@ class Surveyor {
   std::vector<Dims> read_images(const LabelledFiles& images) {
     std::vector<Dims> sizes(images.files.size());
     std::vector<std::string> faults(sizes.size());
+    std::vector<uint64_t> marks(sizes.size());
     for_each_index(std::ssize(sizes), [&](int64_t i) {
       const std::string& path = images.files[i].path;
       if (!images.damaged.empty() && !path_exists(path)) return;  // it is named already
@@ -189,11 +142,15 @@ class Surveyor {
         const std::string bytes = read_file(path);
         const Record dot = within(path, [&] { return decode_image(bytes, {}, smallest); });
         sizes[i] = {dot.sizes[0], own[1], own[2]};
+        marks[i] = mix(mix(0, bytes), labels_of(images, i));
       } catch (const Error& error) {
         faults[i] = error.what();
       }
     });
     add(faults);
+    for (const uint64_t mark : marks) result.fingerprint = mix(result.fingerprint, mark);
+    for (const std::string& name : images.class_names)
+      result.fingerprint = mix(result.fingerprint, name);
     std::erase(sizes, Dims());
     return sizes;
   }
@@ -231,19 +188,18 @@ class Surveyor {
 Survey survey(const std::string& path, const Labelling& labelling) {
   require(path_exists(path), "there is no file or folder {}", path);
   std::error_code ignored;
-  require(is_image_folder(path) || !fs::is_directory(path, ignored),
+  require(is_image_folder(path) || !std::filesystem::is_directory(path, ignored),
           "{} is a database; give the folders or the list that it was made from", path);
-  const std::string own = is_image_folder(path) ? find_part(path, {"train", "training"}) : "";
-  const Part training = read_part(own.empty() ? path : own, labelling);
+  const PartPaths parts = find_parts(path);
+  const Part training = read_part(parts.training, labelling);
   Surveyor surveyor(training);
-  if (own.empty()) return surveyor.result;
 
   Labelling alike = labelling;
   alike.task = training.images.task;
   alike.targets = training.images.class_names;
   alike.ignored_value = training.images.ignored_value;
-  const std::string validation = find_part(path, {"val", "valid", "validation"});
-  const std::string source = validation.empty() ? find_part(path, {"test", "testing"}) : validation;
+  const std::string& validation = parts.validation;
+  const std::string source = validation.empty() ? parts.test : validation;
   try {
     if (!source.empty()) surveyor.add_validation(read_part(source, alike));
   } catch (const Error& error) {

@@ -29,6 +29,7 @@ struct Survey {
   std::vector<std::string> names;
   std::vector<double> means, deviations;  // of each column of numbers, in training
   int ignored_value = -1;                 // in the masks' files
+  uint64_t fingerprint = 0;               // of all images and labels
 
   // Of the training images.
   int64_t height = 0, width = 0;  // the medians
@@ -39,8 +40,8 @@ struct Survey {
   std::vector<std::string> faults;
 };
 
-// `path` is a source, a folder that holds a list, or one that holds either for each part: train,
-// and val, valid, validation or test. Every image is read. Throws if no data set is there at all.
+// `path` is a source, or a folder with parts or a list (parts.hpp). Every image is read. Throws if
+// no data set is there at all.
 Survey survey(const std::string& path, const Labelling& labelling = {});
 
 }  // namespace cortado::data

@@ -31,16 +31,17 @@ std::vector<std::string> own_weights(const std::string& model) {
 
 // The layers of training, and the classes if the weights tell them.
 std::pair<proto::NetParameter, proto::Classes> training_net(const std::string& model,
-                                                            const std::string& weights) {
+                                                            const std::string& weights,
+                                                            Overrides& overrides) {
   if (model.empty()) {
     const proto::Model carried = read_weights_file(weights).model;
     require(carried.train_net().layer_size() > 0,
             "{} does not carry a net to train; name its prototxt with -model", weights);
     return {carried.train_net(), carried.classes()};
   }
-  Overrides overrides;
   // A classifier then gets the layers that prepare its images.
-  if (onnx::has_onnx_name(model)) overrides.values["train_data"] = "train";
+  if (onnx::has_onnx_name(model))
+    overrides.values[*overrides.declared.insert("train_data").first] = "train";
   return {select_layers(read_net(model, overrides), proto::TRAIN), {}};
 }
 
@@ -134,6 +135,21 @@ void renew_head(Body& body, int64_t outputs) {
   fail("{} has no InnerProduct or Convolution layer to give its scores", body.name);
 }
 
+// A top that nothing reads would be an output of the net.
+void silence_spare_tops(Body& body) {
+  std::set<std::string> spare;
+  for (const LayerParameter& layer : body.layers) {
+    for (const std::string& bottom : layer.bottom()) spare.erase(bottom);
+    spare.insert(layer.top().begin(), layer.top().end());
+  }
+  spare.erase(body.scores);
+  if (spare.empty()) return;
+  LayerParameter& silence = body.layers.emplace_back();
+  silence.set_name("unread");
+  silence.set_type("Silence");
+  silence.mutable_bottom()->Add(spare.begin(), spare.end());
+}
+
 }  // namespace
 
 bool Body::has_batch_norm() const {
@@ -170,11 +186,14 @@ void Body::fit_to(int64_t height, int64_t width) {
   if (!found.empty()) weight_size = found[found.size() / 2];
 }
 
-Body read_body(const std::string& model, const std::string& weights, int64_t outputs) {
+Body read_body(const std::string& model, const std::string& weights, int64_t outputs,
+               Overrides overrides) {
   Body body{.name = model.empty() ? weights : model};
   if (weights != "none")
     body.weights = weights.empty() ? own_weights(model) : split_commas(weights);
-  const auto [net, classes] = training_net(model, body.weights.empty() ? "" : body.weights.back());
+  const auto [net, classes] =
+      training_net(model, body.weights.empty() ? "" : body.weights.back(), overrides);
+  overrides.require_all_used();
   Head head{.end = net.layer_size(),
             .scores = net.layer().rbegin()->top_size() > 0 ? net.layer().rbegin()->top(0) : ""};
   // A net with no loss and no Softmax ends in its scores.
@@ -208,6 +227,7 @@ Body read_body(const std::string& model, const std::string& weights, int64_t out
     body.layers.push_back(std::move(layer));
   }
   renew_head(body, outputs);
+  silence_spare_tops(body);
   return body;
 }
 

@@ -2,6 +2,7 @@
 // the values that the image should have.
 #pragma once
 
+#include "framework/config/overrides.hpp"
 #include "framework/proto/net.pb.h"
 
 namespace cortado::framework {
@@ -35,6 +36,7 @@ struct Body {
 
 // `model` may be empty if the weights carry their net. With no `weights` it has its own, if any;
 // "none" leaves those out.
-Body read_body(const std::string& model, const std::string& weights, int64_t outputs);
+Body read_body(const std::string& model, const std::string& weights, int64_t outputs,
+               Overrides overrides);
 
 }  // namespace cortado::framework

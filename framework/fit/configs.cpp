@@ -4,7 +4,6 @@
 
 #include <filesystem>
 
-#include "data/random.hpp"
 #include "framework/config/net_text.hpp"
 #include "framework/log.hpp"
 #include "framework/net/classes.hpp"
@@ -154,12 +153,9 @@ std::string net_file(const Recipe& r) {
   // Crops show training its objects larger, so a test must come closer too.
   const int64_t resize =
       set.task == Task::classes && r.augment != "none" ? r.height * 10 / 9 : r.height;
-  const std::string counted =
-      fmt::format("{} {} {}", fmt::join(set.names, "\n"), fmt::join(set.training.counts, " "),
-                  fmt::join(set.means, " "));
   return fmt::format(
       R"(# Written by `cortado fit` for {found}
-# The labels' fingerprint is {fingerprint:016x}.
+# The data's fingerprint is {fingerprint:016x}.
 name: {name}
 precision: "{precision}"
 variables {{
@@ -175,7 +171,7 @@ import: "body.prototxt"
 # The new last layer. No weights have its name, so it starts afresh.
 {head}
 {losses})",
-      fmt::arg("found", printable(r.found())), fmt::arg("fingerprint", data::mix(0, counted)),
+      fmt::arg("found", printable(r.found())), fmt::arg("fingerprint", set.fingerprint),
       fmt::arg("name", literal(std::filesystem::path(r.body.name).stem())),
       fmt::arg("precision", r.precision), fmt::arg("train", literal(set.training.source)),
       fmt::arg("test",

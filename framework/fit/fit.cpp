@@ -26,7 +26,10 @@ bool train_in(RunFolder& folder, const RunSettings& run, const FitHooks& hooks) 
     stopped |= action == Solver::Action::stop || action == Solver::Action::snapshot_and_stop;
     return action;
   });
+  const int64_t first = solver.iteration();
   solver.solve();
+  if (!stopped && solver.iteration() == first)
+    log_warning(fmt::format("{} was finished already, so nothing was trained", folder.path()));
   metrics.require_whole();
   return !stopped;
 }
@@ -37,6 +40,7 @@ FitResult fit(const FitSettings& settings, const FitHooks& hooks) {
   // The configs say these, so that they alone give the same run.
   RunSettings run = settings.run;
   run.batch = 0;
+  run.assignments.clear();
   run.precision.clear();
   const Recipe recipe = choose_recipe(settings, !run.cpu && cuda_device_count() > 0);
   std::vector<std::string> sources = {recipe.set.training.source};

@@ -42,6 +42,7 @@ fs::path first_free(const std::string& data, const std::vector<std::string>& sou
   for (const std::string& each : sources) {
     if (lies_in(".", each)) place = fs::weakly_canonical(each).parent_path();
   }
+  if (lies_in(".", source)) place = source.parent_path();
   const std::string stem =
       (fs::is_directory(source) ? source.filename() : source.stem()).string() + "_run";
   for (int number = 1;; ++number) {
@@ -61,10 +62,14 @@ RunFolder::RunFolder(const std::string& wanted, const std::string& data,
             path(), source);
   }
   const std::string other = other_use(path_, configs);
+  const std::string solver = *this / kFitSolver;
   require(other.empty(),
           "{} has a {} from other data or settings, which fit leaves alone. Name another folder "
-          "with -out, or go on with that run by `cortado train -resume -solver {}`",
-          path(), other, *this / kFitSolver);
+          "with -out{}",
+          path(), other,
+          data::path_exists(solver)
+              ? ", or go on with that run by `cortado train -resume -solver " + solver + "`"
+              : "");
   std::error_code error;
   if (fs::create_directories(path_, error)) made_.push_back(path_);
   require(!error, "cannot make the folder {}: {}; name another with -out", path(), error.message());

@@ -6,6 +6,7 @@
 
 #include "framework/log.hpp"
 #include "framework/net/classes.hpp"
+#include "framework/onnx/import.hpp"
 #include "framework/spelling.hpp"
 
 namespace cortado::framework {
@@ -32,6 +33,11 @@ void require_from(const char* flag, const std::optional<Number>& given, double l
 
 FitSettings checked(FitSettings s) {
   require(!s.data.empty(), "name the data: a folder, or a list of images such as labels.csv");
+  // A file that holds both a net and its weights may stand for either.
+  if (s.model.empty() && onnx::has_onnx_name(s.weights)) s.model = s.weights;
+  const std::string ending = std::filesystem::path(s.model).extension();
+  if (s.weights.empty() && (ending == ".caffemodel" || ending == ".safetensors" || ending == ".h5"))
+    s.weights = std::exchange(s.model, "");
   s.task = one_of("task", s.task, {"classes", "tags", "numbers", "masks"});
   s.augment = one_of("augment", s.augment, {"none", "light", "strong"});
   s.optimizer = one_of("optimizer", s.optimizer, {"AdamW", "SGD", "LAMB", "Muon"});
@@ -57,6 +63,12 @@ bool names_have_a_side(const std::vector<std::string>& names) {
   constexpr size_t kDigits = 10;
   return std::ranges::any_of(names, has_side) ||
          (names.size() >= kDigits && std::ranges::all_of(names, is_symbol));
+}
+
+// One spelling, whatever was typed. Links stay, since a list's files are looked for beside it.
+std::string plain_path(const std::string& typed) {
+  const std::filesystem::path path = std::filesystem::absolute(typed).lexically_normal();
+  return path.has_filename() ? path : path.parent_path();
 }
 
 class Chooser {
@@ -93,7 +105,7 @@ class Chooser {
     }
     r.labelling.columns = given_.columns;
     log_info("Reading every image of " + given_.data);
-    r.set = data::survey(std::filesystem::absolute(given_.data).lexically_normal(), r.labelling);
+    r.set = data::survey(plain_path(given_.data), r.labelling);
     data::require_no_faults(r.set.faults);
     require(r.set.names.size() >= (task() == Task::classes || task() == Task::masks ? 2 : 1),
             "{} has only the class {}, so there is nothing to learn; add another", given_.data,
@@ -111,6 +123,18 @@ class Chooser {
         static_cast<int64_t>(std::lround(r.validation_share * static_cast<double>(all)));
     images_ = std::max<int64_t>(all - held_out, 1);
     test_images_ = r.validation_share > 0 ? held_out : r.set.validation->images;
+    if (r.validation_share > 0) r.set.validation.reset();
+
+    std::vector<std::string> rare;
+    for (size_t i = 0; i < r.set.training.counts.size(); ++i) {
+      const double tested = r.set.validation ? r.set.validation->counts[i]
+                                             : r.validation_share * r.set.training.counts[i];
+      if (tested < 1 && r.set.training.counts[i] > 0) rare.push_back(r.set.names[i]);
+    }
+    if (!rare.empty())
+      log_warning(fmt::format(
+          "The results will say little or nothing of {}: too few images are there to test on",
+          join(rare, 10)));
   }
 
   void choose_model() {
@@ -123,7 +147,7 @@ class Chooser {
       model = choose("model", given_.model, usual,
                      "quick on any device; `cortado models` lists others");
     }
-    r.body = read_body(model, given_.weights, std::ssize(r.set.names));
+    r.body = read_body(model, given_.weights, std::ssize(r.set.names), overrides_of(given_.run));
     choose("weights", given_.weights, pretrained() ? join(r.body.weights) : "none",
            pretrained() ? "the model's own, with a new last layer" : "the model has none");
   }
@@ -172,8 +196,8 @@ class Chooser {
   void choose_images() {
     choose_size();
     require(r.body.gives_maps == (task() == Task::masks),
-            "{} gives {}, but the data has {}; leave -model out, or name another", r.body.name,
-            r.body.gives_maps ? "a map for each image" : "one answer for each image",
+            "{} gives {}, but the data has {}; leave -model and -weights out, or name others",
+            r.body.name, r.body.gives_maps ? "a map for each image" : "one answer for each image",
             task_name(task()));
     const bool numbers = task() == Task::numbers;
     r.augment = choose("augment", given_.augment, numbers ? "none" : "light",
@@ -255,7 +279,7 @@ class Chooser {
 }  // namespace
 
 std::string Recipe::found() const {
-  constexpr const char* kWhat[] = {"in {} classes", "with {} tags", "with {} numbers each",
+  constexpr const char* kWhat[] = {"in {} classes", "with tags", "with numbers",
                                    "with masks of {} classes"};
   return fmt::format(
       "{} images{} {}: {}", set.training.images,

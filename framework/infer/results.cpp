@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "data/sets/parts.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/infer/evaluation.hpp"
 #include "framework/infer/mirrored.hpp"
@@ -83,12 +84,14 @@ ReadSource read_to_score(NetSource source, const std::string& data) {
 
 Results score_set(NetSource source, const RunOptions& options, const Scoring& scoring) {
   const bool mirror = source.mirror;
-  const ReadSource read = read_to_score(std::move(source), scoring.data);
+  const std::string scored = scoring.data.empty() ? "" : data::source_to_score(scoring.data);
+  if (scored != scoring.data) log_info("Scoring " + scored);
+  const ReadSource read = read_to_score(std::move(source), scored);
   proto::NetParameter config = read.config;
   require(scoring.data.empty() || std::ranges::count_if(config.layer(), reads_images) == 1,
           "-data needs a net with one Data or ImageData layer");
   if (mirror) add_mirrored_views(config);
-  const DataOptions data{.source = scoring.data};
+  const DataOptions data{.source = scored};
   const std::unique_ptr<Net> net = make_net(config, settled(options, config), data);
   NetCore& core = net->core();
   log_gain_of_auto(core);

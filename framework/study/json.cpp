@@ -263,11 +263,12 @@ std::vector<SuiteEntry> read_suite(const std::string& path, const StudySettings&
 
 std::string metrics_line(int64_t iteration, double time, const Solver::Metrics& metrics) {
   using Ordered = nlohmann::ordered_json;
-  Ordered values = Ordered::object();
+  Ordered::object_t values;  // its own insertions would each search all that came before
   // The shortest digits that give the float back, and not those of its value as a double.
   for (const auto& [name, value] : metrics) {
     const auto number = static_cast<float>(value);
-    values[name] = std::isfinite(number) ? Ordered::parse(fmt::format("{}", number)) : Ordered();
+    values.push_back(
+        {name, std::isfinite(number) ? Ordered::parse(fmt::format("{}", number)) : Ordered()});
   }
   const Ordered line = {{"version", kVersion},
                         {"iteration", iteration},

@@ -79,9 +79,26 @@ TEST_F(Fit, ResumesItsOwnRunAndLeavesOthersAlone) {
 
   const std::string best = data::read_file("whole/best.caffemodel");
   expect_refusal(line + "whole -seed 2", {"whole has a solver.prototxt", "-out"});
-  put_square("pets/cat/new.ppm", kRed);
+  expect_holds(succeed(fit + "pets/ -epochs 30 -patience 0 -out whole"), "nothing was trained");
+  put_square("pets/cat/0.ppm", "\xff\1\1");
   expect_refusal(line + "whole", {"whole has a net.prototxt"});
   EXPECT_TRUE(data::read_file("whole/best.caffemodel") == best);
+}
+
+TEST_F(Fit, FindsThePartsAndLeavesUnreadTopsOut) {
+  std::filesystem::create_directories("zip/all/seg_train");
+  std::filesystem::rename("pets", "zip/all/seg_train/seg_train");
+  put_classes("zip/all/Seg_Test", {{"cat", "\xff\1\1"}, {"dog", "\1\xff\1"}}, 1);
+  std::string net = data::read_file("small");
+  net.insert(net.find("layer { name: \"pool\""),
+             R"(layer { name: "cut" type: "Slice" bottom: "h" top: "h1" top: "spare" })");
+  put_file("small", std::regex_replace(net, std::regex("\"h\" top: \"p\""), "\"h1\" top: \"p\""));
+  succeed(fit + "zip -epochs 2");
+  expect_holds(log, "30 images, and 2 for validation, in 3 classes");
+  expect_holds(log, "little or nothing of fox");
+  EXPECT_FALSE(logged("spare")) << log;
+  expect_holds(succeed("test -cpu -weights zip_run/best.caffemodel -data zip"),
+               "Running for 2 samples");
 }
 
 TEST_F(Fit, LearnsTagsAndNumbers) {
@@ -115,6 +132,12 @@ TEST_F(Fit, NamesAllBadDataAndLeavesNothingBehind) {
   expect_refusal(fit + "pets -out pets/run", {"inside the data"});
   expect_refusal(fit + "pets -best_by luck", {"luck"});
   expect_refusal(fit + "pets -optimizer adagrad", {"-optimizer adagrad", "AdamW"});
+  put_file("pets/credits.csv", "file,photographer\ncat/0.ppm,Ann\ndog/0.ppm,Bob\n");
+  expect_refusal(fit + "pets", {"credits.csv", "differently"});
+  std::filesystem::remove("pets/credits.csv");
+  expect_refusal(
+      fit + put_file("years", "pets/cat/0.ppm 2019\npets/dog/0.ppm 2020\n") + " -task classes",
+      {"up to 2020"});
   std::filesystem::create_directory("pets/owl");
   put_file("pets/cat/cut.ppm", "P6 8 8 255\nabc");
   expect_refusal(fit + "pets", {"2 faults"});

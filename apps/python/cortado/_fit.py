@@ -1,7 +1,7 @@
 """From a folder of images to a trained model, as `cortado fit`."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -44,6 +44,7 @@ def fit(
     patience: int | None = None,
     best_by: str = "",
     seed: int = 1,
+    variables: Mapping[str, object] | None = None,
     device: Device | None = None,
     precision: Precision | None = None,
     deterministic: bool = False,
@@ -55,7 +56,7 @@ def fit(
     """
     if batch is not None and batch < 1:
         raise _native.Error(f"batch is {batch}, but must be 1 or more")
-    run = make_settings(device, precision, None, (), None, deterministic, False)
+    run = make_settings(device, precision, variables, (), None, deterministic, False)
     run.batch = batch or 0
     given = _native.FitSettings()
     given.run = run
