@@ -125,7 +125,7 @@ class Surveyor {
     return counted;
   }
 
-  // The channels, height and width of those that can be read.
+  // The height and width of those that can be read.
   std::vector<Dims> read_images(const LabelledFiles& images) {
     std::vector<Dims> sizes(images.files.size());
     std::vector<std::string> faults(sizes.size());
@@ -135,13 +135,13 @@ class Surveyor {
       if (!images.damaged.empty() && !path_exists(path)) return;  // it is named already
       Dims own;
       const auto smallest = [&](int64_t height, int64_t width) {
-        own = {0, height, width};
+        own = {height, width};
         return whole_view(height, width, 1, 1);
       };
       try {
         const std::string bytes = read_file(path);
-        const Record dot = within(path, [&] { return decode_image(bytes, {}, smallest); });
-        sizes[i] = {dot.sizes[0], own[1], own[2]};
+        within(path, [&] { return decode_image(bytes, {}, smallest); });
+        sizes[i] = own;
         marks[i] = mix(mix(0, bytes), labels_of(images, i));
       } catch (const Error& error) {
         faults[i] = error.what();
@@ -161,11 +161,8 @@ class Surveyor {
       std::ranges::sort(sizes, {}, [&](const Dims& own) { return own[axis]; });
       return sizes[sizes.size() / 2][axis];
     };
-    result.height = median(1);
-    result.width = median(2);
-    result.grey = std::ranges::all_of(sizes, [](const Dims& own) { return own[0] == 1; });
-    result.one_size = std::ranges::all_of(
-        sizes, [&](const Dims& own) { return own[1] == result.height && own[2] == result.width; });
+    result.height = median(0);
+    result.width = median(1);
   }
 
   void sum_numbers() {

@@ -33,8 +33,6 @@ struct Survey {
 
   // Of the training images.
   int64_t height = 0, width = 0;  // the medians
-  bool one_size = false;
-  bool grey = false;  // no file has colour channels
 
   // All that is wrong, a line each, for require_no_faults(). The rest holds only without any.
   std::vector<std::string> faults;

@@ -107,9 +107,6 @@ class Chooser {
     log_info("Reading every image of " + given_.data);
     r.set = data::survey(plain_path(given_.data), r.labelling);
     data::require_no_faults(r.set.faults);
-    require(r.set.names.size() >= (task() == Task::classes || task() == Task::masks ? 2 : 1),
-            "{} has only the class {}, so there is nothing to learn; add another", given_.data,
-            join(r.set.names));
     choose("task", given_.task, task_name(task()), "the data shows it");
 
     const int64_t all = r.set.training.images;

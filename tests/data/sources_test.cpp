@@ -309,7 +309,7 @@ TEST_F(Sources, ASurveyFindsThePartsAndNamesAllFaultsAtOnce) {
   EXPECT_EQ(clean.training.counts, (std::vector<int64_t>{3, 2}));
   EXPECT_EQ(clean.validation.value().source, "set/VALID");
   EXPECT_EQ(clean.validation.value().counts, (std::vector<int64_t>{0, 1}));
-  EXPECT_TRUE(clean.grey && clean.one_size && clean.height == 1 && clean.width == 13);
+  EXPECT_TRUE(clean.height == 1 && clean.width == 13);
 
   fs::create_directories("set/Train/emu");
   put_file("set/Train/cat/cut.pgm", "P5 9 9 255\nx");
