@@ -248,7 +248,7 @@ class Export(InFolder):
 
     def test_one_message_names_all_that_it_cannot_write(self):
         n = cortado.NetSpec()
-        x = n.layer("LSTM", n.input(shape=[3, 2, 4]), num_output=2, name="first")
+        (x,) = n.layer("LSTM", n.input(shape=[3, 2, 4]), num_output=2, name="first")
         n.layer("GRU", x, num_output=2, name="second")
         with self.assertRaisesRegex(cortado.Error, 'LSTM "first".*GRU "second"'):
             n.net(device="cpu").save("net.onnx")
