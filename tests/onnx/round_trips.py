@@ -17,6 +17,9 @@ from PIL import Image
 from support import ROOT, command, distance, open_net, theirs
 
 TOLERANCE = 1e-4
+MASK_INPUTS = """layer { name: "data" type: "Input" top: "data" top: "label"
+  input_param { shape { dim: [3, 3, 64, 64] } shape { dim: [3, 64, 64] } } }
+"""
 
 
 def with_random_data(prototxt, random):
@@ -25,9 +28,13 @@ def with_random_data(prototxt, random):
     text = Path("net.prototxt").read_text()
     text = re.sub(r"batch_size: \d+", "batch_size: 3", text)
     images = None
-    if re.search(r'type: "(Image)?Data"', text):
+    if "task: MASKS" in text:  # the same layers, on inputs
+        text = re.sub(r'layer {\n  name: "data".*?\n}\n', "", text, flags=re.DOTALL)
+        text = MASK_INPUTS + text
+    elif re.search(r'type: "(Image)?Data"', text):
         grey = "mnist" in text
         side = 28 if grey else 32 if "cifar" in text else 256
+        text = re.sub(r"resize: \d+", f"resize: {side}", text)  # so that no image is scaled
         # Patches, since a net pools noise away.
         patches = random.integers(0, 256, (3, 4, 4, 1 if grey else 3))
         noise = random.integers(0, 64, (3, side, side, patches.shape[3]))

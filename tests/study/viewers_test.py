@@ -90,9 +90,18 @@ class Viewers(CommandTest):
         self.assertNotIn("odd", [attributes.get("id") for _, attributes, _ in page.elements])
 
     def test_results_show_the_confusion_and_the_mistakes(self):
-        self.cortado("train -solver solver -set max_iter=1 -set snapshot_prefix=young")
-        results = self.json_of("test -weights young_iter_1.caffemodel")
-        page = self.open_report("-weights young_iter_1.caffemodel")
+        # Both classes look alike, so some are mistaken.
+        names = "plain", "<b id=odd>"
+        for offset, name in enumerate(names):
+            Path("set", name).mkdir(parents=True)
+            for i in range(10):
+                shade = 20 * i + offset
+                Path(f"set/{name}/{i}.pgm").write_bytes(b"P5 8 8 255 " + bytes([shade] * 64))
+        self.cortado("fit set -model lenet -epochs 1")
+        results = self.json_of("test -weights set_run/best.caffemodel -data set")
+        page = self.open_report("-weights set_run/best.caffemodel -data set")
+        self.assertLessEqual(set(names), set(page.texts))
+        self.assertNotIn("odd", [attributes.get("id") for _, attributes, _ in page.elements])
         self.assertEqual(len(page.find("confusion", "g", "cell")), len(results["confusion"]))
         self.assertEqual(len(page.find("labels", "tr")), 1 + len(results["labels"]))
         wrong = sum(count for truth, said, count in results["confusion"] if truth != said)
