@@ -2,8 +2,9 @@
 
 Usage: tidy.py CACHE_FOLDER [PATH_PREFIX...]
 
-A file is passed over if it was clean with the same content, headers, flags and checks. Each file
-of a batch is checked alone, which also shows that it compiles alone.
+Most of the time goes into headers, so a batch is checked as one unit. Each of its files is then
+only parsed, to show that it compiles alone. What was clean with the same content, headers, flags
+and checks is passed over.
 """
 
 import functools
@@ -18,8 +19,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
-# Compiler warnings are the build's business, and the flags are g++'s.
-TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-w"]
+TIDY = ["clang-tidy-19", "--quiet"]
+PARSE = ["clang++-19", "-fsyntax-only"]
 
 
 def output_of(*command: str) -> str:
@@ -48,13 +49,18 @@ def sources_of(unit: Path) -> list[Path]:
     return [unit] if unit.is_relative_to(ROOT) and not unit.is_relative_to(BUILD) else []
 
 
-def check(source: Path, flags: list[str], stamp: Path | None) -> bool:
-    command = [*TIDY, str(source)]
-    if "<omp.h>" in source.read_text():
+def clang_flags(flags: list[str], sources: list[Path]) -> list[str]:
+    # Compiler warnings are the build's business, and the flags are g++'s.
+    flags = [*flags, "-w"]
+    if any("<omp.h>" in source.read_text() for source in sources):
         # Clang borrows g++'s header, less an attribute that it does not know.
         headers = output_of("g++", "-print-file-name=include").strip()
-        command += [f"--extra-arg=-idirafter{headers}", "--extra-arg=-D__malloc__(...)="]
-    done = subprocess.run([*command, "--", *flags], cwd=BUILD, capture_output=True, text=True)
+        flags += [f"-idirafter{headers}", "-D__malloc__(...)="]
+    return flags
+
+
+def check(command: list[str], stamp: Path | None) -> bool:
+    done = subprocess.run(command, cwd=BUILD, capture_output=True, text=True)
     if done.returncode != 0:
         print(done.stdout or done.stderr, flush=True)
     elif stamp:
@@ -74,18 +80,25 @@ def main() -> int:
         flags = shlex.split(entry["command"].partition(" -o ")[0])[1:]
         inputs = [*settings, " ".join(flags).replace(str(ROOT), "")]
         inputs += sorted({digest(path) for path in reads.get(unit, [])})
-        for source in sources_of(unit) if unit.suffix == ".cpp" else []:
-            name = str(source.relative_to(ROOT))
-            if not name.startswith(prefixes):
-                continue
-            files += 1
+        sources = sources_of(unit) if unit.suffix == ".cpp" else []
+        names = [str(source.relative_to(ROOT)) for source in sources]
+        if not any(name.startswith(prefixes) for name in names):
+            continue
+        files += len(sources)
+        flags = clang_flags(flags, sources)
+        commands = {" ".join(names): [*TIDY, str(unit), "--", *flags]}
+        if len(sources) > 1:
+            for name in names:
+                commands[f"{name} alone"] = [*PARSE, str(ROOT / name), *flags]
+        for name, command in commands.items():
             stamp = cache / hashlib.sha256("\n".join([name, *inputs]).encode()).hexdigest()
             if not stamp.exists():
-                stale.append((source, flags, stamp if unit in reads else None))
+                stale.append((command, stamp if unit in reads else None))
 
+    stale.sort(key=lambda job: job[0][0] != TIDY[0])  # the long ones first
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         faulty = list(pool.map(lambda job: check(*job), stale)).count(False)
-    print(f"clang-tidy: {files} files, {len(stale)} checked anew, {faulty} with findings")
+    print(f"clang-tidy: {files} files, {len(stale)} checks anew, {faulty} with findings")
     return 1 if faulty or not files else 0
 
 
