@@ -1,6 +1,10 @@
 // cortado fit: prints what was chosen, and at the end what to do next.
 #include "framework/fit.hpp"
 
+#include <fmt/core.h>
+
+#include <algorithm>
+
 #include "apps/cortado/commands.hpp"
 #include "apps/cortado/output.hpp"
 #include "apps/cortado/signals.hpp"
