@@ -88,7 +88,7 @@ add_library(cortado_c SHARED capi/api.cpp)
 target_include_directories(cortado_c PUBLIC include)
 target_link_libraries(cortado_c PRIVATE cortado cortado_internals
   $<$<BOOL:${CORTADO_WITH_CUDA}>:CUDA::cudart_static>)
-# It is never unloaded, because OpenMP's threads outlive the calls that start them.
+# It is never unloaded, because the CPU's threads outlive the calls that start them.
 target_link_options(cortado_c PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
 set_target_properties(cortado_c PROPERTIES LINK_DEPENDS ${exports}
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

@@ -65,8 +65,7 @@ int run_program(std::vector<std::string> words, const Capture& output, const Cap
   std::vector<char*> arguments;
   for (std::string& word : words) arguments.push_back(word.data());
   arguments.push_back(nullptr);
-  // Threads that spin while they wait make a step on a busy machine up to 200 times slower, by
-  // chance.
+  // The time that threads spin while they wait would count as CPU time.
   std::string sleeping = "OMP_WAIT_POLICY=passive";
   std::vector<char*> environment;
   for (char** entry = environ; *entry != nullptr; ++entry) environment.push_back(*entry);

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <exception>
 #include <string_view>
 
 #include "cortado/require.hpp"
+#include "runtime/cpu_team.hpp"
 
 namespace cortado {
 namespace {
@@ -43,18 +43,8 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
   if (count <= 0) return;
   const int64_t runs = std::min<int64_t>(cpu_threads(), count / std::max<int64_t>(grain, 1));
   if (runs <= 1) return body(0, count);
-  std::exception_ptr failure;
-#pragma omp parallel for schedule(static, 1)
-  for (int64_t run = 0; run < runs; ++run) {
-    const auto start = [&](int64_t i) { return count / runs * i + std::min(i, count % runs); };
-    try {
-      body(start(run), start(run + 1));
-    } catch (...) {
-#pragma omp critical
-      failure = std::current_exception();
-    }
-  }
-  if (failure) std::rethrow_exception(failure);
+  const auto start = [&](int64_t run) { return count / runs * run + std::min(run, count % runs); };
+  run_parts(static_cast<int>(runs), [&](int run) { body(start(run), start(run + 1)); });
 }
 
 }  // namespace cortado
