@@ -1,4 +1,6 @@
 // Puts a problem to cuDNN, and describes a convolution in its graph API.
+#include "cortado/group_norm.hpp"
+#include "cortado/rnn.hpp"
 #include "opbench/cudnn_backend.hpp"
 #include "ops/conv/task.hpp"
 
@@ -79,8 +81,9 @@ std::string peer_version() {
 
 std::optional<PeerResult> time_peer(const Problem& problem, const verify::Workload& workload,
                                     Stream& stream, const PeerOptions& options) {
-  if (problem.name().starts_with("rnn_")) return time_rnn(problem, workload, stream);
-  if (problem.name().starts_with("group_norm_"))
+  if (problem.as<RnnForward>() || problem.as<RnnBackward>())
+    return time_rnn(problem, workload, stream);
+  if (problem.as<GroupNormForward>() || problem.as<GroupNormBackward>())
     return time_norm(problem, workload, stream, options);
   const std::optional<ConvTask> task = ConvTask::of(problem);
   if (!task) return time_attention(problem, workload, stream, options);
