@@ -95,7 +95,7 @@ CachedPlan make_plan(const std::string& line, const std::string& options,
                      const std::vector<Given>& given, const std::vector<Tensor>& tensors,
                      int device) {
   const nb::gil_scoped_release unlocked;
-  capi::Draft draft(line);
+  ProblemDraft draft(line);
   std::vector<Operand> operands;
   for (size_t i = 0; i < given.size(); ++i) {
     draft.set(given[i].name, tensors[i]);

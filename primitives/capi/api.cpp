@@ -26,21 +26,21 @@ struct cortado_tensor {
   Tensor tensor;
 };
 struct cortado_problem {
-  capi::Draft draft;
+  ProblemDraft draft;
 };
 struct cortado_plan {
   Plan plan;
-  capi::NamedTensors tensors;
+  NamedTensors tensors;
   std::vector<Operand> operands;
   std::string description;
 };
 struct cortado_graph {
   Graph graph;
-  capi::NamedTensors externals;
+  NamedTensors externals;
 };
 struct cortado_executable {
   Executable executable;
-  capi::NamedTensors externals;
+  NamedTensors externals;
   std::vector<Operand> operands;
   std::string description;
 };
@@ -136,7 +136,7 @@ bool lies_within(const Tensor& part, const Tensor& whole) {
 }
 
 // Only what is declared has its bytes checked at binding, so no problem may reach beyond it.
-void require_declared(const Operand& operand, const capi::NamedTensors& externals) {
+void require_declared(const Operand& operand, const NamedTensors& externals) {
   const bool declared = std::ranges::any_of(externals, [&](const auto& entry) {
     return entry.second.buffer == operand.tensor.buffer &&
            lies_within(operand.tensor, entry.second);
@@ -153,8 +153,8 @@ void require_scratch(const char* name, const void* data, size_t bytes, size_t ne
   if (needed == 0) return;
   require(data != nullptr, "the {} is null, but {} bytes are needed", name, needed);
   require(bytes >= needed, "the {} has {} bytes, but {} are needed", name, bytes, needed);
-  require(reinterpret_cast<uintptr_t>(data) % 256 == 0,
-          "the {} is at {}, which is not aligned to 256 bytes", name, data);
+  require(reinterpret_cast<uintptr_t>(data) % kMemoryAlignment == 0,
+          "the {} is at {}, which is not aligned to {} bytes", name, data, kMemoryAlignment);
 }
 
 std::string describe(const Problem& problem, const Choice& choice) {
@@ -253,7 +253,7 @@ cortado_status cortado_tensor_view(const cortado_tensor* base, int rank, const i
 void cortado_tensor_destroy(cortado_tensor* tensor) { delete tensor; }
 
 cortado_status cortado_problem_create(const char* line, cortado_problem** problem) {
-  return create(__func__, problem, [&] { return capi::Draft(present(line, "line")); });
+  return create(__func__, problem, [&] { return ProblemDraft(present(line, "line")); });
 }
 
 cortado_status cortado_problem_set_tensor(cortado_problem* problem, const char* name,
@@ -275,7 +275,7 @@ void cortado_problem_destroy(cortado_problem* problem) { delete problem; }
 cortado_status cortado_plan_create(const cortado_problem* problem, int device, const char* options,
                                    cortado_plan** plan) {
   return create(__func__, plan, [&] {
-    const capi::Draft& draft = present(problem, "problem")->draft;
+    const ProblemDraft& draft = present(problem, "problem")->draft;
     const Plan made(draft.finish(), device_at(device), capi::parse_plan_options(options));
     return cortado_plan{made, draft.tensors(), capi::operands_of(made.problem(), draft.tensors()),
                         describe(made.problem(), made.choice())};

@@ -14,12 +14,7 @@ void visit(Fields& fields, const std::string& name, Value& value, Print print, P
   const std::string before = print(value);
   std::string text = before;
   fields.text(name, text);
-  if (text == before) return;
-  try {
-    value = parse(text);
-  } catch (const Error& error) {
-    fail("{}: {}", name, error.what());
-  }
+  if (text != before) value = within(name, [&] { return parse(text); });
 }
 
 std::string print_float(float value) { return fmt::format("{}", value); }

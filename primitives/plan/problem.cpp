@@ -85,14 +85,12 @@ Problem map_operands(Problem problem,
 }
 
 void Problem::validate() const {
-  try {
+  within(name(), [this] {
     const std::vector<Operand> all = operands();
     for (const Operand& operand : all) require_well_formed(operand);
     operation_->validate(*this);
     require_outputs_apart(*this, all);
-  } catch (const Error& error) {
-    throw Error(name() + ": " + error.what(), error.kind());
-  }
+  });
 }
 
 double Problem::flops() const { return operation_->flops ? operation_->flops(*this) : 0; }
