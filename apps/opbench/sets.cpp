@@ -6,7 +6,6 @@
 #include <random>
 #include <set>
 
-#include "cortado/attention.hpp"
 #include "cortado/conv.hpp"
 #include "cortado/require.hpp"
 
@@ -290,43 +289,13 @@ std::vector<Entry> random_set(const SetOptions& options) {
   return entries;
 }
 
-// A vision transformer's, a small language model's, and long sequences. Each comes plain, with
-// dropout, and with an additive mask that a sample's heads share.
-std::vector<Entry> attention(const SetOptions& options) {
-  const std::pair<Dims, Causal> shapes[] = {{{256, 12, 197, 64}, Causal::none},
-                                            {{16, 16, 1024, 64}, Causal::top_left},
-                                            {{4, 16, 4096, 128}, Causal::none},
-                                            {{4, 16, 4096, 128}, Causal::top_left}};
-  std::vector<Entry> entries;
-  for (const auto& shape : shapes) {
-    const auto& [sizes, causal] = shape;
-    const int64_t batch = options.batch > 0 ? options.batch : sizes[0];
-    const Tensor log_sums = Tensor::packed(DataType::f32, {batch, sizes[1], sizes[2]});
-    const Tensor x = Tensor::packed(options.type, {batch, sizes[1], sizes[2], sizes[3]});
-    const std::string name =
-        fmt::format("{}x{}{}", sizes[2], sizes[3], causal == Causal::none ? "" : "_causal");
-    const auto add = [&](const char* suffix, AttentionSettings settings) {
-      settings.causal = shape.second;
-      settings.math = options.math;
-      const Problem forward = AttentionForward{x, x, x, x, log_sums, settings};
-      const Problem backward = AttentionBackward{x, x, x, x, log_sums, x, x, x, x, settings};
-      entries.push_back({"attention", name + suffix, forward.to_string()});
-      entries.push_back({"attention", name + suffix, backward.to_string()});
-    };
-    add("", {});
-    add("_dropout", {.dropout = 0.1F, .random_key = Tensor::packed(DataType::i32, {4})});
-    add("_mask", {.mask = Tensor::packed(options.type, {batch, 1, sizes[2], sizes[2]})});
-  }
-  return entries;
-}
-
 // The sets that are not a fixed list of convolutions.
 struct OtherSet {
   const char* name;
   std::vector<Entry> (*entries)(const SetOptions&);
 };
 
-constexpr OtherSet kOtherSets[] = {{"random", random_set},   {"attention", attention},
+constexpr OtherSet kOtherSets[] = {{"random", random_set},   {"attention", attention_set},
                                    {"rnn", rnn_set},         {"norm", norm_set},
                                    {"softmax", softmax_set}, {"matmul", matmul_set}};
 

@@ -31,6 +31,7 @@ std::vector<std::string> set_names();
 std::vector<Entry> list_set(const std::string& name, const SetOptions& options);
 
 // In sequence_sets.cpp.
+std::vector<Entry> attention_set(const SetOptions& options);
 std::vector<Entry> rnn_set(const SetOptions& options);
 std::vector<Entry> norm_set(const SetOptions& options);
 std::vector<Entry> softmax_set(const SetOptions& options);

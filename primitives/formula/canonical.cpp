@@ -2,18 +2,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <optional>
 #include <tuple>
-#include <unordered_map>
 #include <unordered_set>
+
+#include "formula/walks.hpp"
 
 namespace cortado {
 namespace {
 
 using Expressions = std::vector<Expression>;
-
-bool is_constant(const Expression& e) { return e.function() == Function::constant; }
-bool is_number(const Expression& e, float value) { return is_constant(e) && e.constant() == value; }
 
 bool commutes(Function function) {
   return function == Function::add || function == Function::multiply || function == Function::min ||
@@ -71,23 +70,10 @@ Expression simplified(Function function, Expressions arguments, int64_t number) 
   return {function, std::move(arguments), number};
 }
 
-// Copies of a formula share their nodes, and so the address of their arguments.
-const void* identity(const Expression& e) { return &e.arguments(); }
-
 }  // namespace
 
-// Both walks remember the nodes that they have seen: sharing can make a small formula a huge tree.
-
 Expression canonical(const Expression& formula) {
-  std::unordered_map<const void*, Expression> done;
-  const auto walk = [&](const auto& self, const Expression& e) -> Expression {
-    if (e.arguments().empty()) return e;
-    if (const auto known = done.find(identity(e)); known != done.end()) return known->second;
-    Expressions arguments;
-    for (const Expression& argument : e.arguments()) arguments.push_back(self(self, argument));
-    return done[identity(e)] = simplified(e.function(), std::move(arguments), e.number());
-  };
-  return walk(walk, formula);
+  return rebuilt(formula, std::identity(), simplified);
 }
 
 bool depends_on_position(const Expression& formula) {

@@ -3,14 +3,12 @@
 #include <numbers>
 
 #include "cortado/formula.hpp"
+#include "formula/walks.hpp"
 
 namespace cortado::formula {
 namespace {
 
 using Gradient = std::optional<Expression>;
-
-bool is_constant(const Expression& e) { return e.function() == Function::constant; }
-bool is_number(const Expression& e, float value) { return is_constant(e) && e.constant() == value; }
 
 Gradient sum(const Gradient& a, const Gradient& b) { return a && b ? *a + *b : a ? a : b; }
 

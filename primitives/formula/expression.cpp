@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
 #include <set>
 
 #include "cortado/require.hpp"
+#include "formula/walks.hpp"
 #include "plan/text.hpp"
 
 namespace cortado {
@@ -52,9 +52,6 @@ float Expression::constant() const { return term_->constant; }
 const Tensor& Expression::tensor() const { return term_->tensor; }
 int64_t Expression::number() const { return term_->number; }
 
-// The three walks below remember the nodes that they have seen: sharing can make a small formula a
-// huge tree.
-
 std::vector<Tensor> Expression::tensors() const {
   std::vector<Tensor> found;
   std::set<const Term*> seen;
@@ -70,16 +67,9 @@ std::vector<Tensor> Expression::tensors() const {
 
 Expression Expression::substitute(
     const std::function<Expression(const Tensor&)>& replacement) const {
-  std::map<const Term*, Expression> done;
-  const auto walk = [&](const auto& self, const Expression& e) -> Expression {
-    if (e.tensor()) return replacement(e.tensor());
-    if (e.arguments().empty()) return e;
-    if (const auto known = done.find(e.term_.get()); known != done.end()) return known->second;
-    std::vector<Expression> arguments;
-    for (const Expression& argument : e.arguments()) arguments.push_back(self(self, argument));
-    return done[e.term_.get()] = Expression(e.function(), std::move(arguments), e.number());
-  };
-  return walk(walk, *this);
+  return rebuilt(*this, [&](const Expression& leaf) {
+    return leaf.tensor() ? replacement(leaf.tensor()) : leaf;
+  });
 }
 
 bool Expression::same_as(const Expression& other) const {

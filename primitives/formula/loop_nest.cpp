@@ -7,13 +7,11 @@
 #include <set>
 #include <utility>
 
+#include "formula/walks.hpp"
 #include "plan/checks.hpp"
 
 namespace cortado::pointwise {
 namespace {
-
-// Copies of an Expression share a node, and the node owns the list of arguments.
-const void* identity(const Expression& e) { return &e.arguments(); }
 
 // The tensors that a formula reads element by element, which leaves out the keys of uniform().
 void collect_inputs(const Expression& e, std::set<const void*>& seen, std::vector<Tensor>& inputs) {

@@ -4,6 +4,7 @@
 #include <future>
 #include <optional>
 
+#include "cortado/background.hpp"
 #include "cortado/require.hpp"
 #include "graph/compile.hpp"
 #include "plan/trace.hpp"
@@ -52,9 +53,7 @@ struct Executable::State {
   int captures = 0;
 
   Stream new_stream(bool urgent, bool internal = true) const {
-    const Handle handle = DeviceScope(device)->create_stream(urgent);
-    Stream stream(device, handle.get());
-    state_of(stream).owned = handle;
+    Stream stream = urgent ? urgent_stream(device) : Stream(device);
     state_of(stream).internal = internal;
     return stream;
   }

@@ -46,6 +46,13 @@ bool conflict(const Node& a, const Node& b) {
   return false;
 }
 
+Node node_for(const Node& whole, Problem problem) {
+  Node node(std::move(problem));
+  node.labels = whole.labels;
+  node.part = whole.part;
+  return node;
+}
+
 void credit(Node& to, const Node& from, const std::string& what) {
   for (const std::string& label : from.labels) add_once(to.labels, label);
   for (const std::string& earlier : from.fusions) add_once(to.fusions, earlier);

@@ -40,6 +40,14 @@ struct Node {
 
 using Nodes = std::vector<Node*>;
 
+// A new node for some of the work of `whole`, with its labels and in its part.
+Node node_for(const Node& whole, Problem problem);
+
+// What a buffer must hold for this view of it.
+inline size_t buffer_bytes(const Tensor& view) {
+  return view.offset * size_of(view.type) + view.bytes();
+}
+
 // Notes that `to` now does the work of `from` as well.
 void credit(Node& to, const Node& from, const std::string& what);
 

@@ -15,7 +15,6 @@ namespace cortado {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-constexpr size_t kAlignment = 256;
 constexpr size_t kHugePageBytes = size_t{2} << 20;
 
 // What follows the colon on the first line of a /proc file that starts with `key`.
@@ -43,7 +42,7 @@ class HostBackend final : public Backend {
     // Linux would promise more than it has, and kill the process when the pages are touched.
     if (bytes > physical_bytes()) return nullptr;
     if (bytes < 4 * kHugePageBytes)
-      return {std::aligned_alloc(kAlignment, round_up(bytes, kAlignment)), std::free};
+      return {std::aligned_alloc(kMemoryAlignment, round_up(bytes, kMemoryAlignment)), std::free};
     // Streaming through small pages costs a walk of the page tables for every 4 KiB.
     void* memory = std::aligned_alloc(kHugePageBytes, round_up(bytes, kHugePageBytes));
     if (memory != nullptr) madvise(memory, bytes, MADV_HUGEPAGE);

@@ -54,6 +54,26 @@ const Assignment* plain_copy(const Node* node) {
   return copy != nullptr && same_type_and_sizes(leaf(copy->formula), copy->y) ? copy : nullptr;
 }
 
+// Two copies of neighbouring slices to neighbouring slices are one. So a concatenation that starts
+// with all of an earlier one copies that whole, and write_copy_in_place() then nests the two.
+bool join_next_copy(Program& program, Node& node) {
+  Node* next = program.after(node);
+  const Assignment *first = plain_copy(&node), *second = plain_copy(next);
+  if (first == nullptr || second == nullptr || next->part != node.part ||
+      first->y.rank() != second->y.rank() || conflict(node, *next)) {
+    return false;
+  }
+  for (int axis = 0; axis < first->y.rank(); ++axis) {
+    const auto from = continued(leaf(first->formula), leaf(second->formula), axis);
+    const auto to = continued(first->y, second->y, axis);
+    if (!from || !to) continue;
+    program.edit(*next, assign(*to, *from));
+    program.erase(node);
+    return true;
+  }
+  return false;
+}
+
 // What x is a concatenation of by the time of `reader`, down to parts that are none. Each holds one
 // value all along. Just x, if it is none itself.
 std::vector<Tensor> channel_parts(const Program& program, const Tensor& x, const Node& reader) {
@@ -88,10 +108,7 @@ Moments moments_before(Program& program, const Tensor& x, const Node& next) {
   }
   const auto vector = [&] { return Tensor::packed(DataType::f32, {x.sizes[1]}); };
   Moments moments{x, vector(), vector()};
-  Node added(moments);
-  added.labels = next.labels;
-  added.part = next.part;
-  program.insert(&next, std::move(added));
+  program.insert(&next, node_for(next, moments));
   return moments;
 }
 
@@ -135,13 +152,9 @@ bool write_copy_in_place(Program& program, Node& node) {
     // No engine minds a mere shift.
     if (to.strides == from.strides && to.alignment() >= from.alignment() && !touches(*user, to))
       continue;
-    try {
-      const Choice choice = program.estimate(moved.back());
-      if (!choice.declined.empty()) return false;
-      gain += program.estimate(*user).seconds - choice.seconds;
-    } catch (const Error&) {
-      return false;  // the operation does not take the new strides
-    }
+    const std::optional<double> seconds = program.seconds(moved.back(), {});
+    if (!seconds) return false;
+    gain += program.estimate(*user).seconds - *seconds;
   }
   if (gain < 0) return false;
   for (size_t i = 0; i < users.size(); ++i) program.edit(*users[i], moved[i]);
@@ -150,24 +163,8 @@ bool write_copy_in_place(Program& program, Node& node) {
   return true;
 }
 
-// Two copies of neighbouring slices to neighbouring slices are one. So a concatenation that starts
-// with all of an earlier one copies that whole, and write_copy_in_place() then nests the two.
-bool join_copies(Program& program, Node& node) {
-  Node* next = program.after(node);
-  const Assignment *first = plain_copy(&node), *second = plain_copy(next);
-  if (first == nullptr || second == nullptr || next->part != node.part ||
-      first->y.rank() != second->y.rank() || conflict(node, *next)) {
-    return write_copy_in_place(program, node);
-  }
-  for (int axis = 0; axis < first->y.rank(); ++axis) {
-    const auto from = continued(leaf(first->formula), leaf(second->formula), axis);
-    const auto to = continued(first->y, second->y, axis);
-    if (!from || !to) continue;
-    program.edit(*next, assign(*to, *from));
-    program.erase(node);
-    return true;
-  }
-  return write_copy_in_place(program, node);
+bool remove_copy(Program& program, Node& node) {
+  return join_next_copy(program, node) || write_copy_in_place(program, node);
 }
 
 // The statistics of a concatenation of channels are those of its parts, each taken once.
@@ -184,10 +181,8 @@ bool take_moments_of_parts(Program& program, Node& node) {
     int64_t first = 0;
     for (const Moments& part : each) {
       const int64_t count = part.mean.count();
-      Node copy(assign((whole.*statistic).slice(0, first, count), part.*statistic));
-      copy.labels = node.labels;
-      copy.part = node.part;
-      program.insert(&node, std::move(copy));
+      const Tensor place = (whole.*statistic).slice(0, first, count);
+      program.insert(&node, node_for(node, assign(place, part.*statistic)));
       first += count;
     }
   }

@@ -39,20 +39,19 @@ struct Total {
 
   // The passes that store it in y.
   std::vector<Problem> stored_in(const Tensor& y) const {
-    const auto along = [&](const Tensor& vector) { return vector.along(1, y.rank()); };
+    const auto by_channel = [&](const Expression& vector) { return along(vector, 1, y.rank()); };
     const auto vector = [&] { return Tensor::packed(DataType::f32, {y.sizes[1]}); };
     const double share = static_cast<double>(y.sizes[1]) / static_cast<double>(y.count());
     Assignment slope{vector(), 0}, level{vector(), 0};
     std::vector<Expression> terms(others.begin(), others.end());
     for (const BatchNormBackward& norm : norms) {
-      const Expression inverse = formula::rsqrt(norm.variance + norm.epsilon);
-      const Expression gain = norm.scale ? inverse * norm.scale : inverse;
-      slope.formula = slope.formula + gain * inverse * norm.dscale * share;
-      level.formula = level.formula + gain * norm.dshift * share;
-      terms.push_back(norm.dy * gain.substitute(along));
+      slope.formula = slope.formula + gain(norm) * inverse_deviation(norm) * norm.dscale * share;
+      level.formula = level.formula + gain(norm) * norm.dshift * share;
+      terms.push_back(norm.dy * by_channel(gain(norm)));
     }
     std::vector<Problem> passes = {Pointwise{{slope, level}}};
-    Expression sum = -((norms[0].x - along(norms[0].mean)) * along(slope.y) + along(level.y));
+    Expression sum =
+        -((norms[0].x - by_channel(norms[0].mean)) * by_channel(slope.y) + by_channel(level.y));
     for (size_t i = 1; i <= terms.size(); ++i) {
       sum = sum + terms[i - 1];
       if (i < terms.size() && i % kTermsInOnePass != 0) continue;

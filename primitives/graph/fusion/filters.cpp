@@ -1,6 +1,7 @@
+// On the CPU, a convolution's filter is put into the form that its product reads fastest.
 #include "graph/fusion/fusion.hpp"
-#include "graph/fusion/pass.hpp"
 #include "ops/conv/cpu/packed.hpp"
+#include "ops/matmul/as_convolution.hpp"
 
 namespace cortado {
 namespace {

@@ -2,7 +2,6 @@
 
 #include <ranges>
 
-#include "formula/canonical.hpp"
 #include "graph/passes/canonical.hpp"
 
 namespace cortado {
@@ -11,7 +10,7 @@ namespace {
 using Rule = bool (*)(Program&, Node&);
 
 void apply_until_stable(Program& program, std::initializer_list<Rule> rules) {
-  program.mark_frozen_nodes();
+  program.mark_frozen_nodes();  // a rule that edits or inserts nodes leaves the marks stale
   for (bool changed = true; changed;) {
     changed = false;
     for (const Rule rule : rules) {
@@ -49,7 +48,7 @@ void fuse_across_layers(Program& program) {
   apply_until_stable(program, {absorb_second_product, normalize_addend_in_convolution});
   // The general rules come last, because those above know only formulas of one step. Those that
   // leave a tensor unstored come before those that only save a read of it.
-  apply_until_stable(program, {join_copies});
+  apply_until_stable(program, {remove_copy});
   if (program.device().is_cuda()) sum_dense_gradients(program);
   apply_until_stable(program, {add_before_layer_norm, add_after_layer_norm_gradient});
   apply_until_stable(program, {merge_chain, compute_in_readers});
@@ -63,46 +62,6 @@ void fuse_across_layers(Program& program) {
 void fuse_recomputations(Program& program) {
   apply_until_stable(program, {trim_recomputation});
   apply_until_stable(program, {recompute_norm_in_weight_gradient, recompute_norm_in_backward});
-}
-
-const Assignment* single_assignment(const Node* node) {
-  const auto* pointwise = node == nullptr ? nullptr : node->as<Pointwise>();
-  return pointwise != nullptr && pointwise->outputs.size() == 1 ? pointwise->outputs.data()
-                                                                : nullptr;
-}
-
-bool same_type_and_sizes(const Tensor& a, const Tensor& b) {
-  return a.type == b.type && a.sizes == b.sizes;
-}
-
-Tensor per_channel(const Tensor& view, const Tensor& image, int axis) {
-  if (view.type != DataType::f32 || view.rank() != image.rank() || axis >= image.rank()) return {};
-  const int64_t channels = image.sizes[axis];
-  if (view.sizes[axis] != channels || view.count() != channels) return {};
-  return *view.reshape({channels});
-}
-
-Node* find_channel_sum(const Program& program, const Tensor& image, const Expression& formula) {
-  for (Node* reader : program.readers(image)) {
-    const auto* reduce = reader->as<Reduce>();
-    if (reduce != nullptr && reduce->reduction == Reduction::sum && per_channel(reduce->y, image) &&
-        reduce->formula.same_as(canonical(formula))) {
-      return reader;
-    }
-  }
-  return nullptr;
-}
-
-Tensor channel_sum_target(const Node* reduce, int64_t channels, std::vector<Problem>& then,
-                          int64_t first) {
-  Tensor sums = Tensor::packed(DataType::f32, {channels});
-  if (reduce == nullptr) return sums;
-  const Reduce& old = *reduce->as<Reduce>();
-  Tensor y = *old.y.reshape({old.y.count()});
-  if (old.alpha == 1 && old.beta == 0 && y.is_packed() && y.count() == channels) return y;
-  const Expression scaled = old.alpha * sums.slice(0, first, y.count());
-  then.emplace_back(assign(y, old.beta == 0 ? scaled : scaled + old.beta * y));
-  return sums;
 }
 
 }  // namespace cortado

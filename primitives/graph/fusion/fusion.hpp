@@ -2,8 +2,7 @@
 // What matches no rule runs as it was recorded.
 #pragma once
 
-#include "cortado/pointwise.hpp"
-#include "graph/program.hpp"
+#include "graph/fusion/matching.hpp"
 #include "ops/conv/fused.hpp"
 
 namespace cortado {
@@ -61,8 +60,8 @@ bool use_winograd(Program& program, Node& node);
 
 // copies.cpp: copies and concatenations.
 bool write_copy_in_place(Program& program, Node& node);
-// Or, if the next node is no such copy, write_copy_in_place().
-bool join_copies(Program& program, Node& node);
+// That, unless the copy can join the next one.
+bool remove_copy(Program& program, Node& node);
 bool take_moments_of_parts(Program& program, Node& node);
 
 // dense_gradients.cpp: the batch norms of nested concatenations, backward. It sees the whole graph.
@@ -84,7 +83,7 @@ bool compute_norm_in_readers(Program& program, Node& node);
 // again: GELU's gradient, say, for the weight gradient of the layer after the GELU.
 bool store_again_later(Program& program, Node& node);
 
-// What the rules share.
+// What one file of rules lends to another.
 
 // g = activation_gradient(activation, y, dy)
 struct ActivationGradient {
@@ -98,22 +97,5 @@ std::optional<ActivationGradient> as_activation_gradient(const Node& node);
 // The two as one, if the reader is a weight gradient that could normalise its own x.
 std::optional<NormalizingConvBackwardFilter> normalizing(const BatchNormForward& norm,
                                                          const Node& reader);
-
-// The node's assignment, if it is a Pointwise with one output. `node` may be null.
-const Assignment* single_assignment(const Node* node);
-// The tensor, if the expression is nothing else; otherwise an absent one.
-inline const Tensor& leaf(const Expression& expression) { return expression.tensor(); }
-bool same_type_and_sizes(const Tensor& a, const Tensor& b);
-// The [C] vector behind an f32 view that broadcasts along every axis of `image` but `axis`;
-// otherwise an absent tensor.
-Tensor per_channel(const Tensor& view, const Tensor& image, int axis = 1);
-
-// A reader of `image` that is a Reduce of `formula` to one sum a channel, or null.
-Node* find_channel_sum(const Program& program, const Tensor& image, const Expression& formula);
-// Where a fused kernel should write the sums that this Reduce made. If that cannot be the Reduce's
-// own output, because it scales or blends, a problem that finishes the job is added to `then`.
-// So too if the Reduce has only some of the channels, from `first` on.
-Tensor channel_sum_target(const Node* reduce, int64_t channels, std::vector<Problem>& then,
-                          int64_t first = 0);
 
 }  // namespace cortado

@@ -1,11 +1,10 @@
 // Batch norm is bound by memory traffic, so each of these rules saves it a pass over a tensor.
 #include <utility>
 
-#include "cortado/matmul.hpp"
 #include "graph/fusion/fusion.hpp"
-#include "graph/fusion/pass.hpp"
 #include "graph/views.hpp"
 #include "ops/conv/fused.hpp"
+#include "ops/matmul/as_convolution.hpp"
 #include "ops/pool/normalized_pool.hpp"
 #include "runtime/overlap.hpp"
 
@@ -24,12 +23,6 @@ Tensor normalized_input(const Program& program, const BatchNormBackward& backwar
     }
   }
   return {};
-}
-
-// What batch norm multiplies each channel by, along the first of `rank` axes.
-Expression gain(const BatchNormForward& norm, int rank = 1) {
-  const Expression inverse = formula::rsqrt(norm.variance.along(0, rank) + norm.epsilon);
-  return norm.scale ? inverse * norm.scale.along(0, rank) : inverse;
 }
 
 }  // namespace
@@ -89,7 +82,7 @@ bool fold_norm_into_filter(Program& program, Node& node) {
   conv.addend = norm->addend;
   conv.activation = norm->activation;
   return program.replace({&node, norm_node},
-                         {assign(conv.w, old->w * gain(*norm, old->w.rank())),
+                         {assign(conv.w, old->w * along(gain(*norm), 0, old->w.rank())),
                           assign(conv.bias, norm->shift ? bias + norm->shift : bias), conv},
                          "batch norm into the filter");
 }

@@ -2,12 +2,13 @@
 
 #include <algorithm>
 
-#include "cortado/matmul.hpp"
 #include "cortado/pool.hpp"
 #include "formula/canonical.hpp"
 #include "formula/loop_nest.hpp"
+#include "graph/fusion/matching.hpp"
 #include "graph/views.hpp"
 #include "ops/conv/fused.hpp"
+#include "ops/matmul/as_convolution.hpp"
 #include "ops/pointwise/region.hpp"
 #include "ops/pool/global.hpp"
 #include "runtime/overlap.hpp"
@@ -24,41 +25,36 @@ bool fits(const Expression& formula, int& budget) {
 
 // Each is written so that what depends on the channel alone stands together. cpu_batch_norm.cpp
 // rounds in the same order.
-struct NormFormulas {
-  template <class P>
-  explicit NormFormulas(const P& p)
-      : rank(p.x.rank()),
-        centred(p.x - along(p.mean)),
-        inverse(formula::rsqrt(along(p.variance) + p.epsilon)) {}
+Region as_region(const BatchNormForward& p) {
+  const int rank = p.x.rank();
+  Expression y = (p.x - along(p.mean, 1, rank)) * along(gain(p), 1, rank);
+  if (p.shift) y = y + along(p.shift, 1, rank);
+  if (p.addend) y = y + p.addend;
+  return {{{p.y, formula::activate(p.activation, y)}}};
+}
 
-  Tensor along(const Tensor& vector) const { return vector.along(1, rank); }
-  Expression gain(const Tensor& scale) const { return scale ? inverse * along(scale) : inverse; }
+Region as_region(const BatchNormSums& p) {
+  const int rank = p.x.rank();
+  const Expression normalized =
+      (p.x - along(p.mean, 1, rank)) * along(inverse_deviation(p), 1, rank);
+  return {.reductions = {{p.dshift.along(1, rank), p.dy},
+                         {p.dscale.along(1, rank), p.dy * normalized}}};
+}
 
-  int rank;
-  Expression centred;
-  Expression inverse;
-};
+Region as_region(const BatchNormBackward& p) {
+  const int rank = p.x.rank();
+  const double share = static_cast<double>(p.mean.count()) / static_cast<double>(p.x.count());
+  const Expression level = along(p.dshift * share, 1, rank);
+  const Expression slope = along(p.dscale * inverse_deviation(p) * share, 1, rank);
+  const Expression centred = p.x - along(p.mean, 1, rank);
+  return {{{p.dx, (p.dy - level - centred * slope) * along(gain(p), 1, rank)}}};
+}
 
 std::optional<Region> norm_region(const Node& node) {
-  if (const auto* p = node.as<BatchNormForward>(); p != nullptr && !p->mask) {
-    const NormFormulas norm(*p);
-    Expression y = norm.centred * norm.gain(p->scale);
-    if (p->shift) y = y + norm.along(p->shift);
-    if (p->addend) y = y + p->addend;
-    return Region{{{p->y, formula::activate(p->activation, y)}}};
-  }
-  if (const auto* p = node.as<BatchNormSums>(); p != nullptr && !p->mask && !p->g) {
-    const NormFormulas norm(*p);
-    return Region{.reductions = {{norm.along(p->dshift), p->dy},
-                                 {norm.along(p->dscale), p->dy * (norm.centred * norm.inverse)}}};
-  }
-  if (const auto* p = node.as<BatchNormBackward>(); p != nullptr && !p->mask) {
-    const NormFormulas norm(*p);
-    const double share = static_cast<double>(p->mean.count()) / static_cast<double>(p->x.count());
-    const Expression slope = norm.along(p->dscale) * norm.inverse * share;
-    return Region{{{p->dx, (p->dy - norm.along(p->dshift) * share - norm.centred * slope) *
-                               norm.gain(p->scale)}}};
-  }
+  if (const auto* p = node.as<BatchNormForward>(); p != nullptr && !p->mask) return as_region(*p);
+  if (const auto* p = node.as<BatchNormSums>(); p != nullptr && !p->mask && !p->g)
+    return as_region(*p);
+  if (const auto* p = node.as<BatchNormBackward>(); p != nullptr && !p->mask) return as_region(*p);
   return std::nullopt;
 }
 
@@ -100,58 +96,7 @@ std::optional<FormulaPass> product_pass(const Problem& problem) {
       });
 }
 
-std::optional<Tensor> as_pixels(const Tensor& rows) {
-  if (!rows) return rows;
-  const int64_t columns = rows.sizes.back();
-  const auto pixels = rows.reshape({rows.count() / columns, columns, 1, 1});
-  return pixels && (columns == 1 || pixels->strides[1] == 1) ? pixels : std::nullopt;
-}
-
 }  // namespace
-
-std::optional<Problem> as_convolution(const Problem& problem) {
-  const auto* p = problem.as<Matmul>();
-  if (p == nullptr || p->c.count() == 0 || p->a.count() == 0) return std::nullopt;
-  const int last = p->c.rank() - 1;
-  const auto transposed = [&](const Tensor& matrix) { return matrix.transpose(last - 1, last); };
-  if (p->b.count() != p->b.sizes[last - 1] * p->b.sizes[last] ||
-      p->a.count() / p->a.sizes[last] != p->c.count() / p->c.sizes[last]) {
-    return std::nullopt;
-  }
-  const auto a = as_pixels(p->a), b = as_pixels(p->b), c = as_pixels(p->c);
-  const auto addend = as_pixels(p->addend);
-  if (!c || !addend) return std::nullopt;
-  if (a && p->c.type == p->a.type) {
-    if (const auto w = as_pixels(transposed(p->b))) {
-      return ConvForward{.x = *a,
-                         .w = *w,
-                         .y = *c,
-                         .math = p->math,
-                         .alpha = p->alpha,
-                         .beta = p->beta,
-                         .bias = p->bias,
-                         .addend = *addend,
-                         .activation = p->activation};
-    }
-    if (b && p->activation == Activation::none) {
-      return ConvBackwardData{.dy = *a,
-                              .w = *b,
-                              .dx = *c,
-                              .math = p->math,
-                              .alpha = p->alpha,
-                              .beta = p->beta,
-                              .bias = p->bias,
-                              .addend = *addend};
-    }
-  }
-  const auto dy = as_pixels(transposed(p->a));
-  if (!dy || !b || p->a.count() != p->a.sizes[last - 1] * p->a.sizes[last] || p->bias ||
-      p->addend || p->activation != Activation::none) {
-    return std::nullopt;
-  }
-  return ConvBackwardFilter{
-      .x = *b, .dy = *dy, .dw = *c, .math = p->math, .alpha = p->alpha, .beta = p->beta};
-}
 
 std::optional<FormulaPass> FormulaPass::of(const Program& program, const Node& node) {
   if (const auto* p = node.as<Pointwise>()) return FormulaPass{{.outputs = p->outputs}};

@@ -34,10 +34,6 @@ struct FormulaPass {
   std::optional<Problem> product;
 };
 
-// A product of rows with one matrix of weights, or such a product's weight gradient, as a 1x1
-// convolution.
-std::optional<Problem> as_convolution(const Problem& problem);
-
 // Whether an operand of the problem may share memory with the tensor.
 bool has_operand_over(const Problem& problem, const Tensor& tensor);
 

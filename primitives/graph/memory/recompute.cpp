@@ -115,7 +115,7 @@ class Planner {
         Value& value = fresh ? values_.emplace_back() : values_[entry->second];
         value.buffer = tensor.buffer;
         value.kept = !program_.is_private(tensor);
-        value.bytes = std::max(value.bytes, tensor.offset * size_of(tensor.type) + tensor.bytes());
+        value.bytes = std::max(value.bytes, buffer_bytes(tensor));
         if (!fresh && value.uses.back() == i) continue;  // the node has two views of it
         value.uses.push_back(i);
         (fresh ? steps_[i].writes : steps_[i].reads).push_back(entry->second);

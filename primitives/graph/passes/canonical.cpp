@@ -187,9 +187,7 @@ bool split_stages(Program& program, Node& node) {
       old == nullptr ? std::nullopt : before_last_stage(old->formula);
   if (!inner || leaf(*inner) || !is_epilogue(program, node, *inner)) return false;
   const Tensor between = Tensor::like(old->y);
-  Node first(assign(between, *inner));
-  first.labels = node.labels;
-  first.part = node.part;
+  Node first = node_for(node, assign(between, *inner));
   const Expression last =
       old->formula.function() == Function::add
           ? between + old->formula.arguments()[1]

@@ -18,7 +18,7 @@ FrozenWork::FrozenWork(Program& program) {
       }
       Placement& place = results_[tensor.buffer];
       place.label = node->labels[0] + " " + name + ", prepared";
-      place.bytes = std::max(place.bytes, tensor.offset * size_of(tensor.type) + tensor.bytes());
+      place.bytes = std::max(place.bytes, buffer_bytes(tensor));
     }
   }
   for (auto& [buffer, place] : results_) {

@@ -57,8 +57,7 @@ void place_buffers(const Program& program, Schedule& schedule) {
       if (fresh)
         placements.push_back({.label = step.labels[0] + " " + name, .first_step = reuse ? i : 0});
       Placement& placement = placements[entry->second];
-      placement.bytes =
-          std::max(placement.bytes, tensor.offset * size_of(tensor.type) + tensor.bytes());
+      placement.bytes = std::max(placement.bytes, buffer_bytes(tensor));
       placement.last_step =
           reuse && program.is_private(tensor) ? std::max(placement.last_step, until) : end;
     }

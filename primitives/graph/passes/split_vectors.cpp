@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cortado/optimizer.hpp"
-#include "graph/fusion/fusion.hpp"
+#include "graph/fusion/matching.hpp"
 #include "plan/operation.hpp"
 
 namespace cortado {
@@ -75,13 +75,6 @@ Tensor move_out(Program& program, const Tensor& vector, const Piece& piece) {
   return own;
 }
 
-Node part_of(const Node& whole, const Problem& problem) {
-  Node part(problem);
-  part.labels = whole.labels;
-  part.part = whole.part;
-  return part;
-}
-
 // The tensor that the node only converts or copies, or an absent one.
 Tensor converted_by(const Node& node) {
   const Assignment* assignment = single_assignment(&node);
@@ -95,7 +88,7 @@ void split_conversion(Program& program, Node& node) {
   if (program.writer(vector) != &node) return;
   const std::vector<Piece> pieces = find_pieces(program, vector, node, {});
   for (const Piece& piece : pieces) {
-    Node part = part_of(node, assign(move_out(program, vector, piece), piece.of(source)));
+    Node part = node_for(node, assign(move_out(program, vector, piece), piece.of(source)));
     const Nodes nodes = program.nodes();
     const auto stop = std::ranges::find_if(nodes, [&](const Node* next) {
       return next->position > node.position && (next->part != part.part || conflict(part, *next));
@@ -140,7 +133,7 @@ void split_update(Program& program, Node& node) {
       return segment.offset < piece.first || segment.offset >= piece.end;
     });
     for (UpdateSegment& segment : update.segments) segment.offset -= piece.first;
-    Node part = part_of(node, update);
+    Node part = node_for(node, update);
     const Node* next = earliest_place(program, part, node);
     program.insert(next, std::move(part));
   }

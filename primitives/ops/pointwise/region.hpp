@@ -1,4 +1,4 @@
-// What a Region shares with the operations that hold one.
+// What a Region shares with its parts, and with the operations that hold one.
 #pragma once
 
 #include "cortado/pointwise.hpp"
@@ -8,6 +8,9 @@ namespace cortado {
 
 // A line names the outputs y1 and f1, y2 and f2..., and the reductions total1 and term1...
 void region_fields(Region& p, Fields& f);
+
+void pointwise_reference(const Pointwise& p, Values& values);
+void reduce_reference(const Reduce& p, Values& values);
 // It may be empty.
 void region_reference(const Region& p, Values& values);
 

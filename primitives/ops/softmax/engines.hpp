@@ -1,4 +1,4 @@
-// The engines of softmax and cross-entropy. All but `rows` take every valid problem.
+// The engines of softmax and cross-entropy. All but `rows` and `short` take every valid problem.
 #pragma once
 
 #include "cortado/softmax.hpp"

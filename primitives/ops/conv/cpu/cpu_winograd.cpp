@@ -91,14 +91,15 @@ class TileWorker {
   }
 
   void store(int64_t first, int64_t i, int64_t column, int64_t columns) {
-    alignas(64) std::array<float, 16 * kMaxPanelVectors * kLineFloats> outputs;
+    alignas(64) std::array<float, kLargestTile * kLargestTile * kMaxPanelVectors * kLineFloats>
+        outputs;
     tiles_.transform(
         Transform::output,
         spaced_square(sums_.data() + i * panels_.width, sums_pitch_, tiles_.places, panels_.width),
         columns, outputs.data(), panels_.width);
 
     const auto [n, top, left] = tiles_.corner(first + i);
-    std::array<int64_t, 4> target_offsets, addend_offsets;
+    std::array<int64_t, kLargestTile> target_offsets, addend_offsets;
     const int64_t length = std::min(tiles_.side, gemm_.shape.output[2] - left);
     for (int64_t h = top; h < std::min(top + tiles_.side, gemm_.shape.output[1]); ++h) {
       for (int64_t w = 0; w < length; ++w) {
@@ -152,12 +153,12 @@ void pack_for_winograd(const ImplicitGemm& gemm, const Panels& panels, const flo
   const int64_t pitch = place_pitch(floats);
   const bool streamed = outgrows_caches(panels.count() * tiles.places * pieces * floats);
   parallel_for(panels.count() * pieces, 2, [&](int64_t first, int64_t end) {
-    const Floats taps(9 * pitch), places(tiles.places * pitch, false);
+    const Floats taps(kWinogradTaps * pitch), places(tiles.places * pitch, false);
     const StreamingStores streaming;
     for (int64_t index = first; index < end; ++index) {
       const int64_t panel = index / pieces, piece = index % pieces;
       const int64_t column = panel * panels.width;
-      for (int64_t tap = 0; tap < 9; ++tap) {
+      for (int64_t tap = 0; tap < kWinogradTaps; ++tap) {
         const int64_t offset = column * gemm.filter_column_stride +
                                piece * kLineFloats * gemm.filter_channel_stride +
                                filter_tap_offset(phase, tap);
@@ -166,8 +167,8 @@ void pack_for_winograd(const ImplicitGemm& gemm, const Panels& panels, const flo
             kLineFloats, std::min(panels.width, gemm.columns - column), taps.data() + tap * pitch,
             panels.width);
       }
-      tiles.transform(Transform::filter, spaced_square(taps.data(), pitch, 9, 0), floats,
-                      places.data(), pitch);
+      tiles.transform(Transform::filter, spaced_square(taps.data(), pitch, kWinogradTaps, 0),
+                      floats, places.data(), pitch);
       for (int64_t place = 0; place < tiles.places; ++place) {
         float* to = packed + ((panel * tiles.places + place) * pieces + piece) * floats;
         if (streamed) {

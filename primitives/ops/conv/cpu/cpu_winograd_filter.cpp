@@ -105,7 +105,8 @@ class FilterRounds : Rounds {
     const int64_t first = item * kLineFloats % gemm_.channels;
     const Range columns = columns_of(item * kLineFloats / gemm_.channels);
     const int64_t floats = kLineFloats * panels_.width;
-    alignas(64) std::array<float, 9 * kLineFloats * kMaxPanelVectors * kLineFloats> taps;
+    alignas(64) std::array<float, kWinogradTaps * kLineFloats * kMaxPanelVectors * kLineFloats>
+        taps;
     for (int64_t row = 0; row < floats; row += panels_.width) {
       tiles.transform(
           Transform::filter_gradient,

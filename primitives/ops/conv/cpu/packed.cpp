@@ -101,17 +101,15 @@ std::vector<PackedConvForward> packed_forms(const ConvForward& conv) {
     return PackedConvForward{conv, Tensor::packed(DataType::f32, sizes), tile};
   };
   std::vector<PackedConvForward> forms = {form(1, gemm.shape.taps())};
-  for (const int64_t tile : kWinogradTiles) {
-    if (can_use_winograd(task)) forms.push_back(form(tile, (tile + 2) * (tile + 2)));
-  }
+  if (!can_use_winograd(task)) return forms;
+  for (const int64_t tile : kWinogradTiles) forms.push_back(form(tile, (tile + 2) * (tile + 2)));
   return forms;
 }
 
 std::vector<WinogradBackwardFilter> winograd_forms(const ConvBackwardFilter& conv) {
   std::vector<WinogradBackwardFilter> forms;
-  for (const int64_t tile : kWinogradTiles) {
-    if (can_use_winograd(ConvTask(conv))) forms.push_back({conv, tile});
-  }
+  if (!can_use_winograd(ConvTask(conv))) return forms;
+  for (const int64_t tile : kWinogradTiles) forms.push_back({conv, tile});
   return forms;
 }
 

@@ -14,12 +14,16 @@
 namespace cortado::conv::cpu {
 
 constexpr std::array<int64_t, 2> kWinogradTiles = {2, 4};
+constexpr int64_t kLargestTile = kWinogradTiles.back();
+constexpr int64_t kWinogradTaps = 3 * 3;
 
-// A plain 3x3 convolution in f32, with channels last. They and the panels come in 16s.
+// A plain 3x3 convolution in f32, with channels last. Its channels, and the columns of a panel, are
+// multiples of 16.
 bool suits_winograd(const ConvTask& task, const Panels& panels);
 
 struct Square {
-  std::array<const float*, 36> places;  // where the values of each start, row after row
+  // Where the values of each start, row after row.
+  std::array<const float*, (kLargestTile + 2) * (kLargestTile + 2)> places;
   int64_t next = 0;  // how far on the next square lies, which is fetched meanwhile
 };
 
