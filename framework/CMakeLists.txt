@@ -24,7 +24,7 @@ else()
 endif()
 # These run once, to record calls or to print, so optimising them would buy only a longer build.
 file(GLOB cold_sources bench/*.cpp fit/*.cpp layers/*.cpp spec/*.cpp study/*.cpp zoo/*.cpp onnx/*.cpp onnx/*/*.cpp
-  hosted/operators.cpp hosted/recorder.cpp)
+  hosted/operators.cpp hosted/recorder.cpp infer/answers.cpp)
 # These pass over every weight of an imported model.
 list(FILTER cold_sources EXCLUDE REGEX "/onnx/import/(builder|call|file)\\.cpp$")
 cortado_cold(SOURCE ${cold_sources})

@@ -17,6 +17,16 @@ bool is_control(std::string_view letter) {
          letter == "\xef\xbf\xbf";
 }
 
+// Replaces each of the `special` characters by what `escape` makes of it, once the text is
+// printable.
+template <class Escape>
+std::string escaped(std::string_view text, std::string_view special, const Escape& escape) {
+  std::string result;
+  for (const char letter : printable(text))
+    result += special.find(letter) != std::string_view::npos ? escape(letter) : std::string{letter};
+  return result;
+}
+
 }  // namespace
 
 std::string printable(std::string_view text) {
@@ -42,6 +52,14 @@ std::string csv_field(std::string text) {
   std::string quoted = "\"";
   for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
   return quoted + '"';
+}
+
+std::string xml_text(std::string_view text) {
+  return escaped(text, "&<>\"", [](char letter) { return fmt::format("&#{};", int{letter}); });
+}
+
+std::string markdown_text(std::string_view text) {
+  return escaped(text, "\\`*_[<&|", [](char letter) { return std::string{'\\', letter}; });
 }
 
 }  // namespace cortado::framework

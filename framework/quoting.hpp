@@ -10,6 +10,10 @@ namespace cortado::framework {
 // stray bytes become \n, \x1b and the like. Tabs stay.
 std::string printable(std::string_view text);
 
+// The same, and free of markup.
+std::string xml_text(std::string_view text);
+std::string markdown_text(std::string_view text);
+
 // Quoted if need be. Text that a spreadsheet would run as a formula gets an apostrophe first.
 std::string csv_field(std::string text);
 

@@ -1,5 +1,4 @@
 find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 cortado_batch(sources)
@@ -9,8 +8,7 @@ add_custom_target(cortado_commit BYPRODUCTS ${commit}
 add_executable(cortado_command ${sources} ${commit})
 set_target_properties(cortado_command PROPERTIES OUTPUT_NAME cortado)
 cortado_cold(TARGET cortado_command)
-target_link_libraries(cortado_command PRIVATE cortado_framework cortado_internals CLI11::CLI11
-  nlohmann_json::nlohmann_json)
+target_link_libraries(cortado_command PRIVATE cortado_framework cortado_internals CLI11::CLI11)
 if(TARGET cortado_mpi)
   add_dependencies(cortado_command cortado_mpi)
 endif()

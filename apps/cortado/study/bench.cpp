@@ -7,6 +7,7 @@
 #include "apps/cortado/study/commit.hpp"
 #include "data/outputs.hpp"
 #include "framework/bench/gate.hpp"
+#include "framework/bench/junit.hpp"
 #include "framework/log_output.hpp"
 #include "framework/quoting.hpp"
 #include "framework/spelling.hpp"
@@ -23,17 +24,15 @@ constexpr double kDefaultTolerance = 0.05;
 constexpr struct {
   const char* name;
   int status;
-  const char* element;  // of JUnit
   const char* advice;
 } kOutcomes[] = {
-    {"ok", 0, "", ""},
-    {"TOO NOISY", 3, "error",
+    {"ok", 0, ""},
+    {"TOO NOISY", 3,
      "Use a quieter machine, or raise -seconds or -tolerance. On a shared one, use -against, and "
      "raise -rounds if need be."},
-    {"STALE BASELINE", 4, "error", "It would let a slowdown pass. Measure it again with -json."},
-    {"REGRESSED", 1, "failure", ""},
-    {"NOT COMPARABLE", 2, "error",
-     "Compare runs of the same device and config; -json writes a baseline."}};
+    {"STALE BASELINE", 4, "It would let a slowdown pass. Measure it again with -json."},
+    {"REGRESSED", 1, ""},
+    {"NOT COMPARABLE", 2, "Compare runs of the same device and config; -json writes a baseline."}};
 
 std::vector<SuiteEntry> entries_of(const StudyFlags& flags) {
   require(flags.model.empty() != flags.suite.empty(),
@@ -50,26 +49,9 @@ std::vector<SuiteEntry> entries_of(const StudyFlags& flags) {
   return entries;
 }
 
-// Replaces each of the `special` characters by what `escape` makes of it, once the text is
-// printable.
-template <class Escape>
-std::string escaped(const std::string& text, std::string_view special, const Escape& escape) {
-  std::string result;
-  for (const char letter : printable(text))
-    result += special.find(letter) != std::string_view::npos ? escape(letter) : std::string{letter};
-  return result;
-}
-std::string xml(const std::string& text) {
-  return escaped(text, "&<>\"", [](char letter) { return fmt::format("&#{};", int{letter}); });
-}
-std::string markdown(const std::string& text) {
-  return escaped(text, "\\`*_[<&|", [](char letter) { return std::string{'\\', letter}; });
-}
-std::string plain(const std::string& text) { return printable(text); }
-
 // `verdicts` is empty if nothing was judged.
 std::string summary(const BenchRun& run, const std::vector<Verdict>& verdicts,
-                    std::string (*quote)(const std::string&)) {
+                    std::string (*quote)(std::string_view)) {
   std::vector<Row> rows = {
       {"Benchmark", "Batch", "Precision", "ms", "Spread", "Samples/s", "Peak MiB", "Loss"}};
   if (!verdicts.empty()) rows[0].insert(rows[0].end(), {"Time change", "Verdict"});
@@ -104,30 +86,6 @@ std::string primitives_table(const Benchmark& benchmark) {
     rows.push_back(
         {name, std::to_string(share.launches), fmt::format("{:.3f}", share.seconds * 1e3)});
   return table(rows);
-}
-
-std::string junit(const BenchRun& run, std::vector<Verdict> verdicts) {
-  verdicts.resize(run.benchmarks.size());
-  std::string cases;
-  std::map<std::string, int> counts;
-  for (size_t i = 0; i < verdicts.size(); ++i) {
-    const Verdict& verdict = verdicts[i];
-    cases += fmt::format("  <testcase classname=\"cortado.bench\" name=\"{}\" time=\"{:.6f}\">\n",
-                         xml(run.benchmarks[i].name), run.benchmarks[i].seconds);
-    if (verdict.outcome != Verdict::passed) {
-      ++counts[kOutcomes[verdict.outcome].element];
-      std::string moved;
-      for (const std::string& layer : verdict.moved) moved += xml(layer) + "\n";
-      cases += fmt::format("    <{0} message=\"{1}\">{2}</{0}>\n",
-                           kOutcomes[verdict.outcome].element, xml(join(verdict.findings)), moved);
-    }
-    cases += "  </testcase>\n";
-  }
-  return fmt::format(
-      "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n"
-      "<testsuite name=\"cortado bench\" tests=\"{}\" failures=\"{}\" "
-      "errors=\"{}\">\n{}</testsuite>\n",
-      verdicts.size(), counts["failure"], counts["error"], cases);
 }
 
 }  // namespace
@@ -168,7 +126,7 @@ int bench(const StudyFlags& flags) {
   }
   if (!compares && worst == Verdict::passed) verdicts.clear();
 
-  std::string text = summary(run, verdicts, plain);
+  std::string text = summary(run, verdicts, printable);
   if (verdicts.empty() && entries.size() == 1) text += "\n" + primitives_table(run.benchmarks[0]);
   if (*kOutcomes[worst].advice != 0) text += fmt::format("\n{}\n", kOutcomes[worst].advice);
   print_unless_taken(text, {flags.json, flags.markdown, flags.junit});
@@ -179,8 +137,8 @@ int bench(const StudyFlags& flags) {
         "-json {} was not written: a noisy baseline would let slowdowns pass, or fail sound code",
         flags.json));
   }
-  write_output(flags.markdown, summary(run, verdicts, markdown));
-  write_output(flags.junit, junit(run, verdicts));
+  write_output(flags.markdown, summary(run, verdicts, markdown_text));
+  write_output(flags.junit, junit_xml(run, verdicts));
   return kOutcomes[worst].status;
 }
 
