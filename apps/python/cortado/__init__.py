@@ -14,8 +14,9 @@ __all__ += ["FitResult", "fit"]
 
 if TYPE_CHECKING:
     from ._fit import FitResult, fit
+    from ._images import Prediction
     from ._native import Error, gpu_count
-    from ._net import TEST, TRAIN, Blob, Net, Parameter, Prediction
+    from ._net import TEST, TRAIN, Blob, Net, Parameter
     from ._operations import run
     from ._solver import Solver
     from ._spec import NetSpec, Top

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from . import _native
-from ._net import Device, FilePath, Precision, make_settings
+from ._settings import Device, FilePath, Precision, make_settings
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""The images that `Net.predict` takes."""
+"""What `Net.predict` takes and gives."""
 
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from ._native import Error
 
@@ -42,3 +43,33 @@ def as_files(images: Images) -> list[tuple[bytes, bytes]]:
         else (f"image {number}".encode(), _as_pnm(image))
         for number, image in enumerate(each)
     ]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a net takes one image for."""
+
+    file: str
+    name: str
+    """Of the likeliest class; its number, if it has no name."""
+    label: int
+    probabilities: NDArray[np.float32]
+    """Of all classes or tags, by label. For a mask, the share of its pixels that each class has."""
+    tags: list[str] | None = None
+    """Those whose probability is at least a half."""
+    numbers: dict[str, float] | None = None
+    """By the names of their columns. There are then no probabilities, and the label is -1."""
+    mask: NDArray[np.uint8] | None = None
+    """The label of each pixel, at the image's own size."""
+
+
+def prediction(
+    task: str, file: str, names: list[str], row: NDArray[np.float32], mask: tuple[bytes, int]
+) -> Prediction:
+    named = dict(zip(names, row.tolist(), strict=True)) if task in ("NUMBERS", "TAGS") else {}
+    if task == "NUMBERS":
+        return Prediction(file, "", -1, row[:0], numbers=named)
+    label, (pixels, width) = int(row.argmax()), mask
+    tags = [name for name, chance in named.items() if chance >= 0.5] if task == "TAGS" else None
+    labels = np.frombuffer(pixels, np.uint8).reshape(-1, width).copy() if pixels else None
+    return Prediction(file, names[label], label, row, tags=tags, mask=labels)

@@ -1,66 +1,26 @@
 """A net in pycaffe's manner. Arrays are float32 in NCHW order, whatever the device holds."""
 
 import contextlib
-import json
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Final, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _native
-from ._images import Images, as_files
-from ._layers import settings_text
+from ._images import Images, Prediction, as_files, prediction
 from ._native import Error
+from ._settings import Device, FilePath, Precision, make_settings
 from ._spec import NetSpec
 
 TRAIN: Final = "TRAIN"
 TEST: Final = "TEST"
 
 Floats = NDArray[np.float32]
-FilePath = str | os.PathLike[str]
-Device = Literal["cpu"] | int
-Precision = Literal["fp32", "tf32", "bf16", "fp16", "auto"]
 
 _WEIGHTS_ENDINGS = (".caffemodel", ".h5", ".safetensors")
-
-
-def _value_text(value: object) -> str:
-    if isinstance(value, Mapping):
-        return f"{{ {settings_text(value)} }}"
-    if isinstance(value, list | tuple) and value and all(isinstance(item, str) for item in value):
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, list | tuple | np.ndarray):
-        return f"[{', '.join(map(_value_text, value))}]"
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def make_settings(
-    device: Device | None,
-    precision: Precision | None,
-    variables: Mapping[str, object] | None,
-    stages: Iterable[str],
-    level: int | None,
-    deterministic: bool,
-    tune: bool,
-) -> _native.Settings:
-    if not (device in (None, "cpu") or isinstance(device, int)):
-        raise Error(f'device is {device!r}, but must be "cpu" or the index of a GPU')
-    settings = _native.Settings()
-    settings.cpu = device == "cpu"
-    settings.gpu = str(device) if isinstance(device, int) else ""
-    settings.precision = precision or ""
-    settings.assignments = [
-        f"{name}={_value_text(value)}" for name, value in (variables or {}).items()
-    ]
-    settings.stages = stages if isinstance(stages, str) else ",".join(stages)
-    if level is not None:
-        settings.level = level
-    settings.deterministic, settings.tune = deterministic, tune
-    return settings
 
 
 def _floats(values: ArrayLike) -> Floats:
@@ -179,36 +139,6 @@ class Blob:
         return values
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """What a net takes one image for."""
-
-    file: str
-    name: str
-    """Of the likeliest class; its number, if it has no name."""
-    label: int
-    probabilities: Floats
-    """Of all classes or tags, by label. For a mask, the share of its pixels that each class has."""
-    tags: list[str] | None = None
-    """Those whose probability is at least a half."""
-    numbers: dict[str, float] | None = None
-    """By the names of their columns. There are then no probabilities, and the label is -1."""
-    mask: NDArray[np.uint8] | None = None
-    """The label of each pixel, at the image's own size."""
-
-
-def _prediction(
-    task: str, file: str, names: list[str], row: Floats, mask: tuple[bytes, int]
-) -> Prediction:
-    named = dict(zip(names, row.tolist(), strict=True)) if task in ("NUMBERS", "TAGS") else {}
-    if task == "NUMBERS":
-        return Prediction(file, "", -1, row[:0], numbers=named)
-    label, (pixels, width) = int(row.argmax()), mask
-    tags = [name for name, chance in named.items() if chance >= 0.5] if task == "TAGS" else None
-    labels = np.frombuffer(pixels, np.uint8).reshape(-1, width).copy() if pixels else None
-    return Prediction(file, names[label], label, row, tags=tags, mask=labels)
-
-
 class Net:
     """One phase of a prototxt, a NetSpec, or the net that weights carry. For one thread at a time.
 
@@ -319,13 +249,14 @@ class Net:
     def predict(self, images: Images) -> list[Prediction]:
         """The classes, tags, numbers or masks of images, prepared as the net's tests prepare them.
 
-        They are files, folders of them, or uint8 arrays of (height, width, RGB), as Pillow gives.
+        They are files, folders or lists of them, or uint8 arrays of (height, width, RGB), as Pillow
+        gives.
         """
         with self._state.synchronized():
             task, files, names, rows, masks = self._native.predict(as_files(images))
         words = [os.fsdecode(name) for name in names]
         return [
-            _prediction(task, os.fsdecode(file), words, row, mask)
+            prediction(task, os.fsdecode(file), words, row, mask)
             for file, row, mask in zip(files, rows, masks, strict=True)
         ]
 

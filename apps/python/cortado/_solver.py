@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from . import _native
 from ._layers import settings_text
 from ._native import Error
-from ._net import Device, FilePath, Net, Precision, State, make_settings
+from ._net import Net, State
+from ._settings import Device, FilePath, Precision, make_settings
 from ._spec import NetSpec
 
 

@@ -9,7 +9,8 @@ from . import _native
 from ._layers import Layers, settings_text
 
 if TYPE_CHECKING:
-    from ._net import FilePath, Net
+    from ._net import Net
+    from ._settings import FilePath
     from ._solver import Solver
 
 _SOLVER_OPTIONS = {

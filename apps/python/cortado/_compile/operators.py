@@ -300,7 +300,9 @@ def _interpolate(
     antialias: bool = False,
 ) -> str:
     old, new = sizes_of(input), c.result.sizes
-    require(len(old) == 4 and mode in ("nearest", "bilinear") and not antialias, f"it is {mode}")
+    require(mode in ("nearest", "bilinear"), f"it is {mode}")
+    require(len(old) == 4, f"its input has {len(old)} axes")
+    require(not antialias, "it is antialiased")
     if scale_factor is not None:
         factors = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * 2
         whole = all(old[2 + i] * number(factors[i]) == new[2 + i] for i in range(2))

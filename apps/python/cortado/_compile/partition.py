@@ -12,7 +12,7 @@ from torch import fx
 from torch.fx import Node
 
 from .calls import Call
-from .trace import facts_of, is_view, name_of, storages_of
+from .trace import facts_of, holders_in, is_view, name_of, storages_of
 
 
 @dataclass
@@ -59,12 +59,10 @@ class _Partition:
         self.reasons = reasons
         self.open = Piece()
         self.place = {node: i for i, node in enumerate(graph.nodes)}
-        self.holders: dict[int, list[Node]] = {}
+        self.holders = holders_in(graph)
         # The caller may ask for these tensors' gradients, which must then hold all their uses.
         self.watched: set[int] = set()
         for node in graph.nodes:
-            for storage in storages_of([node]):
-                self.holders.setdefault(storage, []).append(node)
             if node.op == "output" or name_of(node.target) in ("register_hook", "retain_grad"):
                 self.watched |= storages_of(node.all_input_nodes)
 

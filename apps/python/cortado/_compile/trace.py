@@ -52,6 +52,15 @@ def storages_of(nodes: Collection[fx.Node]) -> set[int]:
     return {facts_of(node).storage for node in nodes if "facts" in node.meta}
 
 
+def holders_in(graph: fx.Graph) -> dict[int, list[fx.Node]]:
+    """For each storage, the nodes that give it, in order."""
+    holders: dict[int, list[fx.Node]] = {}
+    for node in graph.nodes:
+        for storage in storages_of([node]):
+            holders.setdefault(storage, []).append(node)
+    return holders
+
+
 def is_view(node: fx.Node) -> bool:
     """Whether it only shows its input's memory again."""
     own = storages_of([node])
@@ -248,13 +257,9 @@ class Tracer:
 
     def _join_counters(self) -> None:
         """Each batch norm adds 1 to its count of batches. One call at the end does it for all."""
-        holders: dict[int, list[fx.Node]] = {}
-        for node in self.graph.nodes:
-            for storage in storages_of([node]):
-                holders.setdefault(storage, []).append(node)
         steps = [
             nodes[1]
-            for nodes in holders.values()
+            for nodes in holders_in(self.graph).values()
             if len(nodes) == 2
             and (nodes[0].op, facts_of(nodes[0]).dtype) == ("placeholder", torch.int64)
             and (nodes[1].target, nodes[1].args, nodes[1].kwargs) == ("add_", (nodes[0], 1), {})
