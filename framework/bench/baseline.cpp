@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "framework/bench/gate.hpp"
 #include "framework/log.hpp"
@@ -33,9 +34,22 @@ TimeChange change_from(const Benchmark& old, const Benchmark& now) {
   return {ratio - 1, std::hypot(noise_of(old), ratio * noise_of(now))};
 }
 
+// Other processes slow a step in two ways. They keep its threads waiting, which is counted. And
+// they share its caches and the halves of its cores, which is not, but has a bound.
+bool is_slower_than_load_explains(const Benchmark& old, const Benchmark& now, double tolerance) {
+  constexpr double kMostSharing = 1.75;
+  const double mean =
+      std::reduce(now.windows.begin(), now.windows.end()) / static_cast<double>(now.windows.size());
+  const double most = kMostSharing * (1 + tolerance + noise_of(old));
+  // A hypervisor's turns count as no wait, but as no CPU time either.
+  return std::min(mean, now.seconds) * (1 - now.waiting) > most * old.seconds &&
+         now.cpu_seconds >= most * old.cpu_seconds;
+}
+
 // A load only ever slows a step: it casts doubt on a slowdown now, and on a pass then.
 Verdict::Outcome outcome_of(const Benchmark& old, const Benchmark& now, double tolerance) {
   constexpr double kLeastStale = 0.15;
+  if (is_slower_than_load_explains(old, now, tolerance)) return Verdict::regressed;
   const TimeChange time = change_from(old, now);
   const Verdict::Outcome outcome = time.outcome(tolerance);
   if (outcome == Verdict::regressed) return now.load > tolerance ? Verdict::noisy : outcome;

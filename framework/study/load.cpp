@@ -55,4 +55,10 @@ double LoadMeter::load() const {
   return std::max(displaced, kSharing * others / std::max(end.cores, 1)) / seconds;
 }
 
+double LoadMeter::waiting() const {
+  const Reading end;
+  return (end.waited - start_.waited) /
+         std::chrono::duration<double>(end.time - start_.time).count();
+}
+
 }  // namespace cortado::framework

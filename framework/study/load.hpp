@@ -10,6 +10,8 @@ class LoadMeter {
  public:
   // Since the meter was made: a rough share by which others have slowed this process's threads.
   double load() const;
+  // How long those threads have waited for a core together, as a share of the clock's time.
+  double waiting() const;
   // What those threads have run for together, which others change far less than the clock's time.
   double cpu_seconds() const { return Reading().own - start_.own; }
 

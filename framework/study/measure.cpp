@@ -250,7 +250,10 @@ Benchmark run_benchmark(const StudySettings& settings) {
   if (kind != DeviceKind::cuda)
     result.cpu_seconds = meter.cpu_seconds() / static_cast<double>(step.queued() - earlier);
   // A GPU replays its steps whatever the host does.
-  if (settings.feed || kind != DeviceKind::cuda) result.load = meter.load();
+  if (settings.feed || kind != DeviceKind::cuda) {
+    result.load = meter.load();
+    result.waiting = meter.waiting();
+  }
   result.seconds = record.timing.resident_step = median(result.windows);
   result.spread = robust_deviation(result.windows);
   result.peak_bytes = memory_use(kind).peak;

@@ -104,6 +104,7 @@ struct Benchmark {
   double seconds = 0;           // their median
   double spread = 0;            // their standard deviation, from the median absolute deviation
   double load = 0;              // see LoadMeter
+  double waiting = 0;           // likewise; files do not hold it
   double cpu_seconds = 0;       // of all threads, in a step on the CPU; else 0
   size_t peak_bytes = 0;
   double first_loss = 0;

@@ -251,41 +251,52 @@ class Bench(CommandTest):
     def test_a_slower_engine_is_caught_and_named(self):
         self.cortado("bench -model odd -seconds 0.05 -tolerance 100 -json odd.json")
         saved = json.loads(Path("odd.json").read_text())
-        saved["benchmarks"][0].update(seconds=min(saved["benchmarks"][0]["windows"]), spread=0)
+        saved["benchmarks"][0].update(seconds=saved["benchmarks"][0]["cpu_seconds"], spread=0)
         Path("odd.json").write_text(json.dumps(saved))
         line = "bench -model odd -baseline odd.json -tolerance 2 -markdown out.md -junit out.xml"
         text = self.cortado(line, "-engine", ODD_NAME + "=reference", status=1)
         self.assertIn("Measuring again", self.log)
         self.assertRegex(text, r"the step is [\d.]+% slower")
-        self.assertRegex(
-            text, rf"moved:\n  - {re.escape(ODD_NAME)} backward.*now .*conv_dgrad reference"
-        )
+        self.assertRegex(text, rf"\n  - {re.escape(ODD_NAME)} backward.*now .*conv_dgrad reference")
         case = ElementTree.parse("out.xml").find("testcase")
         self.assertEqual(case.get("name"), ODD_NAME)
         self.assertIn(ODD_NAME + " backward", case.find("failure").text)
         self.assertIn(r"| \</script>\<b id=odd>a\|b \& \*c\* |", Path("out.md").read_text())
 
     def test_a_noisy_or_stale_baseline_has_a_status_of_its_own(self):
-        seconds = self.old["benchmarks"][0]["seconds"]
+        seconds = self.old["benchmarks"][0]["cpu_seconds"]
         self.write_baseline(seconds=seconds / 1000, spread=1.0)
         self.refuses(self.LINE, "in the baseline, its noise is", status=3)
         self.write_baseline(load=200)
         self.refuses(self.LINE, "in the baseline, other processes put a load", status=3)
-        self.write_baseline(seconds=seconds * 10000, spread=0.0)
+        self.write_baseline(seconds=seconds * 1e6, spread=0.0)
         self.refuses(self.LINE + "-junit out.xml", "STALE BASELINE", status=4)
         self.assertEqual(ElementTree.parse("out.xml").getroot().get("errors"), "1")
 
-    def test_a_baseline_is_not_saved_under_a_steady_load(self):
+    def share_a_core_with_a_busy_process(self):
         cores = os.sched_getaffinity(0)
         self.addCleanup(os.sched_setaffinity, 0, cores)
         os.sched_setaffinity(0, {min(cores)})
+        busy = subprocess.Popen(["sh", "-c", "while :; do :; done"])
+        self.addCleanup(busy.wait)
+        self.addCleanup(busy.kill)
+
+    def test_a_baseline_is_not_saved_under_a_steady_load(self):
+        self.share_a_core_with_a_busy_process()
         kept = Path("old.json").read_text()
-        with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as busy:
-            try:
-                self.refuses("bench -model net -seconds 0.3 -json old.json", "a load of", status=3)
-            finally:
-                busy.kill()
+        self.refuses("bench -model net -seconds 0.3 -json old.json", "a load of", status=3)
         self.assertEqual(Path("old.json").read_text(), kept)
+
+    def test_a_load_excuses_only_as_much_as_it_can_explain(self):
+        self.share_a_core_with_a_busy_process()
+        line = "bench -model net -seconds 0.3 "
+        own = self.json_of(line + "-tolerance 100")["benchmarks"][0]["cpu_seconds"]
+        # What the step would take on a quiet machine, give or take a neighbour's share of its core.
+        self.write_baseline(seconds=own * 1.2, cpu_seconds=own * 1.2, spread=0.0, load=0.0)
+        done = self.run_cortado(line + "-baseline old.json")
+        self.assertIn(done.returncode, (0, 3, 4), done.stdout + done.stderr)
+        self.write_baseline(seconds=own / 5, cpu_seconds=own / 5, spread=0.0, load=0.0)
+        self.refuses(line + "-baseline old.json", "REGRESSED")
 
     def other_build(self, script):
         Path("other").write_text(f"#!/bin/bash\n{script}\n")
@@ -296,11 +307,11 @@ class Bench(CommandTest):
         line = self.other_build(f'exec {BUILD}/cortado "${{@/*=reference/--cpu}}"')
         self.assertIn("| ok ", self.cortado(line + "-tolerance 5 -set width=4 -batch 2"))
         text = self.cortado(line + "-engine conv2=reference", status=1)
-        self.assertRegex(text, r"the step is [\d.]+% slower[^$]*moved:\n  - conv2 backward")
+        self.assertRegex(text, r"the step is [\d.]+% slower[^$]*\n  - conv2 backward")
         # This one's runs are by turns far slower and far faster than ours.
-        for name, factor in ("slow", 50), ("fast", 0.02):
+        for name, factor in ("slow", 1e4), ("fast", 1e-4):
             old = self.old["benchmarks"][0]
-            times = {"windows": [old["seconds"] * factor], "cpu_seconds": 0}
+            times = {"windows": [old["cpu_seconds"] * factor], "cpu_seconds": 0}
             Path(name).write_text(json.dumps({**self.old, "benchmarks": [{**old, **times}]}))
         self.other_build("cat slow; mv slow was; mv fast slow; mv was fast")
         self.refuses(line + "-rounds 8", "TOO NOISY", status=3)

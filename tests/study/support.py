@@ -48,14 +48,17 @@ class CommandTest(unittest.TestCase):
         Path("odd").write_text(NET.replace('"conv2"', f'"{ODD_NAME}"').replace("Toy", ODD_NAME))
         Path("solver").write_text(SOLVER)
 
-    def cortado(self, line, *more, status=0):
-        """Returns stdout, and leaves stderr in `self.log`."""
+    def run_cortado(self, line, *more):
         words = [BUILD / "cortado", *line.split(), *more]
         if "-target" not in words:
             words.append("-cpu")
         # One thread, so that timings do not depend on the tests that run beside this one.
         env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOG_minloglevel": "0"}
-        done = subprocess.run(words, capture_output=True, text=True, env=env, timeout=120)
+        return subprocess.run(words, capture_output=True, text=True, env=env, timeout=120)
+
+    def cortado(self, line, *more, status=0):
+        """Returns stdout, and leaves stderr in `self.log`."""
+        done = self.run_cortado(line, *more)
         self.assertEqual(done.returncode, status, done.stdout + done.stderr)
         self.log = done.stderr
         return done.stdout
