@@ -33,7 +33,7 @@ struct Image {
   std::string file;
   std::string bytes;  // if not empty, what the file holds; no file of that name is read
 };
-// `paths` are files, or folders of them. Throws if none is there.
+// `paths` are files or folders of them, or else all are lists. Throws if none is there.
 std::vector<Image> images_in(const std::vector<std::string>& paths);
 
 // Thrown at the end of a prediction that left bad files out, unless the net has `skip_damaged`. The

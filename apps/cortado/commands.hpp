@@ -9,6 +9,7 @@
 #include "framework/config/settings.hpp"
 #include "framework/convert/databases.hpp"
 #include "framework/fit.hpp"
+#include "framework/study/settings.hpp"
 
 namespace cortado::app {
 
@@ -44,8 +45,6 @@ struct NetFlags {
   std::vector<std::string> warnings;  // of flags that were given but are ignored
 };
 
-constexpr int kUsualIterations = 50;
-
 void train(const NetFlags& flags);
 void test(const NetFlags& flags);
 void time_net(const NetFlags& flags);
@@ -69,11 +68,7 @@ struct PredictFlags {
 void predict(const PredictFlags& flags);
 void list_models();
 
-struct PreviewFlags {
-  RunFlags run;
-  std::string model;
-  std::string solver;
-  std::string phase = "TRAIN";
+struct PreviewFlags : framework::PreviewSettings {
   std::string out = "preview.png";
 };
 

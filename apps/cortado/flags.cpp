@@ -94,8 +94,12 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
         command.add_option(
             "--data", flags.data,
             "Class folders, a list or a database to score, in place of the net's own"),
-        command.add_option("--part", flags.part, "The rows to score of a list that names parts")
-            ->transform(CLI::IsMember({"TRAIN", "VALIDATION", "TEST", "ALL"}, CLI::ignore_case)),
+        command
+            .add_option(
+                "--part", flags.part,
+                "The rows to score of a list that names parts, or the share that training held out")
+            ->transform(CLI::IsMember({"TRAIN", "VALIDATION", "TEST", "ALL", "HELD_OUT"},
+                                      CLI::ignore_case)),
         command.add_option("--weights", flags.weights, "Weights to load, separated by commas"),
         command.add_option("--snapshot", flags.snapshot, "A .solverstate to resume from"),
         command.add_flag("--resume", flags.resume,
@@ -201,7 +205,7 @@ void add_fit(CLI::App& app, framework::FitSettings& flags) {
 void add_predict(CLI::App& app, PredictFlags& flags) {
   CLI::App& command = *app.add_subcommand(
       "predict", "Gives the classes, tags, numbers or masks of images, or embeds them");
-  command.add_option("paths", flags.paths, "Images, or folders of them")
+  command.add_option("paths", flags.paths, "Images, or folders or lists of them")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   command.add_option(
       "--model", flags.model,
@@ -234,8 +238,10 @@ void add_preview(CLI::App& app, PreviewFlags& flags) {
   CLI::App& command =
       *app.add_subcommand("preview", "Draws a batch of images as the net sees it, with its labels");
   CLI::Option* model = command.add_option("--model", flags.model, "A prototxt, or a model's name");
+  CLI::Option* data =
+      command.add_option("data", flags.data, "A folder or list of images, or the folder of a fit");
   command.add_option("--solver", flags.solver, "A solver, whose net and seed are taken")
-      ->excludes(model);
+      ->excludes(model, data);
   command.add_option("--phase", flags.phase, "TRAIN by default")
       ->check(CLI::IsMember({"TRAIN", "TEST"}));
   command.add_option("--out", flags.out, "A PNG or JPEG file; preview.png by default");

@@ -13,17 +13,12 @@
 namespace cortado::app {
 
 void preview(const PreviewFlags& flags) {
-  require(!flags.model.empty() || !flags.solver.empty(),
-          "name the net with -model, or give a -solver");
   const std::string ending =
       data::to_lower_ascii(std::filesystem::path(flags.out).extension().string());
   require(ending == ".png" || ending == ".jpg" || ending == ".jpeg",
           "-out is {}; end it with .png or .jpg", flags.out);
   require_outputs({flags.out});
-  const auto draw = flags.solver.empty() ? framework::preview_net : framework::preview_solver;
-  const framework::Preview shown =
-      draw(flags.solver.empty() ? flags.model : flags.solver,
-           flags.phase == "TRAIN" ? proto::TRAIN : proto::TEST, flags.run);
+  const framework::Preview shown = framework::preview_batch(flags);
   write_output(flags.out, data::encode_image(shown.picture, ending.substr(1)));
   for (const auto& [record, labels] : shown.samples)
     print(framework::printable(record) + "\t" + framework::printable(labels) + "\n");

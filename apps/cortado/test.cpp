@@ -51,11 +51,14 @@ void test(const NetFlags& flags) {
   NetSource source = net_source(flags.model, flags.weights, proto::TEST, flags.run);
   source.mirror = flags.mirror;
   std::optional<proto::SourceParameter::Part> part;
-  if (!flags.part.empty()) proto::SourceParameter::Part_Parse(flags.part, &part.emplace());
+  const bool held_out = flags.part == "HELD_OUT";
+  if (!flags.part.empty() && !held_out)
+    proto::SourceParameter::Part_Parse(flags.part, &part.emplace());
   const Results results =
       score_set(source, run_options(flags.run),
                 {.data = flags.data,
                  .part = part,
+                 .held_out = held_out,
                  .batches = flags.iterations,
                  .whole_set = flags.whole_set || flags.per_class || !flags.confusion.empty(),
                  .needs_confusion = !flags.confusion.empty(),

@@ -17,9 +17,11 @@ def prepare(image: Image.Image, metadata: dict[str, str]) -> Image.Image:
     method = Image.Resampling[metadata.get("image_interpolation", "bilinear").upper()]
     if "image_scaled_size" in metadata:
         height, width = map(int, metadata["image_scaled_size"].split("x"))
-        # Unlike resize(), this is not antialiased.
-        scaling = (image.width / width, 0, 0, 0, image.height / height, 0)
-        image = image.transform((width, height), Image.Transform.AFFINE, scaling, method)
+        if metadata.get("image_antialias") == "false":
+            scaling = (image.width / width, 0, 0, 0, image.height / height, 0)
+            image = image.transform((width, height), Image.Transform.AFFINE, scaling, method)
+        else:
+            image = image.resize((width, height), method)
     if "image_shorter_side" in metadata:
         side, shorter = int(metadata["image_shorter_side"]), min(image.size)
         width, height = image.width * side // shorter, image.height * side // shorter

@@ -115,11 +115,13 @@ std::optional<Cutting> place_jpeg(const Record& record, uint8_t* memory, int64_t
   const Turn turn(image.orientation);
   Cutting cutting{.bicubic = image.view.bicubic};
   jpeg.file = record.pixels;
-  jpeg.header = plain_jpeg(jpeg.file)->header;
+  jpeg.header = *image.header;
   for (int64_t c = 0; c < image.sizes[0]; ++c) {
-    const StoredAxis across{image.sizes[2], c > 0 ? image.chroma_columns : 1, 1, turn.flip_columns};
+    const StoredAxis across{image.sizes[2], c > 0 ? jpeg.header.chroma_columns : 1, 1,
+                            turn.flip_columns};
     const int64_t pitch = rounded_up(across.samples(), kRowAlignment);
-    const StoredAxis down{image.sizes[1], c > 0 ? image.chroma_rows : 1, pitch, turn.flip_rows};
+    const StoredAxis down{image.sizes[1], c > 0 ? jpeg.header.chroma_rows : 1, pitch,
+                          turn.flip_rows};
     end -= rounded_up(down.samples(), kUnitRows) * pitch;
     if (end < at) return std::nullopt;
     jpeg.planes[c] = memory + end;
@@ -148,7 +150,7 @@ size_t Scaler::device_bytes(const Dims& sizes) { return own_bytes(sizes) + JpegD
 
 bool Scaler::accepts(Record& image) const {
   if (image.unscaled->form != Unscaled::jpeg) return true;
-  const JpegHeader header = plain_jpeg(image.pixels)->header;
+  const JpegHeader& header = *image.unscaled->header;
   if (!decoder_->suits(header)) return false;
   if (decoder_->declines_damage()) return true;
   image.pixels = image.pixels.substr(0, sound_length(image.pixels, header));

@@ -12,6 +12,10 @@
 #include "cortado/tensor.hpp"
 #include "data/classes.hpp"
 
+namespace cortado {
+struct JpegHeader;
+}
+
 namespace cortado::data {
 
 // What a reader may leave for a device to do.
@@ -34,8 +38,9 @@ struct Unscaled {
   Form form = planes;
   Dims sizes;  // channels, height and width, as stored
   View view;
-  // Of a JPEG: EXIF's orientation, and the rows and columns that share a sample of colour.
-  int orientation = 1, chroma_rows = 1, chroma_columns = 1;
+  // Of a JPEG.
+  std::shared_ptr<const JpegHeader> header;
+  int orientation = 1;  // EXIF's
   bool swap_red_blue = false;
 };
 
@@ -88,6 +93,7 @@ struct Decoding {
   // Resized to this if both are above 0.
   int64_t height = 0;
   int64_t width = 0;
+  bool antialias = false;  // else as Caffe resizes
 };
 
 // An LMDB or LevelDB of Datums, in key order.

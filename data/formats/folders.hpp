@@ -48,6 +48,7 @@ struct LabelledFiles {
   // Of a list: whether a column parts its rows, and whether any with labels are then kept out of
   // training.
   bool parted = false, has_validation = false;
+  std::string doubt;  // names a column that is not read, but might be meant to part them
   // All that is wrong with the data, a line each; and apart from that, the files that are missing
   // or cannot be read.
   std::vector<std::string> faults, damaged;

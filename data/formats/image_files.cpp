@@ -11,6 +11,7 @@
 #include "data/images/copies.hpp"
 #include "data/images/signatures.hpp"
 #include "data/parallel.hpp"
+#include "data/unicode.hpp"
 
 namespace cortado::data {
 namespace {
@@ -123,6 +124,15 @@ const FileKind& image_kind() {
 
 std::vector<std::string> find_images(const std::string& folder) {
   return find_files(folder, image_kind());
+}
+
+std::vector<std::string> listed_images(const std::string& list) {
+  return listed_paths(list, image_kind());
+}
+
+bool has_list_name(const std::string& path) {
+  const std::string name = to_lower_ascii(path);
+  return name.ends_with(".csv") || name.ends_with(".tsv") || name.ends_with(".txt");
 }
 
 bool is_image_folder(const std::string& path) {

@@ -9,6 +9,10 @@ namespace cortado::data {
 
 // The files below a folder that have an image's extension or content. See find_files().
 std::vector<std::string> find_images(const std::string& folder);
+// The same for the files that a list names, with labels or without.
+std::vector<std::string> listed_images(const std::string& list);
+// Whether it ends in .csv, .tsv or .txt.
+bool has_list_name(const std::string& path);
 // Whether this is a folder, and not a database.
 bool is_image_folder(const std::string& path);
 

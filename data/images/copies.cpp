@@ -108,9 +108,10 @@ Record Copies::read(const PictureRequest& request) {
   struct stat file = {};
   if ((!stretched && !request.framing) || stat(request.path.c_str(), &file) != 0)
     return decode_file(request, request.framing);
-  const std::string size = stretched ? fmt::format("{}x{}", decoding.height, decoding.width)
-                                     : fmt::format("{} {} {} {} {}", views_.crop, views_.resize,
-                                                   views_.min_area, views_.random, views_.bicubic);
+  const std::string size =
+      stretched ? fmt::format("{}x{} {}", decoding.height, decoding.width, decoding.antialias)
+                : fmt::format("{} {} {} {} {}", views_.crop, views_.resize, views_.min_area,
+                              views_.random, views_.bicubic);
   const CopyStore::Key key{
       fmt::format("{} {} {} {}", std::filesystem::absolute(request.path).string(), request.mask,
                   decoding.channels, size),

@@ -104,9 +104,8 @@ std::optional<Record> left_encoded(std::string_view file, int channels, const Fr
     return std::nullopt;
   Unscaled image{.form = Unscaled::jpeg,
                  .sizes = {jpeg->header.channels, jpeg->header.height, jpeg->header.width},
-                 .orientation = jpeg->orientation,
-                 .chroma_rows = jpeg->header.chroma_rows,
-                 .chroma_columns = jpeg->header.chroma_columns};
+                 .header = std::make_shared<JpegHeader>(jpeg->header),
+                 .orientation = jpeg->orientation};
   const int64_t height = image.sizes[1], width = image.sizes[2];
   image.view = image.orientation >= 5 ? framing(width, height) : framing(height, width);
   if (image.view.leave != Leave::decoding_too || !suits_a_device(image.sizes, image.view))
@@ -118,10 +117,20 @@ std::optional<Record> left_encoded(std::string_view file, int channels, const Fr
   return record;
 }
 
+// The size that the decoding asks for is a view of the whole, which is framed only afterwards.
+Record with_antialiasing(std::string_view file, const Decoding& decoding, const Framing& framing) {
+  require_image_size(decoding.height, decoding.width);
+  Record whole = decode_image(file, {decoding.channels}, [&](int64_t height, int64_t width) {
+    return whole_view(height, width, decoding.height, decoding.width);
+  });
+  return framing ? resample(whole, framing(decoding.height, decoding.width)) : whole;
+}
+
 }  // namespace
 
 Record decode_image(std::string_view file, const Decoding& decoding, const Framing& framing) {
   const bool resize = decoding.height > 0 && decoding.width > 0;
+  if (resize && decoding.antialias) return with_antialiasing(file, decoding, framing);
   if (framing && !resize && image_format(file) == ImageFormat::jpeg) {
     if (std::optional<Record> left = left_encoded(file, decoding.channels, framing)) return *left;
   }

@@ -79,6 +79,13 @@ bool labels_are_the_folders(const LabelledFiles& listed, const LabelledFiles& fo
          });
 }
 
+// The part itself, or the list in it.
+std::string source_in(const std::string& part) {
+  if (!is_image_folder(part) || find_mask_folders(part)) return part;
+  const Contents contents = contents_of(part);
+  return contents.lists.size() == 1 && contents.folders.size() < 2 ? contents.lists[0] : part;
+}
+
 }  // namespace
 
 PartPaths find_parts(const std::string& path) {
@@ -96,6 +103,20 @@ PartPaths find_parts(const std::string& path) {
     }
   }
   return {top};
+}
+
+std::vector<std::string> unread_folders(const std::string& path) {
+  const PartPaths parts = find_parts(path);
+  const std::string top = unwrapped(path, /*only_namesakes=*/false);
+  if (!is_image_folder(parts.training) || parts.training == top ||
+      !(parts.validation + parts.test).empty())
+    return {};
+  std::vector<std::string> folders = contents_of(top).folders;
+  std::erase_if(folders, [&](const std::string& folder) {
+    return (parts.training + "/").starts_with(folder + "/") ||
+           contents_of(folder).folders.size() < 2;
+  });
+  return folders;
 }
 
 Part read_part(const std::string& path, const Labelling& labelling) {
@@ -138,14 +159,14 @@ Part read_part(const std::string& path, const Labelling& labelling) {
 }
 
 std::string source_to_score(const std::string& path) {
-  if (!is_image_folder(path)) return path;
   const PartPaths parts = find_parts(path);
-  const std::string part = !parts.validation.empty() ? parts.validation
-                           : !parts.test.empty()     ? parts.test
-                                                     : path;
-  if (!is_image_folder(part) || find_mask_folders(part)) return part;
-  const Contents contents = contents_of(part);
-  return contents.lists.size() == 1 && contents.folders.size() < 2 ? contents.lists[0] : part;
+  return source_in(!parts.validation.empty() ? parts.validation
+                   : !parts.test.empty()     ? parts.test
+                                             : path);
+}
+
+std::string source_to_train_on(const std::string& path) {
+  return source_in(find_parts(path).training);
 }
 
 }  // namespace cortado::data

@@ -13,6 +13,9 @@ struct PartPaths {
 };
 PartPaths find_parts(const std::string& path);
 
+// Folders of classes beside the one for training, if no other part was found by its name.
+std::vector<std::string> unread_folders(const std::string& path);
+
 struct Part {
   std::string source;
   LabelledFiles images;
@@ -22,5 +25,7 @@ Part read_part(const std::string& path, const Labelling& labelling);
 
 // What to score when a whole set is named: its validation or test part, or the list in it.
 std::string source_to_score(const std::string& path);
+// The same for its training part.
+std::string source_to_train_on(const std::string& path);
 
 }  // namespace cortado::data

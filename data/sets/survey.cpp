@@ -218,6 +218,9 @@ Survey survey(const std::string& path, const Labelling& labelling) {
     validation.empty() ? warn(fmt::format("{} is not used: {}", source, error.what()))
                        : surveyor.fault("{}", error.what());
   }
+  if (source.empty() && !training.images.doubt.empty()) warn(training.images.doubt);
+  for (const std::string& folder : unread_folders(path))
+    warn(fmt::format("{} is not used. If it is the validation set, rename it to val", folder));
   return surveyor.result;
 }
 

@@ -36,6 +36,7 @@ std::map<std::string, std::string> preparation(const proto::LayerParameter& laye
        {"mirror", fmt::format("{}", t.mirror())},
        {"force_gray", fmt::format("{}", t.force_gray())},
        {"is_color", fmt::format("{}", listed.is_color())},
+       {"antialias", fmt::format("{}", listed.antialias())},
        {"new_height", std::to_string(listed.new_height())},
        {"new_width", std::to_string(listed.new_width())}});
   return settings;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <climits>
 #include <cmath>
+#include <filesystem>
 
 #include "data/files.hpp"
 #include "data/formats/hdf5.hpp"
@@ -48,6 +49,22 @@ proto::Model parse_model(const std::string& path, const std::string& text) {
 
 [[noreturn]] void refuse_state_as_weights(const std::string& path) {
   fail("{} is a solver state, not weights; resume from it with -snapshot", path);
+}
+
+// A folder is otherwise read as one model in safetensors.
+void refuse_folder_of_snapshots(const std::string& path) {
+  std::optional<std::filesystem::directory_entry> newest;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(path, ignored)) {
+    const std::string name = entry.path();
+    if (data::has_safetensors_name(name)) return;
+    if ((name.ends_with(".caffemodel") || name.ends_with(".caffemodel.h5")) &&
+        (!newest || entry.last_write_time(ignored) > newest->last_write_time(ignored)))
+      newest = entry;
+  }
+  if (newest)
+    fail("{} is a folder; name one of its weights, such as the newest, {}", path,
+         newest->path().string());
 }
 
 WeightsFile read_binary(const std::string& path) {
@@ -130,8 +147,8 @@ WeightsFile read_safetensors(const std::string& path) {
 Array finite_values(Net& net, const Parameter& parameter, const ReadValues& read) {
   Array array = read ? read(parameter.value) : net.read(parameter);
   require(std::ranges::all_of(array.values, [](float value) { return std::isfinite(value); }),
-          "parameter {} is no longer finite, so nothing was saved; check the data, lower "
-          "base_lr, or set clip_gradients",
+          "parameter {} is no longer finite, so nothing was saved; check the data, or lower the "
+          "learning rate",
           parameter.record->name);
   return array;
 }
@@ -202,9 +219,17 @@ void require_known_version(const std::string& path, int64_t version, int latest)
       "{} has format version {}, from a later Cortado; this one reads {}", path, version, latest));
 }
 
+std::string weights_meant_by(const std::string& path) {
+  const std::string best = std::filesystem::path(path) / kBestWeights;
+  return !path.empty() && data::path_exists(best) ? best : path;
+}
+
 WeightsFile read_weights_file(const std::string& path) {
+  if (const std::string meant = weights_meant_by(path); meant != path)
+    return read_weights_file(meant);
   if (Overrides none; onnx::has_onnx_name(path)) return onnx::read_model(path, none);
   if (const Pretrained* model = pretrained_weights(path)) return read_pretrained(*model);
+  refuse_folder_of_snapshots(path);
   if (data::is_safetensors(path)) return read_safetensors(path);
   return data::naming_mistakes(
       path, [&] { return data::is_hdf5_file(path) ? read_hdf5(path) : read_binary(path); });
@@ -217,6 +242,8 @@ std::vector<WeightsFile> read_weights_files(const std::vector<std::string>& path
 }
 
 uint32_t weights_fingerprint(const std::string& path) {
+  if (const std::string meant = weights_meant_by(path); meant != path)
+    return weights_fingerprint(meant);
   if (const Pretrained* model = pretrained_weights(path))
     return std::stoul(model->weights.sha256.substr(0, 8), nullptr, 16);
   if (!data::is_safetensors(path)) return data::file_checksum(path);

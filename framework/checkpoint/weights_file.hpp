@@ -29,7 +29,11 @@ struct WeightsFile {
   proto::Model model;
 };
 
-// `path` may be the name of a pretrained model.
+constexpr const char* kBestWeights = "best.caffemodel";
+// The folder of a fit stands for its best weights. Any other path comes back as it is.
+std::string weights_meant_by(const std::string& path);
+
+// `path` may be such a folder, or the name of a pretrained model.
 WeightsFile read_weights_file(const std::string& path);
 std::vector<WeightsFile> read_weights_files(const std::vector<std::string>& paths);
 // Tells one file's bytes, or its shards', from another's.

@@ -16,6 +16,10 @@ struct SolverConfig {
   proto::NetParameter train_net;
   std::vector<proto::NetParameter> test_nets;
 
+  // What the error of a run whose loss is no longer finite tells the user to do.
+  std::string divergence_cure =
+      "check the data, lower base_lr, or set warmup_iter or clip_gradients";
+
   // Where it was read from, for messages.
   std::string file;
   std::map<std::string, std::string> origins;  // by field

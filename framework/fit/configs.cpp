@@ -10,6 +10,7 @@
 #include "framework/net/classes.hpp"
 #include "framework/quoting.hpp"
 #include "framework/spelling.hpp"
+#include "framework/zoo/pretrained.hpp"
 
 namespace cortado::framework {
 namespace {
@@ -72,7 +73,7 @@ std::string data_layer_text(const Recipe& r, bool training) {
       fmt::arg("type", whole ? "ImageData" : "Data"), fmt::arg("top", literal(r.body.input)),
       fmt::arg("label", kFitLabels), fmt::arg("phase", training ? "TRAIN" : "TEST"),
       fmt::arg("source", whole ? fmt::format("image_data_param {{\n    {}\n    new_height: {} "
-                                             "new_width: {} is_color: {}\n  }}",
+                                             "new_width: {} antialias: true is_color: {}\n  }}",
                                              source, r.height, r.width, !r.body.grey)
                                : fmt::format("data_param {{ {} }}", source)),
       fmt::arg("labels", labels),
@@ -211,9 +212,7 @@ std::string learning_fields(const Recipe& r) {
 std::string solver_file(const Recipe& r) {
   std::string weights;
   for (const std::string& name : r.body.weights) {
-    std::error_code ignored;
-    const bool named =
-        !std::filesystem::is_regular_file(name, ignored) && name.find('/') == std::string::npos;
+    const bool named = pretrained_weights(name) != nullptr;
     weights += "weights: " +
                literal(named ? name : std::filesystem::absolute(name).lexically_normal().string()) +
                "\n";
@@ -251,8 +250,8 @@ snapshot_prefix: "${{here}}/{snapshots}/run"
       fmt::arg("best_by", literal(r.best_by)), fmt::arg("best_margin", r.best_margin),
       fmt::arg("test_epochs", r.test_epochs),
       fmt::arg("patience", (r.patience + r.test_epochs - 1) / r.test_epochs),
-      fmt::arg("best", kFitBest), fmt::arg("last", kFitLast), fmt::arg("snapshots", kFitSnapshots),
-      fmt::arg("display", display));
+      fmt::arg("best", kBestWeights), fmt::arg("last", kFitLast),
+      fmt::arg("snapshots", kFitSnapshots), fmt::arg("display", display));
 }
 
 }  // namespace

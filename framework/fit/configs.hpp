@@ -3,12 +3,12 @@
 
 #include <map>
 
+#include "framework/checkpoint/weights_file.hpp"
 #include "framework/fit/recipe.hpp"
 
 namespace cortado::framework {
 
 constexpr const char* kFitSolver = "solver.prototxt";
-constexpr const char* kFitBest = "best.caffemodel";
 constexpr const char* kFitLast = "last.caffemodel";
 constexpr const char* kFitSnapshots = "snapshots";
 

@@ -12,10 +12,15 @@ namespace cortado::framework {
 namespace {
 
 // Returns whether it ran to its end.
-bool train_in(const RunFolder& folder, const RunSettings& run, const FitHooks& hooks) {
+bool train_in(const RunFolder& folder, const Recipe& recipe, const RunSettings& run,
+              const FitHooks& hooks) {
   RunOptions options = run_options(run);
   options.keep_gradients = run.no_recompute;
-  Solver solver(solver_config(folder / kFitSolver, run), options, {.resume = true});
+  SolverConfig config = solver_config(folder / kFitSolver, run);
+  // The usual one names fields of a file that the user did not write.
+  config.divergence_cure =
+      fmt::format("check the data, or give a lower rate, such as -rate {:.2g}", recipe.rate / 10);
+  Solver solver(std::move(config), options, {.resume = true});
   solver.prepare();
   const MetricsWriter metrics(folder / kFitMetrics, "");
   solver.set_metrics_sink(metrics);
@@ -31,14 +36,6 @@ bool train_in(const RunFolder& folder, const RunSettings& run, const FitHooks& h
     log_warning(fmt::format("{} was finished already, so nothing was trained", folder.path()));
   metrics.require_whole();
   return !stopped;
-}
-
-// The solver's cure for a run that diverges names fields of a file that the user did not write.
-std::string with_own_cure(const std::string& message, const Recipe& recipe) {
-  const size_t cure = message.find("lower base_lr");
-  if (cure == std::string::npos) return message;
-  return fmt::format("{}or give a lower rate, such as -rate {:.2g}", message.substr(0, cure),
-                     recipe.rate / 10);
 }
 
 }  // namespace
@@ -57,15 +54,10 @@ FitResult fit(const FitSettings& settings, const FitHooks& hooks) {
   choices.push_back({"out", folder.path(), settings.out.empty() ? "named after the data" : ""});
   if (hooks.begin) hooks.begin(recipe.found(), choices);
 
-  FitResult result{.folder = folder.path()};
-  try {
-    result.finished = train_in(folder, run, hooks);
-  } catch (const Error& error) {
-    throw Error(with_own_cure(error.what(), recipe), error.kind());
-  }
+  FitResult result{.folder = folder.path(), .finished = train_in(folder, recipe, run, hooks)};
   if (!result.finished) return result;
   result.task = task_name(recipe.set.task);
-  result.weights = folder / kFitBest;
+  result.weights = folder / kBestWeights;
   result.report = folder / kFitReport;
   const QuietLog quiet;
   const Results results = score_set({.weights = {result.weights}}, run_options(run),

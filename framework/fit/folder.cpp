@@ -29,7 +29,7 @@ std::string other_use(const fs::path& folder, const Configs& configs) {
       return name;
     }
   }
-  for (const char* name : {kFitBest, kFitLast, kFitMetrics, kFitReport, kFitSnapshots}) {
+  for (const char* name : {kBestWeights, kFitLast, kFitMetrics, kFitReport, kFitSnapshots}) {
     if (!ours && data::path_exists(folder / name)) return name;
   }
   return "";

@@ -33,6 +33,8 @@ void require_from(const char* flag, const std::optional<Number>& given, double l
 
 FitSettings checked(FitSettings s) {
   require(!s.data.empty(), "name the data: a folder, or a list of images such as labels.csv");
+  s.model = weights_meant_by(s.model);
+  s.weights = weights_meant_by(s.weights);
   // A file that holds both a net and its weights may stand for either.
   if (s.model.empty() && onnx::has_onnx_name(s.weights)) s.model = s.weights;
   const std::string ending = std::filesystem::path(s.model).extension();

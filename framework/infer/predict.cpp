@@ -271,11 +271,17 @@ std::vector<Image> images_in(const std::vector<std::string>& paths) {
   if (!paths.empty())
     require(std::ranges::any_of(paths, data::path_exists), "there is no file or folder {}",
             paths[0]);
+  // Among images, as a shell's * gives it, a list is one more file that is no image.
+  const bool lists = std::ranges::all_of(paths, data::has_list_name);
   std::vector<Image> images;
   for (const std::string& path : paths) {
+    require(weights_meant_by(path) == path, "{} is the folder of a fit; name it with -weights",
+            path);
     std::error_code ignored;
-    const std::vector<std::string> found =
-        std::filesystem::is_directory(path, ignored) ? data::find_images(path) : std::vector{path};
+    const std::vector<std::string> found = std::filesystem::is_directory(path, ignored)
+                                               ? data::find_images(path)
+                                           : lists ? data::listed_images(path)
+                                                   : std::vector{path};
     require(!found.empty(), "the folder {} holds no images", path);
     for (const std::string& file : found) images.push_back({file});
   }

@@ -51,11 +51,17 @@ void log_other_preparation(const proto::NetParameter& net, const Layers& trained
 }  // namespace
 
 bool brings_weights(const std::string& model) {
-  return onnx::has_onnx_name(model) || pretrained_net(model) != nullptr;
+  return onnx::has_onnx_name(model) || pretrained_net(model) != nullptr ||
+         weights_meant_by(model) != model;
 }
 
 ReadSource::ReadSource(NetSource source, Fetch fetch)
     : as_trained_(source.phase == proto::TEST || source.prototxt.empty()) {
+  if (source.weights.empty() && source.text.empty() &&
+      weights_meant_by(source.prototxt) != source.prototxt) {
+    source.weights = {std::exchange(source.prototxt, "")};
+    as_trained_ = true;
+  }
   // An ONNX model is weights that carry their net. Its variables are set as it is read.
   const bool imports = onnx::has_onnx_name(source.prototxt);
   if (imports) source.weights.insert(source.weights.begin(), std::exchange(source.prototxt, ""));

@@ -7,7 +7,8 @@
 
 namespace cortado::framework {
 
-// Whether what is named as the net has weights of its own: an ONNX file, or a pretrained model.
+// Whether what is named as the net has weights of its own: an ONNX file, a pretrained model, or the
+// folder of a fit.
 bool brings_weights(const std::string& model);
 
 // Whether a pretrained model that is named as the net brings its weights. Timing needs none.

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 
+#include "data/files.hpp"
 #include "data/sets/parts.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/infer/evaluation.hpp"
@@ -10,6 +12,7 @@
 #include "framework/infer/read_source.hpp"
 #include "framework/infer/seen_image.hpp"
 #include "framework/log.hpp"
+#include "framework/net/recording/held_out.hpp"
 #include "framework/net/recording/image_source.hpp"
 #include "framework/onnx/import.hpp"
 #include "framework/study/precision_gain.hpp"
@@ -80,24 +83,63 @@ ReadSource read_to_score(NetSource source, const std::string& data) {
   return ReadSource(std::move(source), Fetch::if_no_weights);
 }
 
+// Readies the layer of images for `source`, and returns what it must read in place of its own.
+std::string redirect(proto::NetParameter& config, const std::string& source,
+                     const Scoring& scoring) {
+  require(std::ranges::count_if(config.layer(), reads_images) == 1,
+          "-data needs a net with one Data or ImageData layer");
+  proto::LayerParameter& layer = *std::ranges::find_if(*config.mutable_layer(), reads_images);
+  const bool shares = reads_a_share(layer, /*training=*/false);
+  if (scoring.held_out) {
+    require(shares, "-part held_out: this net's test held no share out of training; leave it out");
+    require(data::path_exists(source), "there is no file or folder {}", source);
+    move_shared_source(layer, source);
+    return "";
+  }
+  const std::string trained_on = source_of(with_training_source(layer));
+  std::error_code ignored;
+  if (shares &&
+      (!data::path_exists(trained_on) || std::filesystem::equivalent(trained_on, source, ignored)))
+    log_warning(
+        fmt::format("If {} is the set that the net was trained on, the results flatter it; -part "
+                    "held_out scores only the images that were held out",
+                    scoring.data));
+  if (layer.source_param().has_part()) layer.mutable_source_param()->clear_part();
+  if (scoring.part) layer.mutable_source_param()->set_part(*scoring.part);
+  return source;
+}
+
+// What to add to an error if the net's own images are not where it says.
+std::string cure_for_moved_data(const proto::NetParameter& config) {
+  for (const proto::LayerParameter& layer : config.layer()) {
+    const bool shares = reads_a_share(layer, /*training=*/false);
+    const std::string source = source_of(shares ? with_training_source(layer) : layer);
+    if (!reads_images(layer) || data::path_exists(source) || data::path_exists(source + ".gz"))
+      continue;
+    return fmt::format(". If the data has moved, name it with `test -data PATH{}`",
+                       shares ? " -part held_out" : "");
+  }
+  return "";
+}
+
 }  // namespace
 
 Results score_set(NetSource source, const RunOptions& options, const Scoring& scoring) {
   const bool mirror = source.mirror;
-  const std::string scored = scoring.data.empty() ? "" : data::source_to_score(scoring.data);
+  const std::string scored = scoring.held_out ? data::source_to_train_on(scoring.data)
+                                              : data::source_to_score(scoring.data);
   if (scored != scoring.data) log_info("Scoring " + scored);
   const ReadSource read = read_to_score(std::move(source), scored);
   proto::NetParameter config = read.config;
-  require(scoring.data.empty() || std::ranges::count_if(config.layer(), reads_images) == 1,
-          "-data needs a net with one Data or ImageData layer");
-  for (proto::LayerParameter& layer : *config.mutable_layer()) {
-    if (scoring.data.empty() || !reads_images(layer)) continue;
-    if (layer.source_param().has_part()) layer.mutable_source_param()->clear_part();
-    if (scoring.part) layer.mutable_source_param()->set_part(*scoring.part);
-  }
+  const DataOptions data{.source = scored.empty() ? "" : redirect(config, scored, scoring)};
   if (mirror) add_mirrored_views(config);
-  const DataOptions data{.source = scored};
-  const std::unique_ptr<Net> net = make_net(config, settled(options, config), data);
+  const RunOptions own = settled(options, config);
+  std::unique_ptr<Net> net;
+  try {
+    net = make_net(config, own, data);
+  } catch (const Error& error) {
+    throw Error(error.what() + (scored.empty() ? cure_for_moved_data(config) : ""), error.kind());
+  }
   NetCore& core = net->core();
   log_gain_of_auto(core);
   const int batches = scoring.whole_set       ? 0

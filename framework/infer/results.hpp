@@ -10,6 +10,8 @@ namespace cortado::framework {
 struct Scoring {
   std::string data;  // a folder, list or database to read in place of the net's own
   std::optional<proto::SourceParameter::Part> part;  // of that list
+  // `data` is the set that the weights were trained on, and only its validation share is scored.
+  bool held_out = false;
   // Above 0, this many batches are run and logged. Otherwise each sample is scored once; a net
   // whose data is no such set runs 50 batches, or with `whole_set` is refused.
   int batches = 0;

@@ -197,6 +197,8 @@ void image_list(Forward& f) {
   refuse_misplaced_fields(settings);
   require((settings.new_height() > 0) == (settings.new_width() > 0),
           "give both new_height and new_width, or neither");
+  require(!settings.antialias() || settings.new_height() > 0,
+          "antialias is for new_height and new_width; give those, or remove it");
   require(settings.file().empty() || !settings.has_source(), "give source or file, not both");
   record_images(f, settings.batch_size());
 }

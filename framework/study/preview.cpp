@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <span>
 
 #include "data/feed/image_feed.hpp"
+#include "data/files.hpp"
 #include "data/images/picture.hpp"
+#include "data/sets/parts.hpp"
 #include "framework/checkpoint/image_layers.hpp"
+#include "framework/fit/configs.hpp"
 #include "framework/infer/read_source.hpp"
 #include "framework/infer/seen_image.hpp"
 #include "framework/net/classes.hpp"
@@ -34,14 +38,14 @@ class ShownBatch {
       tops_.push_back(pass.results->read(net.context->stream(), pass.blobs.at(top)));
   }
 
-  Preview draw(int64_t most_samples) const {
-    constexpr int64_t kLeastSide = 128, kMostSide = 256;
+  Preview draw() const {
+    constexpr int64_t kMostSamples = 36, kLeastSide = 128, kMostSide = 256;
     const Dims& sizes = tops_[0].sizes;
     const int64_t side = std::clamp(std::max(sizes[2], sizes[3]), kLeastSide, kMostSide);
     const bool masks = feed_.task() == data::Task::masks && tops_.size() > 1;
     Preview preview;
     std::vector<data::Captioned> cells;
-    for (int64_t n = 0; n < std::min(sizes[0], most_samples); ++n) {
+    for (int64_t n = 0; n < std::min(sizes[0], kMostSamples); ++n) {
       const data::Record picture = data::thumbnail(seen_image(net_, index_, tops_[0], n), side);
       cells.push_back({masks ? data::overlaid(picture, mask(n)) : picture, caption(n)});
       preview.samples.push_back({feed_.describe(net_.feed_key(state_), n), cells.back().caption});
@@ -104,35 +108,58 @@ class ShownBatch {
   std::vector<Array> tops_;
 };
 
-}  // namespace
-
-Preview preview_batch(NetCore& net, int64_t most_samples) {
+Preview first_batch(NetCore& net) {
   const auto& layers = net.config.layer();
   const auto layer = std::ranges::find_if(layers, reads_images);
   require(layer != layers.end(), "{}: the net has no Data or ImageData layer to show the images of",
           net.config.origin());
-  return ShownBatch(net, static_cast<int>(layer - layers.begin())).draw(most_samples);
+  return ShownBatch(net, static_cast<int>(layer - layers.begin())).draw();
 }
 
-Preview preview_net(const std::string& model, proto::Phase phase, const RunSettings& settings) {
-  RunOptions options = run_options(settings);
-  options.precision = Precision::fp32;
-  const ReadSource source(net_source(model, "", phase, settings));
-  return preview_batch(make_net(source.config, settled(options, source.config))->core());
+constexpr const char* kPlainImages = R"(layer {
+  name: "data" type: "Data" top: "data" top: "label" data_param { batch_size: 36 shuffle: true }
+  transform_param { resize: 224 crop_size: 224 }
+})";
+
+Preview preview_net(const PreviewSettings& settings, proto::Phase phase,
+                    const RunOptions& options) {
+  NetSource net = net_source(settings.model, "", phase, settings.run);
+  if (settings.model.empty()) {
+    net.prototxt = "preview";
+    net.text = kPlainImages;
+  }
+  const ReadSource source(net);
+  const auto part_of = phase == proto::TRAIN ? data::source_to_train_on : data::source_to_score;
+  return first_batch(
+      make_net(source.config, settled(options, source.config), {.source = part_of(settings.data)})
+          ->core());
 }
 
-Preview preview_solver(const std::string& solver, proto::Phase phase, const RunSettings& settings) {
-  RunOptions options = run_options(settings);
-  options.precision = Precision::fp32;
+Preview preview_solver(const std::string& solver, const RunSettings& settings, proto::Phase phase,
+                       const RunOptions& options) {
   SolverConfig config = solver_config(solver, settings);
   const auto net = make_net(config.train_net, settled(options, config.train_net, config.settings));
-  if (phase == proto::TRAIN) return preview_batch(net->core());
+  if (phase == proto::TRAIN) return first_batch(net->core());
   // A test net goes by what its training net has read.
   require(!config.test_nets.empty(), "{} has no test net; leave out -phase", solver);
   give_trained_images(config.test_nets[0], image_layers(net->core()));
   NetCore test(config.test_nets[0], net->core().context);
   line_up_classes(test, net->core().classes, "the training net");
-  return preview_batch(test);
+  return first_batch(test);
+}
+
+}  // namespace
+
+Preview preview_batch(const PreviewSettings& settings) {
+  require(!(settings.data + settings.model + settings.solver).empty(),
+          "name a folder or list of images, a net with -model, or a -solver");
+  RunOptions options = run_options(settings.run);
+  options.precision = Precision::fp32;
+  const proto::Phase phase = settings.phase == "TRAIN" ? proto::TRAIN : proto::TEST;
+  const std::string of_fit = std::filesystem::path(settings.data) / kFitSolver;
+  const bool is_run = !settings.data.empty() && settings.model.empty() && data::path_exists(of_fit);
+  if (settings.solver.empty() && !is_run) return preview_net(settings, phase, options);
+  return preview_solver(is_run ? of_fit : settings.solver, settings.run, phase, options);
 }
 
 }  // namespace cortado::framework

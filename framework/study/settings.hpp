@@ -1,4 +1,4 @@
-// What a study of a step is asked for.
+// What a study of a step, or a preview of a batch, is asked for.
 #pragma once
 
 #include "framework/config/settings.hpp"
@@ -13,6 +13,14 @@ struct StudySettings {
   double seconds = 1;   // roughly how long to time a step for
   float rate = 1e-3F;   // of a benchmark's seeded steps
   bool feed = false;    // each of a benchmark's timed steps loads a new batch
+};
+
+struct PreviewSettings {
+  RunSettings run;
+  std::string data;    // images to read in place of the net's own, or the folder of a fit
+  std::string model;   // if there is none, the data is shown as it is
+  std::string solver;  // in place of both: its net, with its seed and its validation share
+  std::string phase = "TRAIN";
 };
 
 }  // namespace cortado::framework

@@ -31,7 +31,7 @@ TimedStep::TimedStep(const proto::NetParameter& config, const RunOptions& option
   proto::SolverParameter sgd;
   sgd.set_momentum(0.9F);
   sgd.set_weight_decay(1e-4F);
-  trainer_.emplace(net(), sgd, /*timed=*/true);
+  trainer_.emplace(net(), sgd, /*cure=*/"", /*timed=*/true);
 }
 
 void TimedStep::prepare() {

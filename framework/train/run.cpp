@@ -70,7 +70,7 @@ Run::Run(SolverConfig solver, const RunOptions& options)
   for (int i = 0; i < std::ssize(config.test_nets); ++i)
     add_test(config.test_nets[i], settings.test_iter(i));
   apply_groups(config, net.core());
-  trainer.emplace(net.core(), settings);
+  trainer.emplace(net.core(), settings, config.divergence_cure);
   if (!settings.best_by().empty()) {
     const Pass& test = tests.at(0).pass();
     std::vector<Score> results = scores_of(test, std::vector<double>(test.output_count()));

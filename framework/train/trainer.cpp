@@ -29,7 +29,8 @@ Tensor number(DataType type = DataType::f32) { return Tensor::packed(type, {1});
 
 }  // namespace
 
-Trainer::Trainer(NetCore& net, const proto::SolverParameter& settings, bool timed)
+Trainer::Trainer(NetCore& net, const proto::SolverParameter& settings, const std::string& cure,
+                 bool timed)
     : net_(net),
       settings_(settings),
       iter_size_(settings.iter_size()),
@@ -40,11 +41,10 @@ Trainer::Trainer(NetCore& net, const proto::SolverParameter& settings, bool time
     loss_scale_ = scaling_->add(number(), {kFirstScale});
     steady_steps_ = scaling_->add(number());
   }
-  const auto explain = [passes = iter_size_](int64_t pass, int64_t /*index*/, float value) {
+  const auto explain = [passes = iter_size_, cure](int64_t pass, int64_t /*index*/, float value) {
     return fmt::format(
-        "the loss is {:g} at iteration {}, so training stopped and no snapshot was written; check "
-        "the data, lower base_lr, or set warmup_iter or clip_gradients",
-        value, pass / passes);
+        "the loss is {:g} at iteration {}, so training stopped and no snapshot was written; {}",
+        value, pass / passes, cure);
   };
   const auto check_loss = [&](Pass& pass) {
     const Tensor watched = timed_ ? context.counters().rate : pass.loss;

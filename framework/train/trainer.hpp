@@ -14,9 +14,10 @@ namespace cortado::framework {
 
 class Trainer {
  public:
-  // A step that is only `timed` makes the same checks, but they always pass, and its net needs no
-  // loss.
-  Trainer(NetCore& net, const proto::SolverParameter& settings, bool timed = false);
+  // `cure` ends the error for a loss that is not finite. A step that is only `timed` makes the same
+  // checks, but they always pass, and its net needs no loss.
+  Trainer(NetCore& net, const proto::SolverParameter& settings, const std::string& cure,
+          bool timed = false);
 
   // Queues step number `step`, and calls `after_pass` with the number of each of its passes.
   void queue_step(int64_t step, float rate, const std::function<void(int)>& after_pass = {});

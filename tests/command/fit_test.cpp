@@ -117,6 +117,45 @@ TEST_F(Fit, FindsThePartsAndLeavesUnreadTopsOut) {
                "Running for 2 samples");
 }
 
+TEST_F(Fit, NamesAValidationSetThatItCannotTellForOne) {
+  std::string list = "Datei;Tier;Teil\n";
+  for (int i = 0; i < 10; ++i) {
+    for (const char* name : {"cat", "dog"})
+      list += fmt::format("pets/{0}/{1}.ppm;{0};{2}\n", name, i, i < 7 ? "Lernen" : "Prüfen");
+  }
+  const std::string line = fit + "-epochs 1 -column Tier list.csv";
+  put_file("list.csv", list);
+  expect_holds(succeed(line), "the column \"Teil\" holds \"Lernen\", \"Prüfen\"");
+  put_file("list.csv", list = std::regex_replace(list, std::regex("Lernen"), "Training"));
+  expect_refusal(line, {"\"Teil\"", "write train, val or test"});
+  put_file("list.csv", std::regex_replace(list, std::regex("Prüfen"), "Validierung"));
+  expect_holds(succeed(line), "14 images, and 6 for validation");
+
+  put_classes("set/Prüfung", {{"cat", "\xff\1\1"}, {"dog", "\1\xff\1"}}, 1);
+  std::filesystem::rename("pets", "set/Training");
+  expect_holds(succeed(fit + "-epochs 1 set"), "set/Prüfung is not used");
+}
+
+TEST_F(Fit, OtherCommandsTakeItsFolderAndItsDataAfterAMove) {
+  succeed(fit + "pets");
+  const std::string scores = succeed("test -cpu -weights pets_run 2>/dev/null");
+  put_file("new.txt", "pets/fox/1.ppm\npets/dog/1.ppm\n");
+  succeed("predict -cpu -top 1 -format csv -weights pets_run/ new.txt");
+  expect_holds(log, "pets/fox/1.ppm,1,fox");
+  expect_holds(log, "pets/dog/1.ppm,1,dog");
+  expect_holds(prediction("-model pets_run pets/cat/1.ppm"), "cat");
+  expect_refusal("predict -cpu -weights pets_run/snapshots new.txt",
+                 {"such as the newest", "run_iter_"});
+  expect_holds(succeed("preview -cpu pets -batch 30"), "pets/cat/0.ppm\tcat");
+  expect_holds(succeed("preview -cpu pets_run -phase TEST"), "6 of the 30 images");
+
+  std::filesystem::rename("pets", "moved");
+  expect_refusal("test -cpu -weights pets_run", {"-data PATH -part held_out"});
+  expect_holds(succeed("test -cpu -weights pets_run -data moved"), "-part held_out");
+  EXPECT_EQ(succeed("test -cpu -weights pets_run -data moved -part held_out 2>/dev/null"), scores);
+  expect_holds(succeed("fit -cpu moved -weights pets_run -epochs 1"), "Loaded 1 layers: conv");
+}
+
 TEST_P(FitTask, TakesAListsPartsAndItsLabelsFromOne) {
   std::string list = "file,label,split\n";
   for (int i = 0; i < 10; ++i) {
@@ -149,11 +188,19 @@ TEST_P(FitTask, LearnsTagsAndNumbers) {
   succeed(fit + put_file("tags.csv", tags));
   EXPECT_EQ(measure("f1"), 1);
   succeed(fit + put_file("numbers.csv", numbers) + " -epochs 60");
+  // A quarter of each row is red. Scaling that skipped pixels would miss all of it.
+  std::string stripes = "P6 32 32 255\n";
+  for (int i = 0; i < 32 * 32; ++i) stripes += i % 4 == 0 ? kRed : std::string(3, 0);
+  put_file("stripes.ppm", stripes);
+  put_square("even.ppm", {0xc0 / 4, 0, 0});
   succeed("export -weights numbers_run/best.caffemodel -out numbers.onnx");
   for (const char* net : {"-weights numbers_run/best.caffemodel", "-model numbers.onnx"}) {
     succeed(fmt::format("predict -cpu -format csv {} all/3.ppm", net));
     EXPECT_NEAR(numbers_in(log, std::regex("red,.*?([0-9.]+)\n")).at(0), 0.153, 0.01);
     EXPECT_NEAR(numbers_in(log, std::regex("year,.*?([0-9.]+)\n")).at(0), 2018.7, 1);
+    succeed(fmt::format("predict -cpu -format csv {} stripes.ppm even.ppm", net));
+    const std::vector<double> reds = numbers_in(log, std::regex(",red,[0-9]+,(\\S+)"));
+    EXPECT_NEAR(reds.at(0), reds.at(1), 0.005);
   }
 }
 

@@ -71,6 +71,25 @@ TEST(Views, ResamplingFollowsItsDefinition) {
   }
 }
 
+TEST(Views, AnAntialiasedDecodingCountsEveryPixel) {
+  // The four pixels nearest to each output's centre are all black.
+  std::string stripes(16 * 16, '\0');
+  for (size_t i = 0; i < stripes.size(); i += 4) stripes[i] = '\xc8';
+  const Record image{.sizes = {1, 16, 16}, .pixels = stripes};
+  const std::string file = encode_image(image, "png");
+  EXPECT_EQ(decode_image(file, {1, 2, 4}).pixels, std::string(8, '\0'));
+  const Decoding decoding{.channels = 1, .height = 2, .width = 4, .antialias = true};
+  const Record got = decode_image(file, decoding);
+  ASSERT_EQ(got.sizes, (Dims{1, 2, 4}));
+  for (int at = 0; at < 8; ++at)
+    EXPECT_NEAR(pixel(got, at), filtered(image, whole_view(16, 16, 2, 4), 0, at / 4, at % 4),
+                0.501);
+  const auto last_row = [](int64_t /*height*/, int64_t /*width*/) {
+    return View{1, 0, 1, 4, 1, 4};
+  };
+  EXPECT_EQ(decode_image(file, decoding, last_row).pixels, got.pixels.substr(4));
+}
+
 TEST(Views, APartlyDecodedJpegLooksLikeAWhollyDecodedOne) {
   const std::string plain = encode_image(waves(3, 152, 200), "jpg");
   for (const std::string& file : {plain, plain + "trailer", test::turned(plain, 6)}) {

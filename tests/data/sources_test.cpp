@@ -249,6 +249,8 @@ TEST_F(Sources, AColumnOfPartsChoosesTheRows) {
            "file,label,split\na.jpg,0,train\nb.jpg,1,val\nc.jpg,1,train\nd.jpg,,test",
            "Usage;file;kind\nTraining;a.jpg;cat\nPublicTest;b.jpg;dog\nTRAINING ;c.jpg;train",
            "a.jpg,train,0\nb.jpg,test,1\nc.jpg,train,1",
+           "Datei;Klasse;Teil\na.jpg;Hund;Training\nb.jpg;Katze;Validierung\nc.jpg;Katze;Training",
+           "file,label,set\na.jpg,0,train_set\nb.jpg,1,validación\nc.jpg,1,train_set",
            "name,label,is_valid\na.jpg,0,False\nb.jpg,1,True\nc.jpg,1,False",
            "file,is train,cat,dog\na.jpg,1,1,0\nb.jpg,0,0,1\nc.jpg,1,1,1",
        }) {
@@ -262,6 +264,42 @@ TEST_F(Sources, AColumnOfPartsChoosesTheRows) {
   expect_error([&] { rows("a.jpg,0,train\nb.jpg,1,val\nc.jpg,1,trian", ListPart::training); },
                "list:3:");
   expect_error([&] { rows("a.jpg,0,train\nb.jpg,1,val", ListPart::test); }, "no rows for a test");
+}
+
+TEST_F(Sources, AnUnreadColumnThatMayPartTheRowsIsNamed) {
+  const auto read = [](const char* heading, const char* most, const char* rest,
+                       ListPart part = ListPart::training) {
+    return find_labelled_images(
+        put_file("list", fmt::format("file,label,{0}\na.jpg,0,{1}\nb.jpg,1,{1}\nc.jpg,1,{2}",
+                                     heading, most, rest)),
+        {.part = part});
+  };
+  for (const auto& [heading, most, rest] : {std::tuple("Teil", "Training", "Prüfung"),
+                                            {"partie", "apprentissage", "validation"},
+                                            {"Data split", "0", "1"},
+                                            {"use", "", "val"}}) {
+    expect_error([faults = read(heading, most, rest).faults] { require_no_faults(faults); },
+                 fmt::format("the column \"{}\" holds \"{}\", \"{}\"", heading, most, rest));
+    EXPECT_TRUE(read(heading, most, rest, ListPart::all).faults.empty());
+  }
+  for (const auto& [most, rest] :
+       {std::pair("学習", "検証"), {"bus", "train"}, {"valid", "blurred"}}) {
+    const LabelledFiles list = read("kind", most, rest);
+    EXPECT_TRUE(list.faults.empty()) << most;
+    expect_holds(list.doubt, "the column \"kind\"");
+  }
+  const std::string named = put_file("list", "file,label,name\na.jpg,0,cat\nb.jpg,1,dog");
+  EXPECT_EQ(find_labelled_images(named, {.part = ListPart::training}).doubt, "");
+}
+
+TEST_F(Sources, ImagesAreListedWithLabelsOrWithout) {
+  put_images({"set/images/a 1.png", "set/images/b,2.jpg"});
+  for (const char* text :
+       {"a 1.png\nb,2.jpg\n", "file\r\n\"a 1.png\"\r\n\"b,2.jpg\"", "a 1.png 0\nb,2.jpg 1",
+        "tag;id;split\nred;a 1;val\nbig;a 1;val\n;b,2;train"})
+    EXPECT_EQ(listed_images(put_file("set/new.csv", text)),
+              (Names{"set/images/a 1.png", "set/images/b,2.jpg"}))
+        << text;
 }
 
 TEST_F(Sources, AListFindsItsFilesBesideIt) {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "apps/cortado/commands.hpp"
-#include "framework/study/settings.hpp"
 
 namespace cortado::app {
 

@@ -70,7 +70,7 @@ class ColumnFinder {
                [&](size_t c) { return is_label_word(word(c)) && !(point && word(c) == "y"); })) {
       prefer(columns, [&](size_t c) { return word(c) == "label"; });
       // A class's number beside its name.
-      if (columns.size() == 2 && agree(columns[0], columns[1]))
+      if (columns.size() == 2 && columns_agree(table_, columns[0], columns[1]))
         prefer(columns, [&](size_t c) { return looks_numeric(rows_[0].cell(c)); });
       if (columns.size() > 1 && !asked_) refuse_ambiguous();
       return with_task(columns);
@@ -179,17 +179,9 @@ class ColumnFinder {
     return true;
   }
   bool identifies_rows(size_t c) const {
-    if (word(c) == "id" || is_path_word(word(c))) return agree(c, table_.path_column);
+    if (word(c) == "id" || is_path_word(word(c)))
+      return columns_agree(table_, c, table_.path_column);
     return c == 0 && counts_rows(c);
-  }
-
-  // Whether two columns divide the rows into the same classes.
-  bool agree(size_t first, size_t second) const {
-    std::map<std::string_view, std::string_view> forth, back;
-    return std::ranges::all_of(rows_, [&](const Row& row) {
-      const std::string_view a = row.cell(first), b = row.cell(second);
-      return forth.emplace(a, b).first->second == b && back.emplace(b, a).first->second == a;
-    });
   }
 
   // A class's name may hold blanks and commas too. But tags combine, into more cells than words.

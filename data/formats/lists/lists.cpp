@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
+#include <set>
 
 #include "cortado/require.hpp"
 #include "data/files.hpp"
@@ -333,8 +334,14 @@ LabelledFiles read_list(const std::string& list, const Labelling& labelling, con
         find_label_columns(training.rows.empty() ? table : training, labelling, kind);
     const bool has_validation =
         has_labels(parts.rows_of(table, ListPart::validation), labels.columns);
-    if (parts.found() && labelling.part != ListPart::all)
-      table = parts.rows_of(table, labelling.part);
+    std::optional<UnreadParts> unread;
+    if (labelling.part != ListPart::all) {
+      if (parts.found()) {
+        table = parts.rows_of(table, labelling.part);
+      } else {
+        unread = find_unread_parts(table, labels.columns);
+      }
+    }
     require(!table.rows.empty(),
             "{} has no rows for {}; add some, or set `part: ALL` in source_param", list,
             labelling.part == ListPart::training ? "training" : "a test");
@@ -343,6 +350,7 @@ LabelledFiles read_list(const std::string& list, const Labelling& labelling, con
     read.parted = parts.found();
     read.has_validation = has_validation;
     read.faults.insert(read.faults.end(), parts.faults.begin(), parts.faults.end());
+    if (unread) (unread->likely ? read.faults.emplace_back() : read.doubt) = unread->message;
     if (labelling.numbers_are_names) name_by_numbers(read);
     if (read.task != Task::classes && !labelling.targets.empty())
       arrange_targets(list, labelling.targets, by_place, read);
@@ -351,6 +359,24 @@ LabelledFiles read_list(const std::string& list, const Labelling& labelling, con
   });
   if (!listed.faults.empty()) refuse_mistaken_file(list);
   return listed;
+}
+
+std::vector<std::string> listed_paths(const std::string& list, const FileKind& kind) {
+  return naming_mistakes(list, [&] {
+    const std::string text = read_text(list);
+    Locator locator(list, {}, kind);
+    const auto exists = [&](const std::string& path) { return locator.exists(path); };
+    const ListTable table = find_table_of_paths(list, text, exists, kind);
+    locator.settle(table);
+    std::vector<std::string> paths;
+    std::set<std::string> seen;
+    for (const Row& row : table.rows) {
+      const std::string& cell = row.cell(table.path_column);
+      if (!cell.empty() && seen.insert(cell).second)
+        paths.push_back(within(list, [&] { return locator.locate(cell); }));
+    }
+    return paths;
+  });
 }
 
 }  // namespace cortado::data

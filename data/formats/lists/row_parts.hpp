@@ -22,4 +22,12 @@ class RowParts {
   std::vector<std::optional<ListPart>> parts_;  // by row
 };
 
+// A column that is not read, and has so few values that it may be meant to part the rows.
+struct UnreadParts {
+  std::string message;  // names the column and the cure
+  bool likely = false;  // its heading or one of its values says so
+};
+// `labels` are the columns that are read. A likely one comes first.
+std::optional<UnreadParts> find_unread_parts(const ListTable& table, const Columns& labels);
+
 }  // namespace cortado::data

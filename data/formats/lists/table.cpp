@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <map>
 #include <numeric>
 #include <span>
 #include <tuple>
@@ -223,6 +224,27 @@ ListTable find_table(const std::string& list, std::string_view text, const Exist
   std::vector<Row> rows = within(list, [&] { return split(text, separator); });
   require(!rows.empty(), "{} lists no {}", list, kind.plural);
   return TableFinder(list, std::move(rows), exists, kind).find(separator);
+}
+
+ListTable find_table_of_paths(const std::string& list, std::string_view text, const Exists& exists,
+                              const FileKind& kind) {
+  constexpr char kNoSeparator = '\x1f';
+  std::vector<Row> lines = within(list, [&] { return parse_csv(text, kNoSeparator); });
+  const auto is_file = [&](const Row& line) { return exists(line.cells[0]); };
+  if (std::ranges::none_of(lines, is_file)) return find_table(list, text, exists, kind);
+  const auto is_record = [&](const Row& line) {
+    return mentions_a_file(line.text, kind) || is_file(line);
+  };
+  lines.erase(lines.begin(), std::ranges::find_if(lines, is_record));
+  return {.list = list, .rows = std::move(lines), .width = 1};
+}
+
+bool columns_agree(const ListTable& table, size_t first, size_t second) {
+  std::map<std::string_view, std::string_view> forth, back;
+  return std::ranges::all_of(table.rows, [&](const Row& row) {
+    const std::string_view a = row.cell(first), b = row.cell(second);
+    return forth.emplace(a, b).first->second == b && back.emplace(b, a).first->second == a;
+  });
 }
 
 }  // namespace cortado::data

@@ -26,6 +26,13 @@ using Exists = std::function<bool(const std::string& path)>;
 ListTable find_table(const std::string& list, std::string_view text, const Exists& exists,
                      const FileKind& kind);
 
+// For a list that needs no labels: it may have a path alone on each line.
+ListTable find_table_of_paths(const std::string& list, std::string_view text, const Exists& exists,
+                              const FileKind& kind);
+
+// Whether two columns divide the rows into the same classes.
+bool columns_agree(const ListTable& table, size_t first, size_t second);
+
 // A message that quotes the row.
 std::string row_fault(const std::string& list, const Row& row, std::string_view cause);
 

@@ -74,6 +74,14 @@ proto::LayerParameter with_training_source(proto::LayerParameter layer) {
   return layer;
 }
 
+void move_shared_source(proto::LayerParameter& layer, const std::string& source) {
+  auto& note = *layer.mutable_transform_param()->mutable_trained()->mutable_held_out();
+  note.set_source(source);
+  note.set_test_source(source);
+  layer.mutable_data_param()->set_source(source);
+  layer.mutable_image_data_param()->set_source(source);
+}
+
 std::unique_ptr<data::Dataset> share_of(std::unique_ptr<data::Dataset> whole,
                                         const proto::TrainedImages::HeldOut& held_out,
                                         bool training) {

@@ -19,5 +19,7 @@ proto::LayerParameter with_training_source(proto::LayerParameter layer);
 std::unique_ptr<data::Dataset> share_of(std::unique_ptr<data::Dataset> whole,
                                         const proto::TrainedImages::HeldOut& held_out,
                                         bool training);
+// For a test that reads a share: its whole set lies at `source` now.
+void move_shared_source(proto::LayerParameter& layer, const std::string& source);
 
 }  // namespace cortado::framework

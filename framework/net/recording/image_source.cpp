@@ -8,7 +8,6 @@
 #include "data/formats/image_files.hpp"
 #include "data/images/copies.hpp"
 #include "data/sets/split.hpp"
-#include "data/unicode.hpp"
 #include "framework/checkpoint/blobs.hpp"
 #include "framework/net/classes.hpp"
 #include "framework/net/recording/held_out.hpp"
@@ -32,12 +31,9 @@ bool exists(const std::string& source) {
 
 // Whether the layer's own source holds image files, rather than records.
 bool holds_files(const Layer& layer) {
-  const std::string source = data::to_lower_ascii(source_of(layer));
-  const bool list =
-      source.ends_with(".csv") || source.ends_with(".tsv") || source.ends_with(".txt");
   return is_listed(layer) ||
          (!has_backend(layer, Backend::IDX) && !has_backend(layer, Backend::CIFAR10) &&
-          (list || data::is_image_folder(source_of(layer))));
+          (data::has_list_name(source_of(layer)) || data::is_image_folder(source_of(layer))));
 }
 
 // Whether each image is scaled to suit the crop, so that its own size does not matter.
@@ -54,7 +50,8 @@ bool needs_one_size(const Layer& layer) {
 // As the config has it. No channels means that it does not say.
 data::Decoding configured_decoding(const Layer& layer) {
   const proto::ImageDataParameter& listed = layer.image_data_param();
-  if (is_listed(layer)) return {listed.is_color() ? 3 : 1, listed.new_height(), listed.new_width()};
+  if (is_listed(layer))
+    return {listed.is_color() ? 3 : 1, listed.new_height(), listed.new_width(), listed.antialias()};
   const bool colour =
       layer.transform_param().force_color() || layer.data_param().force_encoded_color();
   return {colour ? 3 : static_cast<int>(layer.transform_param().force_gray())};

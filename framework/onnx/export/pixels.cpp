@@ -75,7 +75,7 @@ std::map<std::string, std::string> image_metadata(const proto::LayerParameter& l
             "its crop takes in some of its pad; take the pad out of the TEST phase");
     metadata[kScaledSizeKey] = fmt::format("{}x{}", trained[1], trained[2]);
   }
-  if (metadata.contains(kScaledSizeKey)) metadata[kAntialiasKey] = "false";  // as Caffe scales
+  if (metadata.contains(kScaledSizeKey) && !listed.antialias()) metadata[kAntialiasKey] = "false";
   return metadata;
 }
 
