@@ -102,6 +102,13 @@ std::string suggest(const std::string& word, const std::vector<std::string>& kno
   return suggest(word, known, known.empty() ? "There are none" : "The choices are " + join(known));
 }
 
+std::string take_name(const std::string& wish, std::set<std::string>& taken) {
+  std::string name = wish;
+  for (int repeat = 2; !taken.insert(name).second; ++repeat)
+    name = wish + "_" + std::to_string(repeat);
+  return name;
+}
+
 std::string join(const std::vector<std::string>& names, size_t limit) {
   std::string text;
   for (size_t i = 0; i < std::min(names.size(), limit); ++i) {

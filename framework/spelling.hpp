@@ -1,6 +1,7 @@
 // Names in messages: suggestions for misspelt ones, and lists.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,9 @@ std::string suggest(const std::string& word, const std::vector<std::string>& kno
                     const std::string& otherwise);
 // The same, falling back on a list of what is known.
 std::string suggest(const std::string& word, const std::vector<std::string>& known);
+
+// The first of `wish`, `wish_2`, `wish_3`... that is not yet taken, and now is.
+std::string take_name(const std::string& wish, std::set<std::string>& taken);
 
 // Such as "a, b, c", cut off after `limit` names.
 std::string join(const std::vector<std::string>& names, size_t limit = 60);

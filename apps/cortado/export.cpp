@@ -16,8 +16,8 @@ void export_model(const ExportFlags& flags) {
           "name the trained weights with -weights");
   require(onnx::has_onnx_name(flags.out), "{} should end in .onnx", flags.out);
   data::declare_output(flags.out);
-  const auto net = open_net(net_source(flags.model, flags.weights, proto::TEST, flags.run),
-                            {.device = Device::cpu(), .precision = Precision::fp32, .seed = 0});
+  const auto net =
+      open_net(net_source(flags.model, flags.weights, proto::TEST, flags.run), recording_options());
   onnx::write_model(*net, flags.out);
   log_info("Wrote " + flags.out);
 }

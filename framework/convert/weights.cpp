@@ -17,7 +17,7 @@ void rewrite_weights(const NetSource& input, const std::string& output) {
 
   // Only the shapes matter, so the data need not be there.
   const auto net =
-      make_net(source.config, {.device = Device::cpu(), .precision = Precision::fp32, .seed = 0},
+      make_net(source.config, recording_options(),
                {source.model.has_version() ? MissingData::defer : MissingData::stand_in});
   const LoadReport report = source.load_into(*net, /*whole=*/true);
   if (!report.skipped.empty()) {

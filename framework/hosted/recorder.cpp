@@ -153,15 +153,11 @@ class LoanRecorder final : public Recorder {
 
 Recording record_on_loans(const onnx::Translation& layers, const std::vector<Loan>& inputs,
                           const std::vector<Loan>& outputs, Precision precision) {
-  // Layers record the same for every device.
-  const RunOptions options = {.device = Device::cpu(), .precision = precision, .seed = 0};
-  proto::NetParameter empty;
-  empty.mutable_state()->set_phase(proto::TEST);
-  NetCore net(empty, std::make_shared<RunContext>(options));
+  const std::unique_ptr<NetCore> net = empty_net(proto::TEST, precision);
   const bool backward =
       std::ranges::any_of(outputs, [](const Loan& y) { return static_cast<bool>(y.gradient); });
 
-  LoanRecorder recorder(net, layers, inputs, backward);
+  LoanRecorder recorder(*net, layers, inputs, backward);
   Graph& graph = recorder.graph();
   recorder.forward(outputs);
   graph.cut();

@@ -28,28 +28,14 @@ void pad_layer(Forward& f) {
   f.on_backward([=](Backward& b) { b.set_bottom(0, inside(b.top(0))); });
 }
 
-// With the axis in front, the bottom is a table with a row for each place.
 void take_listed(Forward& f, int axis) {
   constexpr int64_t kExactInFloat = 1 << 24;
   const auto& listed = f.config().take_param().index();
-  const Tensor x = f.bottom(0).transpose(0, axis);
   for (const uint32_t index : listed) {
-    require(index < std::min(x.sizes[0], kExactInFloat),
+    require(index < std::min(f.bottom(0).sizes[axis], kExactInFloat),
             "index {} is past the end of axis {} of {}", index, axis, to_string(f.bottom(0).sizes));
   }
-  const Tensor indices = f.constant({{listed.size()}, {listed.begin(), listed.end()}});
-  const Tensor table = f.reshape(x, {x.sizes[0], count_of(x, 1, x.rank())});
-  const Tensor y = Tensor::packed(x.type, {listed.size(), table.sizes[1]});
-  f.add(Gather{.table = table, .indices = indices, .y = y});
-  Dims sizes = x.sizes;
-  sizes[0] = listed.size();
-  f.set_top(0, f.reshape(y, sizes).transpose(0, axis));
-  f.on_backward([=](Backward& b) {
-    const Tensor dy = b.reshape(b.top(0).transpose(0, axis), y.sizes);
-    const Tensor dx = Tensor::packed(DataType::f32, table.sizes);
-    b.add(GatherBackward{.dy = dy, .indices = indices, .dtable = dx});
-    b.set_bottom(0, b.reshape(dx, x.sizes).transpose(0, axis));
-  });
+  keep_places(f, axis, f.constant({{listed.size()}, {listed.begin(), listed.end()}}));
 }
 
 void take_layer(Forward& f) {

@@ -1,5 +1,4 @@
 // Layers that rearrange values. Most return views, and the graph removes most remaining copies.
-#include "cortado/index.hpp"
 #include "framework/layer.hpp"
 #include "framework/layers/part.hpp"
 
@@ -218,18 +217,7 @@ void batch_reindex(Forward& f) {
   require(x.rank() >= 1 && f.bottom(1).rank() == 1,
           "its bottoms are {} and {}; the second needs one axis", to_string(x.sizes),
           to_string(f.bottom(1).sizes));
-  const Tensor indices = f.indices(1, f.bottom(1).sizes, x.sizes[0]);
-  const Tensor table = f.reshape(x, {x.sizes[0], count_of(x, 1, x.rank())});
-  const Tensor y = Tensor::packed(x.type, {indices.count(), table.sizes[1]});
-  f.add(Gather{.table = table, .indices = indices, .y = y});
-  Dims sizes = x.sizes;
-  sizes[0] = indices.count();
-  f.set_top(0, f.reshape(y, sizes));
-  f.on_backward([=](Backward& b) {
-    const Tensor dx = Tensor::packed(DataType::f32, table.sizes);
-    b.add(GatherBackward{.dy = b.reshape(b.top(0), y.sizes), .indices = indices, .dtable = dx});
-    b.set_bottom(0, b.reshape(dx, x.sizes));
-  });
+  keep_places(f, 0, f.indices(1, f.bottom(1).sizes, x.sizes[0]));
 }
 
 constexpr Count kAny = {1, Count::kMany};

@@ -1,24 +1,17 @@
 // Views and MergeViews: a test that scores each image several ways.
 #include "framework/layers/views.hpp"
 
-#include "cortado/index.hpp"
 #include "framework/layer.hpp"
+#include "framework/layers/part.hpp"
 
 namespace cortado::framework {
 namespace {
 
-// With an axis in front, x is a table with a row for each place.
 Tensor seen_as(Forward& f, Tensor x, const ImageView& view) {
   for (const int axis : {2, 3}) {
     const Dims places = view.places(axis, x.sizes[axis]);
     if (places.empty()) continue;
-    const Tensor front = x.transpose(0, axis);
-    const Tensor table = f.reshape(front, {front.sizes[0], count_of(front, 1, 4)});
-    const Tensor y = Tensor::packed(x.type, table.sizes);
-    f.add(Gather{.table = table,
-                 .indices = f.constant({{std::ssize(places)}, {places.begin(), places.end()}}),
-                 .y = y});
-    x = f.reshape(y, front.sizes).transpose(0, axis);
+    x = places_of(f, x, axis, f.constant({{std::ssize(places)}, {places.begin(), places.end()}}));
   }
   return x;
 }

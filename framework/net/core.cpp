@@ -181,4 +181,15 @@ void NetCore::load(Pass& pass, Counters counters) {
   }
 }
 
+RunOptions recording_options(Precision precision) {
+  return {.device = Device::cpu(), .precision = precision, .seed = 0};
+}
+
+std::unique_ptr<NetCore> empty_net(proto::Phase phase, Precision precision, DataOptions data) {
+  proto::NetParameter empty;
+  empty.mutable_state()->set_phase(phase);
+  return std::make_unique<NetCore>(
+      empty, std::make_shared<RunContext>(recording_options(precision)), std::move(data));
+}
+
 }  // namespace cortado::framework

@@ -111,4 +111,10 @@ class NetCore {
   std::set<std::string> warnings_;
 };
 
+// For a net that is only recorded or read, and never run. Layers record the same for every device.
+RunOptions recording_options(Precision precision = Precision::fp32);
+// With no layers yet, and those options. See NetCore::add_layer().
+std::unique_ptr<NetCore> empty_net(proto::Phase phase, Precision precision = Precision::fp32,
+                                   DataOptions data = {});
+
 }  // namespace cortado::framework

@@ -10,12 +10,11 @@
 #include "framework/checkpoint/image_layers.hpp"
 #include "framework/checkpoint/model.hpp"
 #include "framework/config/net_config.hpp"
-#include "framework/config/wiring.hpp"
 #include "framework/infer/tally.hpp"
 #include "framework/log_output.hpp"
 #include "framework/net/classes.hpp"
-#include "framework/net/recording/image_source.hpp"
 #include "framework/net/recording/recorder.hpp"
+#include "framework/onnx/export/deployed.hpp"
 #include "framework/onnx/export/pixels.hpp"
 #include "framework/onnx/import.hpp"
 #include "framework/onnx/metadata.hpp"
@@ -30,115 +29,18 @@ using proto::LayerParameter;
 // The oldest that has LayerNormalization.
 constexpr int64_t kOpset = 17, kIrVersion = 8;
 
-// The part of a TEST net that gives its answers. Its layers of data are Input layers.
-class Deployed {
- public:
-  explicit Deployed(Net& net) : config(net.config()) {
-    const std::map<std::string, Dims>& sizes = net.core().first_sizes;
-    const std::vector<LayerState>& states = net.core().layers;
-    for (int i = 0; i < config.layer_size(); ++i) {
-      LayerParameter& layer = *config.mutable_layer(i);
-      if (!states[i].feed) continue;
-      if (reads_images(layer)) {
-        images[i] = layer;
-        *images[i].mutable_transform_param()->mutable_trained() = states[i].images;
-      }
-      LayerParameter input;
-      input.set_type("Input");
-      input.set_name(layer.name());
-      *input.mutable_top() = layer.top();
-      for (const std::string& top : layer.top())
-        input.mutable_input_param()->add_shape()->mutable_dim()->Add(sizes.at(top).begin(),
-                                                                     sizes.at(top).end());
-      layer = input;
-    }
-    choose_outputs(net.core().classes.task() == proto::SourceParameter::NUMBERS);
-  }
-
-  proto::NetParameter config;
-  std::map<int, LayerParameter> images;  // by layer: how its first top is prepared
-  Wiring wiring;
-  std::vector<Write> outputs;
-
- private:
-  // What turns a loss's first bottom into answers takes the loss's place.
-  void replace_loss(LayerParameter& layer, const std::string& type) {
-    layer.set_type(type);
-    layer.mutable_bottom()->DeleteSubrange(1, layer.bottom_size() - 1);
-    layer.clear_top();
-    layer.add_top("probabilities");
-    while (std::ranges::count_if(config.layer(), [&](const LayerParameter& other) {
-             return std::ranges::count(other.top(), layer.top(0)) > 0;
-           }) > 1)
-      layer.set_top(0, layer.top(0) + "_");
-    layer.clear_loss_weight();
-    layer.clear_propagate_down();
-  }
-
-  static bool judges(const LayerParameter& layer) {
-    return find_layer_type(layer.type()).traits.loss || layer.type() == "Accuracy" ||
-           std::ranges::any_of(layer.loss_weight(), [](float weight) { return weight != 0; });
-  }
-
-  // A net that scores classes gives their probabilities. Another with losses gives what those
-  // compare with their targets, and one with none gives the tops that nothing reads. A net
-  // for numbers gives those of `predict` alone, and not also a standardised form that it learns by.
-  void choose_outputs(bool numbers) {
-    if (const std::optional<int> scoring = scoring_layer(config, /*labelled=*/true)) {
-      LayerParameter& layer = *config.mutable_layer(*scoring);
-      if (layer.type() == "Accuracy")
-        layer.mutable_softmax_param()->set_axis(layer.accuracy_param().axis());
-      const auto written =
-          std::find_if(std::make_reverse_iterator(config.layer().begin() + *scoring),
-                       config.layer().rend(), [&](const LayerParameter& other) {
-                         return std::ranges::count(other.top(), layer.bottom(0)) > 0;
-                       });
-      const bool has_softmax = written->type() == "Softmax" && !written->softmax_param().log();
-      replace_loss(layer, has_softmax ? "Split" : "Softmax");
-      outputs = {{*scoring, 0}};
-    }
-    const bool classifies = !outputs.empty();
-    const std::optional<Head> head = labelled_head(config);
-    wiring = Wiring(config, config.layer_size());
-    std::set<Write> unread;
-    for (int i = 0; i < config.layer_size(); ++i) {
-      LayerParameter& layer = *config.mutable_layer(i);
-      std::vector<Write>& read = wiring.bottoms[i];
-      if (layer.type() == "SigmoidCrossEntropyLoss" && !classifies) {
-        replace_loss(layer, "Sigmoid");
-        read.resize(1);
-        outputs.emplace_back(i, 0);
-      }
-      for (const Write& bottom : read) unread.erase(bottom);
-      // A loss may have its targets first.
-      const size_t first = head && read.size() == 2 && layer.bottom(0) == head->labels ? 1 : 0;
-      const size_t end = std::min(layer.type() == "ContrastiveLoss" ? 2 : first + 1, read.size());
-      const bool answers = numbers && head ? i == head->end : judges(layer);
-      for (size_t j = first; j < end && !classifies && answers; ++j) {
-        if (std::ranges::count(outputs, read[j]) == 0) outputs.push_back(read[j]);
-      }
-      for (int j = 0; j < layer.top_size() && layer.type() != "Input"; ++j) unread.emplace(i, j);
-    }
-    if (outputs.empty()) outputs.assign(unread.begin(), unread.end());
-    require(!outputs.empty(), "{}: the net computes nothing to export", config.origin());
-    wiring.need(outputs);
-  }
-};
-
 // The sizes of all that is needed, with this batch or else the net's own.
 std::map<Write, Dims> sizes_at(const Deployed& deployed, int64_t batch) {
   const QuietLog quiet;
-  proto::NetParameter config = deployed.config, none;
+  proto::NetParameter config = deployed.config;
   if (batch > 0) set_batch_size(config, batch);
-  none.mutable_state()->set_phase(proto::TEST);
-  const RunOptions options = {.device = Device::cpu(), .precision = Precision::fp32, .seed = 0};
-  NetCore net(none, std::make_shared<RunContext>(options));
-  Recorder recorder(net, {});
+  const std::unique_ptr<NetCore> net = empty_net(proto::TEST);
+  Recorder recorder(*net, {});
   std::map<Write, Dims> sizes;
   for (int i = 0; i < config.layer_size(); ++i) {
     if (!deployed.wiring.needs(i)) continue;
-    net.add_layer(config.layer(i));
-    recorder.record_layer(net.config.layer_size() - 1);
+    net->add_layer(config.layer(i));
+    recorder.record_layer(net->config.layer_size() - 1);
     for (int j = 0; j < config.layer(i).top_size(); ++j)
       sizes[{i, j}] = recorder.layers.back().tops[j]->tensor.sizes;
   }
@@ -279,7 +181,7 @@ class ModelWriter {
 };
 
 onnx_schema::ModelProto model_of(Net& net) {
-  const Deployed deployed(net);
+  const Deployed deployed = deployed_part(net);
   try {
     return ModelWriter(net, deployed, /*free_batch=*/true).write();
   } catch (const NeedsFixedBatch&) {

@@ -1,16 +1,14 @@
 #include "framework/onnx/import.hpp"
 
-#include <algorithm>
-#include <charconv>
-
 #include "data/formats/safetensors.hpp"
+#include "data/unicode.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/config/net_text.hpp"
 #include "framework/infer/head.hpp"
 #include "framework/layer.hpp"
 #include "framework/net/classes.hpp"
 #include "framework/onnx/import/file.hpp"
-#include "framework/onnx/import/translate.hpp"
+#include "framework/onnx/import/open_sizes.hpp"
 #include "framework/onnx/metadata.hpp"
 
 namespace cortado::framework::onnx {
@@ -19,105 +17,9 @@ namespace {
 using proto::LayerParameter;
 using proto::NetParameter;
 
-constexpr int64_t kUsualSide = 224;
 // A layer of images has a `setting` of this key, with a warning, if how it prepares them is a
 // guess.
 constexpr const char* kGuessKey = "guess";
-
-int64_t parse_size(const std::string& text, const std::string& what) {
-  int size = 0;
-  const char* end = text.data() + text.size();
-  require(std::from_chars(text.data(), end, size).ptr == end && size > 0,
-          "{} is \"{}\", but must be a whole number above 0", what, text);
-  return size;
-}
-
-// The sizes of the inputs. Those that the file leaves open are variables.
-class InputSizes {
- public:
-  InputSizes(const OperatorGraph& graph, Overrides& overrides)
-      : graph_(graph), overrides_(overrides) {}
-
-  bool has_open(bool batch) const {
-    return std::ranges::any_of(graph_.inputs, [&](const GraphInput& input) {
-      for (size_t axis = 0; axis < input.shape.size(); ++axis) {
-        if (input.shape[axis].size == 0 && (axis == 0) == batch) return true;
-      }
-      return false;
-    });
-  }
-
-  int64_t variable(const std::string& name, int64_t otherwise) const {
-    overrides_.declared.insert(name);
-    if (overrides_.values.contains(name)) return parse_size(overrides_.values.at(name), name);
-    require(otherwise > 0, "it leaves a size open; give it with -set {}=NUMBER", name);
-    return otherwise;
-  }
-
-  // With the open sizes but the batch multiplied by `factor`, plus `more`.
-  std::vector<Dims> at(int64_t batch, int64_t factor = 1, int64_t more = 0) const {
-    std::vector<Dims> all;
-    for (const GraphInput& input : graph_.inputs) {
-      Dims& sizes = all.emplace_back();
-      for (const Extent& extent : input.shape) {
-        const size_t axis = sizes.size();
-        const bool side = input.shape.size() == 4 && axis >= 2;
-        const std::string name = side                    ? (axis == 2 ? "height" : "width")
-                                 : extent.symbol.empty() ? fmt::format("{}_{}", input.name, axis)
-                                                         : extent.symbol;
-        sizes.push_back(extent.size > 0 ? extent.size
-                        : axis == 0     ? batch
-                                        : factor * variable(name, side ? kUsualSide : 0) + more);
-      }
-    }
-    return all;
-  }
-
- private:
-  const OperatorGraph& graph_;
-  Overrides& overrides_;
-};
-
-// Shape arithmetic is folded for one size. If another size would fold to other layers, the net must
-// refuse that size and not give wrong answers.
-Translation translate_checked(const OperatorGraph& graph, const std::string& path,
-                              Overrides& overrides) {
-  const InputSizes sizes(graph, overrides);
-  const bool open_batch = sizes.has_open(/*batch=*/true);
-  // A batch of one can hide between any two axes.
-  constexpr int64_t kTrialBatch = 2;
-  Translation result = translate(graph, sizes.at(kTrialBatch));
-  const auto holds_for = [&](const std::vector<Dims>& other, bool if_refused = false) {
-    try {
-      return is_same_net(result, translate(graph, other));
-    } catch (const Error&) {
-      return if_refused;
-    }
-  };
-  const int64_t batch = open_batch ? sizes.variable("batch", 1) : 1;
-  if (open_batch && !holds_for(sizes.at(kTrialBatch + 1))) {
-    log_warning(
-        fmt::format("{}: its layers depend on the batch size, so it runs only with {}; "
-                    "choose another with -set batch=NUMBER",
-                    path, batch));
-    return translate(graph, sizes.at(batch), Pinned::all);
-  }
-  // An odd size shows padding that follows the size. Many nets take none, and then refuse it
-  // anyway.
-  if (sizes.has_open(/*batch=*/false) &&
-      !(holds_for(sizes.at(kTrialBatch, 2)) &&
-        holds_for(sizes.at(kTrialBatch, 1, 1), /*if_refused=*/true))) {
-    log_info(fmt::format("{}: its layers depend on the input's size, so it is imported for {}",
-                         path, to_string(sizes.at(batch)[0])));
-    result = translate(graph, sizes.at(kTrialBatch), Pinned::all_but_batch);
-  }
-  const std::vector<Dims> wanted = sizes.at(batch);
-  for (int i = 0; i < std::ssize(wanted); ++i) {
-    auto& shape = *result.net.mutable_layer(i)->mutable_input_param()->mutable_shape(0);
-    if (!wanted[i].empty()) shape.set_dim(0, wanted[i][0]);
-  }
-  return result;
-}
 
 // What stands in for the Input layer to predict, test or train. Most exporters record nothing of
 // how images are prepared, so the defaults are torchvision's.
@@ -170,9 +72,10 @@ NetParameter image_layers_for(const OperatorGraph& graph, const Dims& sizes,
                                : "[255]"),
       fmt::arg("type", scales ? "ImageData" : "Data"),
       fmt::arg("param", scales ? "image_data_param" : "data_param"),
-      fmt::arg("extra", scales ? fmt::format("new_height: {} new_width: {} is_color: {}", height,
-                                             width, colour)
-                               : "backend: LMDB"),
+      fmt::arg("extra", scales
+                            ? fmt::format("new_height: {} new_width: {} is_color: {} antialias: {}",
+                                          height, width, colour, told(kAntialiasKey) != "false")
+                            : "backend: LMDB"),
       fmt::arg("colour", colour ? "rgb: true force_color: true" : "force_gray: true"));
   return net_from(expand_config(text, path, overrides), path);
 }
@@ -222,7 +125,7 @@ struct Imported {
 };
 
 Imported imported(const OperatorGraph& graph, const std::string& path, Overrides& overrides) {
-  Imported result{translate_checked(graph, path, overrides)};
+  Imported result{translate_with_open_sizes(graph, path, overrides)};
   const Translation& translation = result.translation;
   result.net = translation.net;
   if (graph.metadata.contains(kClassNamesKey)) {
@@ -265,7 +168,7 @@ Imported imported(const OperatorGraph& graph, const std::string& path, Overrides
   if (overrides.values.contains("train_data") || overrides.values.contains("test_data")) {
     warn_if_guessed(tested);
     tested.clear_setting();
-    const int64_t classes = InputSizes(graph, overrides).variable("classes", scores[1]);
+    const int64_t classes = size_variable(overrides, "classes", scores[1]);
     result.net = for_training(result.net, images, task, classes == scores[1] ? 0 : classes);
   }
   return result;
@@ -282,7 +185,7 @@ Imported imported(const std::string& path, Overrides& overrides) {
 }  // namespace
 
 bool has_onnx_name(const std::string& path) {
-  return path.ends_with(".onnx") || path.ends_with(".ONNX");
+  return data::to_lower_ascii(path).ends_with(".onnx");
 }
 
 void warn_if_guessed(const LayerParameter& images) {

@@ -9,11 +9,7 @@ namespace cortado::framework {
 
 void Draft::Phase::add(const proto::LayerParameter& layer, int number, proto::Phase phase) {
   if (!net) {
-    proto::NetParameter empty;
-    empty.mutable_state()->set_phase(phase);
-    const RunOptions options = {.device = Device::cpu(), .precision = Precision::fp32, .seed = 0};
-    net = std::make_unique<NetCore>(empty, std::make_shared<RunContext>(options),
-                                    DataOptions{MissingData::defer});
+    net = empty_net(phase, Precision::fp32, {MissingData::defer});
     recorder = std::make_unique<Recorder>(*net, PassOptions());
   }
   net->add_layer(layer);

@@ -53,8 +53,7 @@ Names export_inner_product(GraphWriter& g, const ExportedLayer& l) {
 }
 
 Names export_embed(GraphWriter& g, const ExportedLayer& l) {
-  const std::string indices =
-      g.node("Cast", {l.x()}, {{"to", int64_t{onnx_schema::TensorProto::INT64}}});
+  const std::string indices = g.to_integers(l.x());
   return {with_bias(g, l, 1, g.node("Gather", {g.weights("weight", l.parameters[0]), indices}))};
 }
 

@@ -83,8 +83,7 @@ Names export_shuffle(GraphWriter& g, const ExportedLayer& l) {
 }
 
 Names export_reindex(GraphWriter& g, const ExportedLayer& l) {
-  return {g.node("Gather", {l.x(), g.node("Cast", {l.bottoms[1]},
-                                          {{"to", int64_t{onnx_schema::TensorProto::INT64}}})})};
+  return {g.node("Gather", {l.x(), g.to_integers(l.bottoms[1])})};
 }
 
 std::string viewed(GraphWriter& g, std::string x, const Dims& sizes, const ImageView& view) {

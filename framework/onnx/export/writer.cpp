@@ -5,6 +5,7 @@
 
 #include "framework/config/formulas.hpp"
 #include "framework/quoting.hpp"
+#include "framework/spelling.hpp"
 
 namespace cortado::framework::onnx {
 namespace {
@@ -77,8 +78,7 @@ class FormulaWriter {
     if (f == log1p) return value(formula::log(a[0] + 1));
     if (f == rsqrt) return g_.node("Reciprocal", {value(formula::sqrt(a[0]))});
     if (f == select) return g_.node("Where", {condition(a[0]), value(a[1]), value(a[2])});
-    if (comparison(e) != nullptr)
-      return g_.node("Cast", {condition(e)}, {{"to", int64_t{TensorProto::FLOAT}}});
+    if (comparison(e) != nullptr) return g_.to_float(condition(e));
     Names inputs;
     for (const Expression& argument : a) inputs.push_back(value(argument));
     return g_.node(kOperators.at(f), inputs);
@@ -93,11 +93,7 @@ class FormulaWriter {
 }  // namespace
 
 std::string GraphWriter::unique(const std::string& wish) {
-  const std::string stem = wish.empty() ? "unnamed" : printable(wish);
-  std::string name = stem;
-  for (int repeat = 2; !names_.insert(name).second; ++repeat)
-    name = fmt::format("{}_{}", stem, repeat);
-  return name;
+  return take_name(wish.empty() ? "unnamed" : printable(wish), names_);
 }
 
 std::string GraphWriter::node(const std::string& type, const Names& inputs,
@@ -166,7 +162,11 @@ std::string GraphWriter::next_output() {
 }
 
 std::string GraphWriter::to_float(const std::string& x) {
-  return node("Cast", {x}, {{"to", int64_t{onnx_schema::TensorProto::FLOAT}}});
+  return node("Cast", {x}, {{"to", int64_t{TensorProto::FLOAT}}});
+}
+
+std::string GraphWriter::to_integers(const std::string& x) {
+  return node("Cast", {x}, {{"to", int64_t{TensorProto::INT64}}});
 }
 
 std::string GraphWriter::slice(const std::string& x, int64_t axis, int64_t first, int64_t end,

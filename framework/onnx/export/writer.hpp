@@ -21,6 +21,7 @@ class GraphWriter {
   // Another output of the last node.
   std::string next_output();
   std::string to_float(const std::string& x);
+  std::string to_integers(const std::string& x);
   // Named after the layer and its `role`, as PyTorch would: "conv1.weight".
   std::string weights(const std::string& role, const Array& values);
   // Values that do not learn.

@@ -60,12 +60,10 @@ class Translator {
         go_on_behind(op);
       }
     }
-    std::vector<std::string> lines;
-    for (const auto& [reason, nodes] : refusals_)
-      lines.push_back(reason + " at " + join(nodes, SIZE_MAX));
+    if (refusals_.empty()) return finish();
     std::string message;
-    for (const std::string& line : lines) message += (message.empty() ? "" : "; ") + line;
-    if (lines.empty()) return finish();
+    for (const auto& [reason, nodes] : refusals_)
+      message += (message.empty() ? "" : "; ") + reason + " at " + join(nodes, SIZE_MAX);
     throw Refusal("these nodes cannot be imported: " + message +
                       ". docs/reference/onnx.md lists the operators",
                   std::move(reasons));
@@ -133,23 +131,13 @@ class Translator {
     }
   }
 
-  // Marks the layers that a value needs.
-  void mark_needed(std::vector<bool>& needed) const {
-    for (size_t i = needed.size(); i-- > 0;) {
-      for (const Value& bottom : builder_.layers[i].bottoms)
-        needed[bottom.layer] = needed[bottom.layer] || needed[i];
-    }
-  }
-
-  std::set<int> read_layers(const std::vector<int>& ends) const {
-    std::vector<bool> needed(builder_.layers.size());
-    for (const int layer : ends) needed[layer] = true;
-    mark_needed(needed);
+  // The layers whose tops are read on the way to these.
+  std::set<int> layers_read_for(const std::vector<int>& ends) const {
+    const std::set<int> last(ends.begin(), ends.end());
     std::set<int> read;
-    for (size_t i = 0; i < needed.size(); ++i) {
-      for (const Value& bottom : builder_.layers[i].bottoms) {
-        if (needed[i]) read.insert(bottom.layer);
-      }
+    for (int i = static_cast<int>(builder_.layers.size()); i-- > 0;) {
+      if (!read.contains(i) && !last.contains(i)) continue;
+      for (const Value& bottom : builder_.layers[i].bottoms) read.insert(bottom.layer);
     }
     return read;
   }
@@ -169,7 +157,7 @@ class Translator {
       ends.push_back(outputs.back().layer);
       result.output_sizes.push_back(outputs.back().sizes);
     }
-    std::set<int> taken = read_layers(ends);
+    std::set<int> taken = layers_read_for(ends);
     for (size_t i = 0; i < ends.size(); ++i) {
       builder_.name = graph_.outputs[i];
       if (!taken.insert(ends[i]).second || ends[i] < std::ssize(graph_.inputs))
@@ -181,18 +169,12 @@ class Translator {
   Translation finish() {
     Translation result;
     const std::vector<int> ends = settle_outputs(result);
-    const std::set<int> read = read_layers(ends);
+    const std::set<int> read = layers_read_for(ends);
     std::map<int, std::string> tops;
     std::set<std::string> names, top_names;
     for (int i = 0; i < std::ssize(graph_.inputs); ++i)
       top_names.insert(tops[i] = graph_.inputs[i].name);
     for (size_t i = 0; i < ends.size(); ++i) top_names.insert(tops[ends[i]] = graph_.outputs[i]);
-    const auto unique = [](const std::string& wish, std::set<std::string>& taken) {
-      std::string name = wish;
-      for (int repeat = 2; !taken.insert(name).second; ++repeat)
-        name = fmt::format("{}_{}", wish, repeat);
-      return name;
-    };
 
     result.net.set_name(printable(graph_.name));
     for (int i = 0; i < std::ssize(builder_.layers); ++i) {
@@ -202,8 +184,8 @@ class Translator {
       // The older exporter's "/layer1/conv1/Conv" would be nested groups in an HDF5 file.
       std::string wish = printable(built.name.substr(built.name.starts_with('/') ? 1 : 0));
       std::ranges::replace(wish, '/', '.');
-      layer.set_name(unique(wish, names));
-      if (!tops.contains(i)) tops[i] = unique(layer.name(), top_names);
+      layer.set_name(take_name(wish, names));
+      if (!tops.contains(i)) tops[i] = take_name(layer.name(), top_names);
       layer.set_top(0, tops[i]);
       for (int j = 0; j < layer.bottom_size(); ++j)
         layer.set_bottom(j, tops.at(built.bottoms[j].layer));
@@ -212,7 +194,7 @@ class Translator {
     for (int i = 0; i < std::ssize(graph_.inputs); ++i) {
       if (read.contains(i)) continue;
       proto::LayerParameter& silence = *result.net.add_layer();
-      silence.set_name(unique(result.net.layer(i).name() + ".unused", names));
+      silence.set_name(take_name(result.net.layer(i).name() + ".unused", names));
       silence.set_type("Silence");
       silence.add_bottom(tops[i]);
       result.parameters.emplace_back();
