@@ -99,7 +99,9 @@ def rates(cortado: Path, folder: Path, net: Path, windows: int, *flags: str) -> 
 
 @functools.cache
 def resident_rate(cortado: Path, folder: Path) -> float:
-    log = log_of(cortado, folder, "time", "-model", RESNET50, "-batch", BATCH, "-iterations", 30)
+    """Over as many steps as a fed run takes: a card is faster until it reaches its power limit."""
+    flags = ("-model", RESNET50, "-batch", BATCH, "-iterations", 2 * FILES // BATCH)
+    log = log_of(cortado, folder, "time", *flags)
     rate = float(re.findall(r"Throughput: (\S+)", log)[0])
     print(f"ResNet-50 on a resident batch: {rate:.0f} images/s", flush=True)
     return rate

@@ -1,6 +1,6 @@
-"""Trains ResNet-50 for minutes from an LMDB, and watches its rate and its memory.
+"""Trains ResNet-50 for minutes from JPEGs, and watches its rate and its memory.
 
-make   writes Fashion-MNIST's images, enlarged to raw 256x256 records, into FOLDER (6 GB)
+make   writes Fashion-MNIST's images, enlarged to 256x256, into FOLDER (300 MB)
 train  trains on them at batch 256 in bf16, and then tests
 """
 
@@ -9,6 +9,7 @@ import gzip
 import re
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from PIL import Image
@@ -19,39 +20,34 @@ RECORDS = {"train": 30000, "t10k": 2000}
 BATCH, DISPLAY, SIDE = 256, 100, 28
 
 
-def make(cortado: Path, folder: Path) -> None:
-    for name, count in RECORDS.items():
-        pixels = gzip.decompress((FASHION / f"{name}-images-idx3-ubyte.gz").read_bytes())[16:]
-        labels = gzip.decompress((FASHION / f"{name}-labels-idx1-ubyte.gz").read_bytes())[8:]
-        (folder / name).mkdir(parents=True)
-        for i in range(count):
-            image = Image.frombytes("L", (SIDE, SIDE), pixels[i * SIDE**2 : (i + 1) * SIDE**2])
-            image.save(folder / name / f"{i}.png")
-        listing = folder / f"{name}.txt"
-        listing.write_text("".join(f"{i}.png {labels[i]}\n" for i in range(count)))
-        resize = ("-resize_height", 256, "-resize_width", 256)
-        run(
-            cortado,
-            "convert_imageset",
-            *resize,
-            f"{folder / name}/",
-            listing,
-            folder / f"{name}_db",
-        )
+def make(folder: Path, name: str) -> None:
+    pixels = gzip.decompress((FASHION / f"{name}-images-idx3-ubyte.gz").read_bytes())[16:]
+    labels = gzip.decompress((FASHION / f"{name}-labels-idx1-ubyte.gz").read_bytes())[8:]
+    for label in set(labels):
+        (folder / name / str(label)).mkdir(parents=True, exist_ok=True)
+
+    def write(i: int) -> None:
+        image = Image.frombytes("L", (SIDE, SIDE), pixels[i * SIDE**2 : (i + 1) * SIDE**2])
+        enlarged = image.resize((256, 256), Image.Resampling.BILINEAR).convert("RGB")
+        enlarged.save(folder / name / str(labels[i]) / f"{i}.jpg", quality=92)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, range(RECORDS[name])))
 
 
 def memory(process: int) -> str:
-    """The host figure leaves out the database's pages, which belong to the file cache."""
+    """The host figure leaves out mapped files, such as the program and its libraries."""
     host = re.findall(r"RssAnon:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
-    device = run("nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader")
-    return f"{int(host[0]) // 1024 if host else '?'} MiB on the host, {device.strip()} on the GPU"
+    users = run("nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader")
+    device = re.findall(rf"^{process}, (.*)", users, re.MULTILINE) or ["?"]
+    return f"{int(host[0]) // 1024 if host else '?'} MiB on the host, {device[0]} on the GPU"
 
 
 def train(cortado: Path, folder: Path, iterations: int) -> None:
     settings = {
-        "train_data": folder / "train_db",
-        "test_data": folder / "t10k_db",
-        "min_area": 0,
+        "train_data": folder / "train",
+        "test_data": folder / "t10k",
+        "min_area": 0.6,
         "max_iter": iterations,
         "warmup_iter": iterations // 20,
         "display": DISPLAY,
@@ -66,7 +62,7 @@ def train(cortado: Path, folder: Path, iterations: int) -> None:
     with open(log, "w") as output, subprocess.Popen(command, stderr=output) as process:
         while True:
             try:
-                process.wait(timeout=30)
+                process.wait(timeout=10)
                 break
             except subprocess.TimeoutExpired:
                 print(f"{time.monotonic() - start:3.0f} s: {memory(process.pid)}", flush=True)
@@ -85,12 +81,13 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("actions", nargs="+", choices=["make", "train"])
-    parser.add_argument("--iterations", type=int, default=15600)
+    parser.add_argument("--iterations", type=int, default=5000)
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     arguments = parser.parse_args()
     cortado, folder = arguments.build / "cortado", arguments.folder.resolve()
     if "make" in arguments.actions:
-        make(cortado, folder)
+        for name in RECORDS:
+            make(folder, name)
     if "train" in arguments.actions:
         train(cortado, folder, arguments.iterations)
 
