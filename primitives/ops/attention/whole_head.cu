@@ -10,6 +10,7 @@
 #include "cuda/sm80/warp.cuh"
 #include "ops/attention/engines.hpp"
 #include "ops/attention/scores.cuh"
+#include "runtime/occupancy.hpp"
 
 namespace cortado::attention {
 namespace whole_head {
@@ -241,8 +242,7 @@ Offer whole_head_engine(const Task& task, const Device& device) {
     return decline("a head does not fit in shared memory");
 
   const int64_t heads = task.q.sizes[0] * task.q.sizes[1];
-  const int64_t resident = std::clamp<int64_t>(
-      device.shared_bytes / (head_bytes(warps * 16) + 1024), 1, kMostWarps / warps);
+  const int64_t resident = resident_blocks(device, head_bytes(warps * 16), kMostWarps / warps);
   const int64_t blocks = std::min(heads, resident * device.processors);
   // Five products, at the share of the tensor cores' rate that shared memory can feed.
   const double flops =

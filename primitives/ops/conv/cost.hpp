@@ -6,6 +6,7 @@
 
 #include "plan/engine.hpp"
 #include "runtime/cards.hpp"
+#include "runtime/occupancy.hpp"
 
 namespace cortado::conv {
 
@@ -32,13 +33,6 @@ inline double launch_seconds(const BlockWork& work, const Device& device) {
 inline double cycle_seconds(const Device& device) {
   const int lanes = unlimited(device).architecture <= 80 ? 64 : 128;
   return 2.0 * lanes * device.processors / device.fp32_flops;
-}
-
-// How many blocks of this much shared memory fit a multiprocessor, if registers allow `most`.
-inline int resident_blocks(const Device& device, size_t shared_bytes, int most) {
-  constexpr size_t kReserved = 1024;  // by the driver, for each block
-  const size_t fit = (device.shared_bytes + kReserved) / (shared_bytes + kReserved);
-  return static_cast<int>(std::clamp<size_t>(fit, 1, most));
 }
 
 }  // namespace cortado::conv

@@ -19,6 +19,7 @@
 #include "cuda/cooperative.cuh"
 #include "cuda/sm80/warp.cuh"
 #include "ops/group_norm/sums.cuh"
+#include "runtime/occupancy.hpp"
 
 namespace cortado::group_norm {
 namespace {
@@ -331,9 +332,9 @@ struct Tiling {
 
   Tiling(const Shape& s, const Tensor& x, bool packed, int inputs, int blocks_per_processor,
          const Device& device) {
-    // A block costs a multiprocessor 1 KiB more than it asks for, and the ticket takes some too.
+    // The ticket takes some of a block's share.
     const auto room =
-        static_cast<int64_t>(device.shared_bytes + 1024) / blocks_per_processor / 128 * 128 - 1152;
+        static_cast<int64_t>(block_share(device, blocks_per_processor)) / 128 * 128 - 128;
     const auto octet_bytes = static_cast<int64_t>(8 * size_of(x.type));
     l.packed = packed;
     l.rows = static_cast<int>(packed ? s.pixels / 8 : s.pixels);

@@ -4,6 +4,7 @@
 #include "ops/attention/engines.hpp"
 #include "ops/attention/sm90/whole_head_backward.cuh"
 #include "ops/attention/sm90/whole_head_forward.cuh"
+#include "runtime/occupancy.hpp"
 
 namespace cortado::attention {
 namespace hopper {
@@ -57,8 +58,7 @@ Offer sm90_whole_head_engine(const Task& task, const Device& device) {
 
   const size_t shared_bytes = head_shared_bytes(backward, rows);
   const int64_t heads = task.q.sizes[0] * task.q.sizes[1];
-  const int64_t resident = std::clamp<int64_t>(device.shared_bytes / (shared_bytes + 1024), 1,
-                                               kHeadWarpgroups / warpgroups);
+  const int64_t resident = resident_blocks(device, shared_bytes, kHeadWarpgroups / warpgroups);
   const int64_t blocks = std::min(heads, resident * device.processors);
   const Launch how = {static_cast<unsigned>(blocks),
                       static_cast<unsigned>(warpgroups * sm90::kWarpgroupThreads), shared_bytes,
@@ -70,8 +70,6 @@ Offer sm90_whole_head_engine(const Task& task, const Device& device) {
   const double end_seconds = backward ? 2e-6 : 0.7e-6;
   const double head_seconds =
       round_up(own_rows, 64) * columns * score_flops * device.processors / device.tensor_flops;
-  // Nothing overlaps the loading of the first heads, which are half of their bytes.
-  const double first_seconds = 0.5 * task.bytes() * blocks / heads / device.bytes_per_second;
   const PackedMask mask(task, backward ? Sweep::key_gradients : Sweep::forward, rows);
   const double seconds = kLaunchSeconds + mask.seconds(device) +
                          overlapped(ceil_div(heads, device.processors) * head_seconds +

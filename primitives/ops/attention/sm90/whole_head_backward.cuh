@@ -3,8 +3,8 @@
 // Rows are first keys: a warpgroup sums their dk and dv, and leaves ds^T in shared memory. Then
 // they are queries, and it sums their dq.
 // Shared memory: the barrier and trades; q, dy, v and two stages of k; ds^T; the queries' log sums
-// and means. Barriers: one that counts a head's bytes, a __syncthreads() before each half, and
-// another before
+//   and means.
+// Barriers: one that counts a head's bytes, a __syncthreads() before each half, and another before
 //   a mask takes ds^T's place. The next head's k is loaded during the first half, and the rest
 //   drawn into L2, to be loaded during the second.
 #pragma once

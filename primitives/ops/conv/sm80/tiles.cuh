@@ -14,7 +14,6 @@ template <class T>
 constexpr int kChunk = kChunkBytes / sizeof(T);
 
 // An offset that stands for zeros. Real ones are under 2^31.
-constexpr uint32_t kAbsent = ~0U;
 
 CORTADO_DEVICE uint32_t from_lane(uint32_t value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);

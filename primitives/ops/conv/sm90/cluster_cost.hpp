@@ -3,14 +3,9 @@
 #pragma once
 
 #include "ops/conv/sm90/cost.hpp"
+#include "runtime/occupancy.hpp"
 
 namespace cortado::sm90 {
-
-// The shared memory that each of so many blocks on a multiprocessor can have.
-inline size_t block_share(const Device& device, int resident) {
-  constexpr size_t kReserved = 1024;  // by the driver, for each block
-  return (device.shared_bytes + kReserved) / resident - kReserved;
-}
 
 struct ClusterWork {
   int64_t blocks;
