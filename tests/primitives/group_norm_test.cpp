@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/group_norm/adding.hpp"
 #include "support/sampler.hpp"
 
 namespace cortado::test {
@@ -115,6 +116,18 @@ TEST_P(LargeGroupNorm, MatchesReference) {
   const GroupNormForward p = forward_of(Tensor::channels_last(f32, {1, 32, 512, 512}), 32);
   expect_matches_reference({p, {{"x", uniform(-1, 3)}}});
   expect_matches_reference({backward_of(p)});
+}
+
+// Each block goes down several rows, and the last rows fill no block.
+TEST_P(LargeGroupNorm, MatchesReferenceOnManyRows) {
+  for (const Tensor& x : {Tensor::packed(bf16, {9001, 384}), Tensor::packed(f16, {2301, 1000}),
+                          Tensor::packed(f32, {1201, 1024}), Tensor::packed(bf16, {301, 8200})}) {
+    const AddingNormBackward p{backward_of(forward_of(x, 1)), Tensor::like(x)};
+    std::map<std::string, int> ran;
+    for (const std::string& fault : verify::check_all_engines({p}, device(), &ran, false))
+      ADD_FAILURE() << fault;
+    EXPECT_EQ(ran["rows"], 1);
+  }
 }
 
 TEST(GroupNormReference, HasTheNumericGradients) {

@@ -1,8 +1,9 @@
 // Layer and RMS norm: one group, whose values are consecutive. A team of threads holds a row in
 // registers, up to 64 bytes a thread, so each value is read once.
 //
-// Backward, a block stays on its multiprocessor and goes down the rows. Each thread keeps its own
-// channels' sums for dscale and dshift in registers, and a second kernel adds the blocks' sums.
+// Backward, a block stays on its multiprocessor and goes down the rows, with the next ones arriving
+// in shared memory. Each thread keeps its own channels' sums for dscale and dshift in registers,
+// and a second kernel adds the blocks' sums.
 #include "cuda/octets.cuh"
 #include "cuda/sm80/warp.cuh"
 #include "ops/group_norm/sums.cuh"
@@ -102,80 +103,130 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   s.inverse_deviation.set(row, 0, inverse);
 }
 
+// One thread's octets of a tensor, on their way to it through shared memory. It fills and reads
+// only slots of its own, so it needs no barrier.
+template <class T, int kOctets>
+struct IncomingRows {
+  static constexpr int kWords = sizeof(T) / 2;
+  static constexpr int kSlotsApart = 16 * kWarpSize;
+  const T* from;
+  int64_t leap;
+  uint32_t slots;
+
+  CORTADO_DEVICE IncomingRows(const OctetRows<T>& rows, int64_t row, int column, int64_t step,
+                              int tensor)
+      : from(rows.at(row, column)),
+        leap(step * rows.pitch),
+        slots(warp::shared_address(warp::dynamic_shared_memory()) +
+              (threadIdx.x / kWarpSize * 3 + tensor) * kOctets * kWords * kSlotsApart +
+              lane_index() * 16) {}
+
+  // Starts on the next row. All but the first `octets` become zeros.
+  CORTADO_DEVICE void fetch(int octets, int apart) {
+#pragma unroll
+    for (int i = 0; i < kOctets * kWords; ++i) {
+      warp::copy_async<16>(slots + i * kSlotsApart, from + i / kWords * apart + i % kWords * 4,
+                           i / kWords < octets);
+    }
+    from += leap;
+  }
+  CORTADO_DEVICE void prefetch(int octets, int apart) const {
+#pragma unroll
+    for (int k = 0; k < kOctets; ++k) {
+      if (k < octets) prefetch_to_l2(from + k * apart);
+    }
+  }
+  CORTADO_DEVICE Octet<T> octet(int k) const {
+    Octet<T> held;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      held.words[i] = shared_at<uint4>(slots + (k * kWords + i) * kSlotsApart);
+    return held;
+  }
+};
+
+// With d = x - mean and g = dy * scale, dx = (g - mean(g) - d * mean(g d) / variance) / deviation.
+// Octets past the end of a row, and rows past the last, are zeros and add nothing.
 template <class T, int kOctets>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     rows_norm_backward(int team_size, Settings s, OctetRows<T> xs, OctetRows<T> dys,
                        OctetRows<T> dxs, OctetRows<T> addends, float2* parts) {
   const RowTeam<kOctets> team{team_size, static_cast<int>(s.shape.channels / 8)};
   const int64_t rows = s.shape.samples, leap = gridDim.x * team.teams;
-  float2 channel_sums[kOctets][8] = {};
-  // Each thread's addends wait here. At the end it takes the channels' sums, 9 apart for the banks.
-  __shared__ __align__(16) float2 scratch[kMaxThreads * 9];
-  const auto staged = [&](int k, int word) {
-    return reinterpret_cast<uint4*>(scratch) + (k * sizeof(T) / 2 + word) * kMaxThreads +
-           threadIdx.x;
-  };
-  wait_for_previous_kernel();
-  int turn = 0;
-  for (int64_t first = blockIdx.x * team.teams; first < rows; first += leap, turn ^= 1) {
-    const int64_t row = first + team.number;
-    const bool active = row < rows;
-    const float mean = active ? s.mean.get(row, 0) : 0;
-    const float inverse = active ? s.inverse_deviation.get(row, 0) : 0;
-    Octet<T> held_x[kOctets] = {}, held_dy[kOctets] = {};
-    team.share(active, [&](int k, int column) {
-      held_x[k] = xs.load(row, column);
-      held_dy[k] = dys.load(row, column);
-#pragma unroll
-      for (int word = 0; word < int{sizeof(T) / 2}; ++word) {
-        if (addends)
-          warp::copy_async<16>(staged(k, word), addends.at(row, column) + 4 * word, true);
-      }
-    });
+  const int own = max(ceil_div(team.columns - team.member, team.size), 0), apart = 8 * team.size;
+  int64_t row = blockIdx.x * team.teams + team.number;
+  IncomingRows<T, kOctets> next_x(xs, row, team.member, leap, 0),
+      next_dy(dys, row, team.member, leap, 1), next_addend(addends, row, team.member, leap, 2);
+  float2 next_statistics;
+  const auto fetch_inputs = [&](int64_t of) {
+    next_x.fetch(of < rows ? own : 0, apart);
+    next_dy.fetch(of < rows ? own : 0, apart);
     warp::commit_copies();
-    // The registers are full, so the next rows wait in L2, which keeps memory busy meanwhile.
-    team.share(row + leap < rows, [&](int k, int column) {
-      prefetch_to_l2(xs.at(row + leap, column));
-      prefetch_to_l2(dys.at(row + leap, column));
-      if (addends) prefetch_to_l2(addends.at(row + leap, column));
+    // Two octets a thread in flight would not keep memory busy, so the row after waits in L2.
+    if (kOctets * sizeof(T) == 4 && of + leap < rows) {
+      next_x.prefetch(own, apart);
+      next_dy.prefetch(own, apart);
       const PerGroup& statistic = team.member == 0 ? s.inverse_deviation : s.mean;
-      if (k == 0 && team.member < 2 && statistic.data != nullptr)
-        prefetch_to_l2(statistic.data + (row + leap) * statistic.sample_step);
-    });
-    const auto unpack = [&](int k, int column, float(&x)[8], float(&dy)[8], float(&scale)[8]) {
-      held_x[k].unpack(x);
-      held_dy[k].unpack(dy);
-      load_channels(s.scale, column, 1, scale);
+      if (team.member < 2 && statistic.data != nullptr)
+        prefetch_to_l2(statistic.data + (of + leap) * statistic.sample_step);
+    }
+    next_statistics =
+        of < rows ? float2{s.mean.get(of, 0), s.inverse_deviation.get(of, 0)} : float2{};
+  };
+  const auto fetch_addend = [&](int64_t of) {
+    next_addend.fetch(addends && of < rows ? own : 0, apart);
+    warp::commit_copies();
+  };
+  float2 channel_sums[kOctets][8] = {};
+  wait_for_previous_kernel();
+  fetch_inputs(row);
+  fetch_addend(row);
+  for (int turn = 0; row - team.number < rows; row += leap, turn ^= 1) {
+    const float mean = next_statistics.x, inverse = next_statistics.y;
+    warp::wait_for_copies<1>();
+    Octet<T> held_x[kOctets], held_dy[kOctets];
 #pragma unroll
-      for (float& value : x) value = (value - mean) * inverse;
+    for (int k = 0; k < kOctets; ++k) held_x[k] = next_x.octet(k), held_dy[k] = next_dy.octet(k);
+    fetch_inputs(row + leap);
+    const auto unpack = [&](int k, float(&d)[8], float(&dy)[8], float(&scale)[8]) {
+      held_x[k].unpack(d);
+      held_dy[k].unpack(dy);
+      load_channels(s.scale, min(k * team.size + team.member, team.columns - 1), 1, scale);
+#pragma unroll
+      for (float& value : d) value -= mean;
     };
 
     float2 row_sums = {};
-    team.share(active, [&](int k, int column) {
-      float x[8], dy[8], scale[8];
-      unpack(k, column, x, dy, scale);
+#pragma unroll
+    for (int k = 0; k < kOctets; ++k) {
+      float d[8], dy[8], scale[8];
+      unpack(k, d, dy, scale);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const float2 terms = {dy[i], dy[i] * x[i]};
-        channel_sums[k][i] = channel_sums[k][i] + terms;
-        row_sums = row_sums + float2{terms.x * scale[i], terms.y * scale[i]};
+        const float product = dy[i] * d[i];
+        channel_sums[k][i] = channel_sums[k][i] + float2{dy[i], product * inverse};
+        row_sums = row_sums + float2{dy[i] * scale[i], product * scale[i]};
       }
-    });
+    }
     const float2 means = team.mean(row_sums, turn);
-    const float level = s.centred ? means.x : 0;
-    warp::wait_for_copies<0>();
-    team.share(active, [&](int k, int column) {
-      float x[8], dy[8], scale[8];
-      unpack(k, column, x, dy, scale);
+    const float level = s.centred ? means.x : 0, slope = means.y * inverse * inverse;
+    warp::wait_for_copies<1>();
+    T* const dx = dxs.at(row, team.member);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) dy[i] = (dy[i] * scale[i] - level - x[i] * means.y) * inverse;
-      Octet<T> addend;
+    for (int k = 0; k < kOctets; ++k) {
+      float d[8], dy[8], scale[8], sum[8];
+      unpack(k, d, dy, scale);
+      next_addend.octet(k).unpack(sum);
 #pragma unroll
-      for (int word = 0; word < int{sizeof(T) / 2}; ++word) addend.words[word] = *staged(k, word);
-      dxs.store(row, column, addends ? plus(dy, addend) : Octet<T>::pack(dy));
-    });
+      for (int i = 0; i < 8; ++i) sum[i] += (dy[i] * scale[i] - level - d[i] * slope) * inverse;
+      if (k < own && row < rows) Octet<T>::pack(sum).store(dx + k * apart);
+    }
+    fetch_addend(row + leap);
   }
 
+  // The channels' sums take the slots' place, 9 apart for the banks.
+  auto* const scratch = reinterpret_cast<float2*>(warp::dynamic_shared_memory());
+  warp::wait_for_copies<0>();
   if (!s.wants_channel_sums()) return;
   __syncthreads();
 #pragma unroll
@@ -194,6 +245,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 struct RowLayout {
   int octets, team_size = 1, teams;
   int64_t blocks;
+  int thread_bytes = 0;  // of shared memory
+  int most_threads = kMaxThreads;
 
   RowLayout(const Shape& s, DataType type, bool forward, const Device& device) {
     // Widths of 3 * 2^k, as most transformers have, would leave a quarter of the threads idle.
@@ -201,10 +254,17 @@ struct RowLayout {
     octets = size_of(type) == 2 && columns % 3 == 0 && columns <= 3 * kMaxThreads
                  ? 3
                  : static_cast<int>(kThreadBytes / (8 * size_of(type)));
+    // Backward, the channels' sums of four octets crowd the registers.
+    if (!forward && octets == 4 && columns <= 2 * kMaxThreads) octets = 2;
     const int64_t threads = ceil_div(columns, octets);
     while (team_size < kWarpSize && team_size < threads) team_size *= 2;
     team_size = static_cast<int>(std::min<int64_t>(round_up(threads, team_size), 2 * kMaxThreads));
-    teams = std::max((forward ? kMaxThreads / 4 : kMaxThreads) / team_size, 1);
+    if (!forward) {
+      thread_bytes = 3 * octets * 8 * static_cast<int>(size_of(type));
+      const auto fitting = static_cast<int>(device.shared_bytes - 1024) / thread_bytes;
+      most_threads = std::min(fitting / kWarpSize * kWarpSize, kMaxThreads);
+    }
+    teams = std::max((forward ? kMaxThreads / 4 : most_threads) / team_size, 1);
     blocks = ceil_div(s.samples, teams);
     if (!forward) blocks = std::min<int64_t>(blocks, device.processors);
   }
@@ -212,6 +272,7 @@ struct RowLayout {
   Launch launch() const {
     return {.grid = static_cast<unsigned>(blocks),
             .block = static_cast<unsigned>(teams * team_size),
+            .shared_bytes = static_cast<size_t>(teams * team_size * thread_bytes),
             .early = true};
   }
 };
@@ -241,13 +302,14 @@ Offer offer_rows(const P& all, const Device& device, std::initializer_list<Tenso
   if (s.groups != 1 || s.pixels != 1) return decline("a sample is not one row of one group");
   if (std::string reason = why_not_octets(operands); !reason.empty()) return decline(reason);
   const RowLayout layout(s, p.x.type, kForward, device);
-  if (layout.team_size > kMaxThreads) return decline("a row does not fit in a block's registers");
+  if (layout.team_size > layout.most_threads) return decline("a row does not fit in a block");
   if (layout.blocks > INT32_MAX) return decline("there are too many rows");
   const auto kernel = [=](const Arguments& args) {
     dispatch_floating(p.x.type, [&]<class T>(T) {
       constexpr int kMost = kThreadBytes / sizeof(Octet<T>);
       if (layout.octets == kMost) return run<T, kMost>(all, layout, args);
-      run<T, std::min(kMost, 3)>(all, layout, args);
+      if (layout.octets == 3) return run<T, std::min(kMost, 3)>(all, layout, args);
+      run<T, kForward ? kMost : 2>(all, layout, args);
     });
   };
   return offer(streaming_seconds(all, device, 0.9) + (sums_channels ? kLaunchSeconds : 0), kernel,
