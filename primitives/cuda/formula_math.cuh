@@ -39,14 +39,23 @@ CORTADO_DEVICE float brief_sigmoid(float x) {
   return y;
 }
 
-// 1 - erf(a) = 2^p(a), for the polynomial of degree 5 with the least largest error up to 4, which
-// is 6e-7. Near 0 the subtraction would lose the relative precision, so there it is the tangent.
+// 1 - erf(a) = 2^(a p(a)), for the polynomial with the least largest error up to 4, which is 6e-7.
+// Beyond 4 the power goes on falling.
+CORTADO_DEVICE float erf_tail_slope(float a) {
+  return -1.62788904F +
+         a * (-0.918509364F + a * (-0.148665622F + a * (0.0295900404F - a * 0.00294415723F)));
+}
+
+// Near 0 the subtraction would lose the relative precision, so there it is the tangent.
 CORTADO_DEVICE float brief_erf(float x) {
-  const float a = least(fabsf(x), 4);
-  const float p =
-      a * (-1.62788904F +
-           a * (-0.918509364F + a * (-0.148665622F + a * (0.0295900404F - a * 0.00294415723F))));
-  return a < 1.0F / 128 ? x * 1.12837917F : copysignf(1 - brief_exp2(p), x);
+  const float a = fabsf(x);
+  return a < 1.0F / 128 ? x * 1.12837917F : copysignf(1 - brief_exp2(a * erf_tail_slope(a)), x);
+}
+
+// (1 + erf(x)) / 2, as GELU has it.
+CORTADO_DEVICE float brief_erf_share(float x) {
+  const float tail = brief_exp2(fmaf(fabsf(x), erf_tail_slope(fabsf(x)), -1));
+  return x < 0 ? tail : 1 - tail;
 }
 
 }  // namespace cortado

@@ -1,6 +1,7 @@
 #include "formula/device_code.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "cortado/require.hpp"
 
@@ -15,7 +16,7 @@ struct Spelling {
 Spelling spelling(Function function, bool brief) {
   if (brief && function == Function::exp) return {"brief_exp({0})", 2};
   if (brief && function == Function::sigmoid) return {"brief_sigmoid({0})", 4};
-  if (brief && function == Function::erf) return {"brief_erf({0})", 11};
+  if (brief && function == Function::erf) return {"brief_erf({0})", 10};
   switch (function) {
     case Function::negate: return {"-{0}", 0};
     case Function::abs: return {"fabsf({0})", 0};
@@ -45,6 +46,21 @@ Spelling spelling(Function function, bool brief) {
   }
 }
 
+// The x of erf(x) * 0.5 + 0.5. As one function that takes a third fewer instructions, and the
+// compiler drops the statements that it leaves unused.
+std::optional<int> erf_share_of(const std::vector<Instruction>& code, const Instruction& sum) {
+  const auto beside_half = [&](const Instruction& of, Function function) {
+    const Instruction* last = of.function == function ? &code[of.arguments[1]] : nullptr;
+    const bool half =
+        last != nullptr && last->function == Function::constant && last->constant == 0.5F;
+    return half ? &code[of.arguments[0]] : nullptr;
+  };
+  const Instruction* product = beside_half(sum, Function::add);
+  const Instruction* erf = product != nullptr ? beside_half(*product, Function::multiply) : nullptr;
+  if (erf == nullptr || erf->function != Function::erf) return std::nullopt;
+  return erf->arguments[0];
+}
+
 }  // namespace
 
 DeviceCode write_code(const LoopNest& nest, bool brief, const std::function<Leaf(size_t)>& leaf) {
@@ -67,6 +83,8 @@ DeviceCode write_code(const LoopNest& nest, bool brief, const std::function<Leaf
       value = {fmt::format(fmt::runtime(as.text), name(0), name(arguments.size() / 2),
                            name(arguments.size() - 1)),
                std::ranges::all_of(arguments, [&](int argument) { return fixed[argument]; })};
+      if (const std::optional<int> x = erf_share_of(code, code[i]); brief && x)
+        value.text = fmt::format("brief_erf_share(v{})", *x);
       if (!value.fixed) written.instructions += as.instructions;
       for (const int argument : arguments) wanted[argument] = wanted[argument] || !value.fixed;
     }

@@ -112,6 +112,21 @@ TEST_P(Formulas, EveryFunctionMatchesReference) {
                             1e-6});
 }
 
+// For a result of 16 bits, a GPU takes shorter ways to these.
+TEST_P(Formulas, BriefFunctionsMatchReference) {
+  const Tensor a = Tensor::packed(f16, {50, 40});
+  const Expression share = 0.5 + 0.5 * f::erf(a);
+  Pointwise p;
+  for (const Expression& formula : {f::exp(-f::abs(a)), f::sigmoid(a), f::erf(a), share})
+    p.outputs.push_back({Tensor::like(a), formula});
+  expect_matches_reference({p, {{"*", verify::uniform(-6, 6)}}});
+  expect_matches_reference({p, {{"*", listed({NAN, HUGE_VAL, -HUGE_VAL, 0, 30, -30, 6e4, -6e4})}}});
+  const Tensor far = Tensor::packed(f16, {2});
+  expect_values(
+      {assign(Tensor::like(far), far * (0.5 + 0.5 * f::erf(far))), {{"*", listed({-6e4, 6e4})}}},
+      device(), "y", {0, 6e4});
+}
+
 // Below about -87 its value is denormal.
 TEST(CpuFormulas, SigmoidIsAccurateEverywhere) {
   const Tensor x = Tensor::packed(f32, {20000});
