@@ -62,9 +62,15 @@ class Epilogue {
   static constexpr int kSpans = kColumns / kSpan;
   static constexpr int kParts = kSpan / kWidth;
   static constexpr int kValues = (kTransposed ? kSpan : kWidth) / 2;  // that a lane stages at once
+  static constexpr int kWords = kValues / 8 * Layout::kBlockWords;
   using F = conv::Epilogue;
-  static constexpr bool kFormulas = kExtras == Extras::formulas;
-  static constexpr bool kFetches = kExtras == Extras::operands || kFormulas;
+  static constexpr bool kAdds =
+      kExtras == Extras::operands || kExtras == Extras::formulas_and_addend;
+  static constexpr bool kFormulas =
+      kExtras == Extras::formulas || kExtras == Extras::formulas_and_addend;
+  // Rounding the whole tile at once leaves half of the accumulators' registers to the formulas.
+  static constexpr bool kRoundsFirst = kFormulas && !kAdds && kBytes == 2;
+  static constexpr bool kFetches = kAdds || kFormulas;
   static constexpr bool kMasks = kBackward && kExtras == Extras::operands;
   static constexpr bool kSums = kExtras == Extras::moments || kMasks || F::kSums > 0;
 
@@ -110,10 +116,30 @@ class Epilogue {
     }
   }
 
+  // Call before a tile's first product. That ignores the old sums, but ptxas does not know it, and
+  // would keep their registers for them through the epilogue.
+  template <class Sums>
+  CORTADO_DEVICE static void forget(Sums& sums) {
+    if constexpr (kRoundsFirst) memset(&sums, 0, sizeof(sums));
+  }
+
   // `sums` is an Accumulators<kColumns> for each block, or one transposed Accumulators for all.
   template <class Sums>
   CORTADO_DEVICE void write(Sums& sums, const Place& place, const Place& next) {
     constexpr int kCount = kBlocks * kAcross;
+    const auto values_of = [&](int slab) {
+      if constexpr (kTransposed) {
+        return &sums.values[slab / kParts * kValues];
+      } else {
+        return &sums[slab / kAcross].values[slab % kAcross * kValues];
+      }
+    };
+    uint32_t words[kCount][kWords];
+#pragma unroll
+    for (int slab = 0; kRoundsFirst && slab < kCount; ++slab)
+      round(values_of(slab), slab, words[slab]);
+    F::Held held[kRun];
+    if constexpr (kRoundsFirst && kAcross == 1) prepare(held, place, 0);
     // A copy of the formulas for each slab would overflow the instruction cache.
 #pragma unroll(kFormulas ? 1 : kCount)
     for (int slab = 0; slab < kCount; ++slab) {
@@ -122,17 +148,15 @@ class Epilogue {
       // Accumulators are registers, and so each slab's need code of their own.
 #pragma unroll
       for (int each = 0; each < kCount; ++each) {
-        if (each != slab) continue;
-        if constexpr (kTransposed) {
-          // Each slab of floats has the channels of only two warps.
-          if (kParts == 1 || warp_ % 4 / 2 == each % kParts)
-            stage(&sums.values[each / kParts * kValues], each);
-        } else {
-          stage(&sums[each / kAcross].values[each % kAcross * kValues], each);
-        }
+        // Each transposed slab of floats has the channels of only two warps.
+        if (each != slab || (kTransposed && kParts > 1 && warp_ % 4 / 2 != each % kParts)) continue;
+        if constexpr (!kRoundsFirst) round(values_of(each), each, words[each]);
+        stage(words[each]);
       }
+      // Registers are too few to hold every slab's channels, so they are prepared again for each.
+      if constexpr (kFormulas && !(kRoundsFirst && kAcross == 1)) prepare(held, place, slab);
       sync_stagers();
-      store_rows(place, slab);
+      store_rows(place, slab, held);
       // A lane refills only the bytes that it has just read itself, so no barrier is needed.
       Place ahead = next;
       if (slab + kDepth < kCount) ahead = place;
@@ -141,8 +165,9 @@ class Epilogue {
     }
   }
 
-  // All consumer warps call this at the end. It leaves one row of partial sums for the block.
-  CORTADO_DEVICE void finish(int row, int channel, int channel_end) {
+  // The block's first `warps` all call this at the end. It leaves one row of partial sums for the
+  // block.
+  CORTADO_DEVICE void finish(int warps, int row, int channel, int channel_end) {
     if constexpr (kFetches) wait_for_copies<0>();
     if constexpr (kSums) {
       if (p_.partial_sums == nullptr) return;
@@ -164,11 +189,11 @@ class Epilogue {
         if (lane_index() < kLanes) shared_at<double2>(slabs_ + column * sizeof(double2)) = sum;
       }
       static_assert(kColumns * sizeof(double2) <= kSlabBytes);
-      sync_first_threads(kConsumerWarps * kWarpSize);
+      sync_first_threads(warps * kWarpSize);
       const int column = threadIdx.x;
       if (column >= kColumns || channel + column >= channel_end) return;
       double2 total{};
-      for (int warp = 0; warp < kConsumerWarps; ++warp) {
+      for (int warp = 0; warp < warps; ++warp) {
         const double2 part =
             shared_at<double2>(shared_ + warp * p_.warp_bytes + column * sizeof(double2));
         total = {total.x + part.x, total.y + part.y};
@@ -194,9 +219,9 @@ class Epilogue {
     return {pixel, channel, pixel >= 0 && channel < place.channel_end, Layout::offset(row, piece)};
   }
 
-  CORTADO_DEVICE bool adds() const { return kFetches && p_.addend.data != nullptr; }
+  CORTADO_DEVICE bool adds() const { return kAdds && p_.addend.data != nullptr; }
   CORTADO_DEVICE bool scales_addend() const {
-    return kFetches && !kBackward && p_.addend_scales != nullptr;
+    return kAdds && !kBackward && p_.addend_scales != nullptr;
   }
   CORTADO_DEVICE bool writes_mask() const {
     return !kBackward && !kFormulas && p_.mask.data != nullptr;
@@ -272,8 +297,7 @@ class Epilogue {
     return Layout::block_address(staging(slot_), block);
   }
 
-  CORTADO_DEVICE void stage(float* values, int slab) {
-    constexpr int kWords = kValues / 8 * Layout::kBlockWords;
+  CORTADO_DEVICE void round(float* values, int slab, uint32_t (&words)[kWords]) {
     if (p_.bias != nullptr || p_.alpha != 1) {
 #pragma unroll
       for (int i = 0; i < kValues; i += 4) {
@@ -304,7 +328,6 @@ class Epilogue {
     } else if (const float scale = p_.addend_scale; adds()) {
       add([&](int) { return float4{scale, scale, scale, scale}; });
     }
-    uint32_t words[kWords];
 #pragma unroll
     for (int i = 0; i < kWords; ++i) words[i] = Layout::word(values, i);
     if (!kBackward && p_.activation != Activation::none) {
@@ -315,12 +338,15 @@ class Epilogue {
         for (uint32_t& word : words) word = Words<T>::at_most(word, 6);
       }
     }
+  }
+
+  CORTADO_DEVICE void stage(const uint32_t (&words)[kWords]) {
 #pragma unroll
     for (int block = 0; block < kValues / 8; ++block)
       Layout::store_block(block_address(block), words + block * Layout::kBlockWords);
   }
 
-  CORTADO_DEVICE void store_rows(const Place& place, int slab) {
+  CORTADO_DEVICE void store_rows(const Place& place, int slab, const F::Held (&held)[kRun]) {
     Spot spots[kPasses];
     Piece<T> pieces[kPasses];
 #pragma unroll
@@ -328,7 +354,7 @@ class Epilogue {
       spots[pass] = spot(place, slab, pass);
       pieces[pass].words = shared_at<uint4>(staging(slot_) + spots[pass].offset);
     }
-    if constexpr (kFormulas) return store_formulas(place, pieces, spots, slab % kAcross);
+    if constexpr (kFormulas) return store_formulas(held, pieces, spots, slab % kAcross);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const Spot& at = spots[pass];
@@ -359,11 +385,13 @@ class Epilogue {
     }
   }
 
-  // Registers are too few to hold every slab's channels, so they are prepared again for each.
-  CORTADO_DEVICE void store_formulas(const Place& place, const Piece<T> (&pieces)[kPasses],
+  CORTADO_DEVICE void prepare(F::Held (&held)[kRun], const Place& place, int slab) const {
+    const int channel = place.channel + slab % kAcross * kWidth + lane_index() % kLanes * kRun;
+    conv::prepare_channels<F>(held, p_.formulas, min(channel, place.channel_end - kRun));
+  }
+
+  CORTADO_DEVICE void store_formulas(const F::Held (&held)[kRun], const Piece<T> (&pieces)[kPasses],
                                      const Spot (&spots)[kPasses], int across) {
-    F::Held held[kRun];
-    conv::prepare_channels<F>(held, p_.formulas, min(spots[0].channel, place.channel_end - kRun));
     float sums[2][kRun] = {};
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {

@@ -18,7 +18,8 @@ enum class Extras {
   none,
   moments,   // fprop: the mean and variance of each channel
   operands,  // an addend; in dgrad also a mask and the sums of batch norm or a bias
-  formulas,  // an addend, and conv::Epilogue. NVRTC compiles these
+  formulas,  // conv::Epilogue. NVRTC compiles these, and the next
+  formulas_and_addend,
 };
 
 using conv::PixelRows;

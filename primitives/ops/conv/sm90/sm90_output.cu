@@ -10,7 +10,8 @@ int images(const Task& task) { return task.norm_x ? 1 : static_cast<int>(task.co
 }  // namespace
 
 Extras extras_of(const Task& task) {
-  if (task.formulas.has_epilogue()) return Extras::formulas;
+  if (task.formulas.has_epilogue())
+    return adds(task) ? Extras::formulas_and_addend : Extras::formulas;
   if (task.pass == ConvPass::fprop && task.mean) return Extras::moments;
   const bool masked_or_summed = task.pass == ConvPass::dgrad && (task.mask || task.dshift);
   return adds(task) || masked_or_summed ? Extras::operands : Extras::none;
@@ -49,7 +50,8 @@ std::function<KernelText()> text_with_formulas(const Task& task, const char* hea
         header,
         conv::instance(std::string("cortado::sm90::") + kernel, task.x.type,
                        sizes + (task.pass == ConvPass::dgrad ? "true" : "false"),
-                       "cortado::sm90::Extras::formulas"),
+                       adds(task) ? "cortado::sm90::Extras::formulas_and_addend"
+                                  : "cortado::sm90::Extras::formulas"),
         parameter_bytes);
   };
 }

@@ -149,6 +149,21 @@ CORTADO_DEVICE void produce(const GemmParams& p, GemmShared shared) {
   }
 }
 
+// The result's pixel for a window of the job's phase; -1 if there is none.
+CORTADO_DEVICE int pixel_of_window(const GemmParams& p, const GemmJob& job, uint32_t window) {
+  const Pixel at = p.windows.position(window);
+  const int positions[] = {at.d, at.h, at.w};
+  int pixel = at.n;
+  bool inside = window < p.windows.total;
+#pragma unroll
+  for (int axis = 0; axis < kConvAxes; ++axis) {
+    const int coordinate = positions[axis] * p.axes[axis].phases.value + job.remainder[axis];
+    inside = inside && coordinate < p.axes[axis].result_size;
+    pixel = pixel * p.axes[axis].result_size + coordinate;
+  }
+  return inside ? pixel : -1;
+}
+
 template <int kBlocks, bool kBackward>
 CORTADO_DEVICE TilePlace<kBlocks> place_of(const GemmParams& p, const GemmJob& job, int warp) {
   TilePlace<kBlocks> place;
@@ -157,20 +172,8 @@ CORTADO_DEVICE TilePlace<kBlocks> place_of(const GemmParams& p, const GemmJob& j
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
     const uint32_t window = job.first_window + block * 64 + warp % 4 * 16 + lane_index() % 16;
-    bool inside = window < p.windows.total;
-    uint32_t pixel = window;
-    if (kBackward && p.phases.value > 1) {
-      const Pixel at = p.windows.position(window);
-      const int positions[] = {at.d, at.h, at.w};
-      pixel = at.n;
-#pragma unroll
-      for (int axis = 0; axis < kConvAxes; ++axis) {
-        const int coordinate = positions[axis] * p.axes[axis].phases.value + job.remainder[axis];
-        inside = inside && coordinate < p.axes[axis].result_size;
-        pixel = pixel * p.axes[axis].result_size + coordinate;
-      }
-    }
-    place.pixel[block] = inside ? static_cast<int>(pixel) : -1;
+    place.pixel[block] = window < p.windows.total ? static_cast<int>(window) : -1;
+    if (kBackward && p.phases.value > 1) place.pixel[block] = pixel_of_window(p, job, window);
   }
   return place;
 }
@@ -250,6 +253,7 @@ CORTADO_DEVICE void consume(const GemmParams& p, GemmShared shared, int warp) {
       output.fetch_bias(job.group * p.result_channels + job.column,
                         (job.group + 1) * p.result_channels);
       output.fetch_mask(next);
+      output.forget(sums);
       multiply_job<T, kBlocks, kColumns, kBackward>(p, shared, job.steps(p), turn, ring, sums);
       const auto place =
           Output::kNeedsFixedSchedule ? next : place_of<kBlocks, kBackward>(p, job, warp);
@@ -265,7 +269,7 @@ CORTADO_DEVICE void consume(const GemmParams& p, GemmShared shared, int warp) {
     queue.empty().arrive_once_per_warp();
     queue.advance();
   }
-  output.finish(p.column_tiles.divide(blockIdx.x), next.channel, next.channel_end);
+  output.finish(kConsumerWarps, p.column_tiles.divide(blockIdx.x), next.channel, next.channel_end);
 }
 
 template <class T, int kBlocks, int kColumns, bool kBackward, Extras kExtras>

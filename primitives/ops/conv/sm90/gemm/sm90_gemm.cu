@@ -210,7 +210,7 @@ void offer_schedules(const Task& task, const Device& device, GemmParams planned,
   const int64_t room = device.shared_bytes - kGemmBarrierBytes -
                        kConsumerWarps * epilogue_warp_bytes(task, {tile.blocks, tile.columns});
   planned.stages = std::min(room / tile.stage_bytes(), kMostGemmStages);
-  if (all == 0 || (planned.stages < 3 && extras == Extras::formulas)) return;
+  if (all == 0 || (planned.stages < 3 && task.formulas.has_epilogue())) return;
   for (const bool counted : {false, true}) {
     if (counted && (extras != Extras::none || planned.tiles < 3 * int64_t{all})) continue;
     GemmParams p = planned;

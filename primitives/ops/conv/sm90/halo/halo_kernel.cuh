@@ -179,12 +179,13 @@ CORTADO_DEVICE void consume_halo(const HaloParams& p, HaloShared shared, int war
     Accumulators<256> sums;
     output.fetch_bias(next.channel, next.channel_end);
     output.fetch_mask(next);
+    output.forget(sums);
     multiply_halo_tile<T, kBackward>(p, shared, turn, patches, taps, sums);
     const TilePlace<kBlocks> place = next;
     next = place_at(turn + 2);
     output.write(sums, place, next);
   }
-  output.finish(p.channel_tiles.divide(blockIdx.x), next.channel, next.channel_end);
+  output.finish(kConsumerWarps, p.channel_tiles.divide(blockIdx.x), next.channel, next.channel_end);
 }
 
 template <class T, bool kBackward, Extras kExtras>

@@ -66,7 +66,8 @@ double estimate_seconds(const Task& task, const Device& device, const HaloParams
       fitted("halo.zero_cycles", 832) * p.filter_depth * p.taps * p.chunks * (1 - filled);
   const double multiplying = std::max(
       {products, filling, fitted("halo.row_load_cycles", 130) * p.patches() * p.patch_rows});
-  const double storing = fitted("halo.storing", 1.5) * epilogue_cycles(task, HaloParams::kSlabs);
+  const double storing =
+      fitted("halo.transposing_cycles", 1900) + epilogue_cycles(task, HaloParams::kSlabs);
   const double longest =
       ceil_div(p.tiles, blocks) * std::max(multiplying, (multiplying + storing) / 2) + storing;
   const double working = products * p.tiles / device.processors;

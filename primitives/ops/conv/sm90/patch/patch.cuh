@@ -27,7 +27,9 @@ constexpr int kBlockSide = 8;
 constexpr int kJobBlocks = 2;  // a stage holds the patches of this many consecutive blocks
 constexpr int kUnitBytes = 16;
 constexpr int kMaxUnits = 288;
-constexpr int kPatchThreads = 512;  // at most: the consumers, then a producer warp for each stage
+constexpr int kMostPatchStages = 8;      // each has a producer warp
+constexpr int kPatchWgradThreads = 512;  // at most
+constexpr int kPatchRowsInFlight = 10;   // in a producer's registers: those of a 3x3 filter
 constexpr int kPatchBarrierBytes = 1024;
 
 // The 8x8 blocks that cover the output pixels.
@@ -65,7 +67,18 @@ struct PatchLayout {
   int phase_step;
   Divisor columns;
   uint32_t plane_bytes;
+  // A pixel's octets go to different planes, so cp.async takes a cycle and a request to L2 for
+  // each. Loads and stores do not, but each round of them waits for the last.
+  bool by_registers;
+  int prefetched_pixels;  // of each row of a patch, into L2
 
+  constexpr bool scattered() const { return !narrow && !by_registers; }
+  // The columns of units in a job, and the times that a producer's lanes each take one or a
+  // quarter.
+  constexpr uint32_t items() const {
+    return kJobBlocks * columns.value * phases.value * octets.value;
+  }
+  constexpr uint32_t rounds() const { return ceil_div(items() * (narrow ? 4 : 1), kWarpSize); }
   constexpr uint32_t row_bytes() const { return octets.value * plane_bytes; }
   constexpr uint32_t bytes() const { return phases.value * rows * row_bytes(); }
 };
@@ -130,7 +143,8 @@ struct PlacedUnit {
 
 // Fills in all but the units and the stages, or returns why it cannot. `units` come by filter
 // column, then row, then octet.
-std::string describe_patch(const Task& task, PatchCommon& p, std::vector<PlacedUnit>& units);
+std::string describe_patch(const Task& task, const Device& device, PatchCommon& p,
+                           std::vector<PlacedUnit>& units);
 // The tile widths that are worth trying.
 std::vector<int> patch_widths(int result_channels);
 // The cycles that a producer warp takes to fill one job's patches.
@@ -140,7 +154,7 @@ using PatchKernel = void (*)(PatchParams);
 using PatchWgradKernel = void (*)(PatchWgradParams);
 
 template <class T>
-PatchKernel patch_kernel(int columns, bool backward, Extras extras);
+PatchKernel patch_kernel(int columns, int consumers, bool backward, Extras extras);
 template <class T>
 PatchWgradKernel patch_wgrad_kernel(int columns, int bundles_a_warpgroup);
 #endif

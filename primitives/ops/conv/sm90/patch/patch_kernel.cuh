@@ -4,9 +4,10 @@
 //
 // Tile: two blocks by kColumns. blockIdx.y picks the columns, whose whole filter stays in shared
 //   memory; blockIdx.x strides over the jobs.
-// Warps: 0-3 and 4-7 are two consumer warpgroups that take jobs alternately. Each stage has one
-//   of the later warps for its producer.
-// Shared memory: the barriers, the epilogue's slabs, the filter, then an even number of stages.
+// Warps: first kConsumers warpgroups, which take jobs in turn. Four hide more of the epilogue's
+//   latency than two. Each stage has one of the later warps for its producer.
+// Shared memory: the barriers, the epilogue's slabs, the filter, then as many stages for each
+//   consumer.
 // Barriers: one among the consumers, for the filter; and a Ring, with one consumer a stage.
 #pragma once
 
@@ -17,12 +18,11 @@ namespace cortado::sm90 {
 
 // Lays the filter out as [unit][column / 8][8 x 8 core]. In dgrad the reduction runs over the
 // filter's rows, so the cores are MN-major.
-template <int kColumns, bool kBackward>
+template <int kColumns, bool kBackward, int kThreads>
 CORTADO_DEVICE void load_filter(const PatchParams& p, int group, int first_column, uint32_t to) {
   const int source_channels = p.source.channels;
 #pragma unroll 1
-  for (int piece = threadIdx.x; piece < 2 * p.slices * kColumns;
-       piece += kConsumerWarps * kWarpSize) {
+  for (int piece = threadIdx.x; piece < 2 * p.slices * kColumns; piece += kThreads) {
     const FilterUnit unit = p.units[piece / kColumns];
     const int column = first_column + (kBackward ? piece % kColumns / 8 * 8 : piece % kColumns);
     const bool inside = unit.pixels != 0 && column < p.result_channels;
@@ -51,14 +51,15 @@ CORTADO_DEVICE void load_filter(const PatchParams& p, int group, int first_colum
   publish_to_async_units();
 }
 
-template <class T, int kColumns, bool kBackward, Extras kExtras>
-__global__ void __launch_bounds__(kPatchThreads, 1)
+template <class T, int kColumns, int kConsumers, bool kBackward, Extras kExtras>
+__global__ void __launch_bounds__((kConsumers + 2) * kWarpgroupThreads, 1)
     sm90_patch(const __grid_constant__ PatchParams p) {
   constexpr int kSliceBytes = 2 * kColumns * kUnitBytes;
-  constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
+  constexpr int kWarps = 4 * kConsumers;
+  constexpr int kConsumerThreads = kWarps * kWarpSize;
   Ring ring{shared_base(), p.stages};
   const uint32_t slabs = shared_base() + kPatchBarrierBytes;
-  const uint32_t filter = slabs + kConsumerWarps * p.output.warp_bytes;
+  const uint32_t filter = slabs + kWarps * p.output.warp_bytes;
   const uint32_t stages = filter + p.slices * kSliceBytes;
   const int warp = warp_index();
   uint32_t group = blockIdx.y;
@@ -67,16 +68,16 @@ __global__ void __launch_bounds__(kPatchThreads, 1)
   __syncthreads();
   wait_for_previous_kernel();
 
-  if (warp >= kConsumerWarps) {
-    shrink_registers<104>();
-    if (warp >= kConsumerWarps + p.stages) return;
-    produce_patches(p, ring, warp - kConsumerWarps, [&](uint32_t job, const Ring& at) {
-      load_source_patches(p, job, group, stages + at.stage * p.stage_bytes, at);
+  if (warp >= kWarps) {
+    shrink_registers<kConsumers == 2 ? 104 : 64>();
+    if (warp >= kWarps + p.stages) return;
+    produce_patches(p, ring, warp - kWarps, [&](uint32_t job, uint32_t stage) {
+      load_source_patches(p, job, group, stages + stage * p.stage_bytes);
     });
     return;
   }
-  grow_registers<152>();
-  load_filter<kColumns, kBackward>(p, group, first_column, filter);
+  grow_registers<kConsumers == 2 ? 152 : 88>();
+  load_filter<kColumns, kBackward, kConsumerThreads>(p, group, first_column, filter);
   sync_first_threads(kConsumerThreads);
 
   const auto place_of = [&](uint32_t job) {
@@ -101,12 +102,13 @@ __global__ void __launch_bounds__(kPatchThreads, 1)
   output.start(next);
   output.fetch_bias(next.channel, next.channel_end);
 #pragma unroll 1
-  for (; job < p.grid.jobs; job += 2 * gridDim.x, ring.advance(), ring.advance()) {
+  for (; job < p.grid.jobs; job += kConsumers * gridDim.x, ring.skip(kConsumers)) {
     const Descriptor patch =
         core_grid(stages + ring.stage * p.stage_bytes, 0, p.source.stride_h * p.source.row_bytes());
     const Descriptor weights = core_grid(filter, kSliceBytes / 2, 8 * kUnitBytes);
     Accumulators<kColumns> sums[kJobBlocks];
     output.fetch_mask(next);
+    output.forget(sums);
     ring.wait_full();
     // These products are short, so only long batches hide the work of describing their operands.
     int slice = 0;
@@ -131,33 +133,39 @@ __global__ void __launch_bounds__(kPatchThreads, 1)
     multiply_batches.template operator()<2>();
     multiply_batches.template operator()<1>();
     const TilePlace<kJobBlocks> place = next;
-    next = place_of(job + 2 * gridDim.x);
+    next = place_of(job + kConsumers * gridDim.x);
     wait_for_products<0>();
     ring.empty().arrive_once_per_warp();
 #pragma unroll
     for (Accumulators<kColumns>& block : sums) block.settle();
     output.write(sums, place, next);
   }
-  output.finish(blockIdx.x, next.channel, next.channel_end);
+  output.finish(kWarps, blockIdx.x, next.channel, next.channel_end);
 }
 
 #ifndef __CUDACC_RTC__
-template <class T, int kColumns>
+template <class T, int kColumns, int kConsumers>
 PatchKernel patch_kernel_of_width(bool backward, Extras extras) {
   if (backward) {
-    return extras == Extras::none ? sm90_patch<T, kColumns, true, Extras::none>
-                                  : sm90_patch<T, kColumns, true, Extras::operands>;
+    return extras == Extras::none ? sm90_patch<T, kColumns, kConsumers, true, Extras::none>
+                                  : sm90_patch<T, kColumns, kConsumers, true, Extras::operands>;
+  }
+  if constexpr (kConsumers == 2) {
+    if (extras == Extras::moments) return sm90_patch<T, kColumns, 2, false, Extras::moments>;
   }
   // Without an addend, the kernel that could take one is no slower.
-  return extras == Extras::moments ? sm90_patch<T, kColumns, false, Extras::moments>
-                                   : sm90_patch<T, kColumns, false, Extras::operands>;
+  return sm90_patch<T, kColumns, kConsumers, false, Extras::operands>;
 }
 
 template <class T>
-PatchKernel patch_kernel(int columns, bool backward, Extras extras) {
-  if (columns == 16) return patch_kernel_of_width<T, 16>(backward, extras);
-  return columns == 32 ? patch_kernel_of_width<T, 32>(backward, extras)
-                       : patch_kernel_of_width<T, 64>(backward, extras);
+PatchKernel patch_kernel(int columns, int consumers, bool backward, Extras extras) {
+  if (consumers == 4) {
+    return columns == 16 ? patch_kernel_of_width<T, 16, 4>(backward, extras)
+                         : patch_kernel_of_width<T, 32, 4>(backward, extras);
+  }
+  if (columns == 16) return patch_kernel_of_width<T, 16, 2>(backward, extras);
+  return columns == 32 ? patch_kernel_of_width<T, 32, 2>(backward, extras)
+                       : patch_kernel_of_width<T, 64, 2>(backward, extras);
 }
 #endif
 

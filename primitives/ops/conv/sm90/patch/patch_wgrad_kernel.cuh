@@ -39,7 +39,7 @@ CORTADO_DEVICE void load_dy(const PatchWgradParams& p, uint32_t job, int first, 
 }
 
 template <class T, int kColumns, int kBundles>
-__global__ void __launch_bounds__(kPatchThreads, 1)
+__global__ void __launch_bounds__(kPatchWgradThreads, 1)
     sm90_patch_wgrad(const __grid_constant__ PatchWgradParams p) {
   Ring ring{shared_base(), p.stages};
   const uint32_t stages = shared_base() + kPatchBarrierBytes;
@@ -53,11 +53,10 @@ __global__ void __launch_bounds__(kPatchThreads, 1)
   wait_for_previous_kernel();
 
   if (warp >= 4 * p.warpgroups) {
-    produce_patches(p, ring, warp - 4 * p.warpgroups, [&](uint32_t job, const Ring& at) {
-      at.wait_empty();
+    produce_patches(p, ring, warp - 4 * p.warpgroups, [&](uint32_t job, uint32_t stage) {
       load_dy<kColumns>(p, job, group * p.result_channels + first_column,
-                        (group + 1) * p.result_channels, stages + at.stage * p.stage_bytes);
-      load_source_patches(p, job, group, patches + at.stage * p.stage_bytes, at);
+                        (group + 1) * p.result_channels, stages + stage * p.stage_bytes);
+      load_source_patches(p, job, group, patches + stage * p.stage_bytes);
     });
     return;
   }

@@ -8,7 +8,8 @@
 
 namespace cortado::sm90 {
 
-std::string describe_patch(const Task& task, PatchCommon& p, std::vector<PlacedUnit>& units) {
+std::string describe_patch(const Task& task, const Device& device, PatchCommon& p,
+                           std::vector<PlacedUnit>& units) {
   const ConvShape& shape = task.shape;
   const bool backward = task.pass == ConvPass::dgrad;
   if (shape.axes == 3) return "it takes one or two spatial axes";
@@ -60,8 +61,19 @@ std::string describe_patch(const Task& task, PatchCommon& p, std::vector<PlacedU
   layout.phases =
       Divisor(std::min(layout.stride_w, last_start + layout.phase_step) / layout.phase_step);
   layout.columns = Divisor(kBlockSide + last_start / layout.stride_w);
-  // An odd number of units, so that the octets of one pixel fall in different banks.
-  layout.plane_bytes = (layout.columns.value | 1) * kUnitBytes;
+  // Eight lanes store at once: all octets of a few pixels. These planes keep them to different
+  // banks.
+  const int pixels_at_once = layout.octets.value == 2 ? 4 : layout.octets.value == 4 ? 2 : 1;
+  layout.plane_bytes =
+      (ceil_div(layout.columns.value, pixels_at_once) | 1) * pixels_at_once * kUnitBytes;
+  // Registers pay where a block has jobs enough to hide their rounds. From the third round on, a
+  // producer keeps up only if they hit L2 (H200, 3x3 filters of 16 to 128 channels).
+  const bool steady = p.grid.jobs * shape.groups >= 4 * int64_t{device.processors};
+  layout.by_registers =
+      layout.narrow ? !layout.paired : steady && layout.rows <= kPatchRowsInFlight;
+  const bool dense = task.source().strides.back() <= 2 * layout.channels;
+  if (layout.by_registers && !layout.narrow && layout.rounds() > 2 && dense && shape.groups == 1)
+    layout.prefetched_pixels = (kBlockSide - 1) * layout.stride_w + reach[2] + 1;
 
   for (int t = 0; t < row_units; ++t) {
     const int first_tap = t * layout.unit_pixels - lead;
@@ -93,14 +105,10 @@ std::vector<int> patch_widths(int result_channels) {
 }
 
 double patch_load_cycles(const PatchLayout& layout) {
-  const int rounds = ceil_div(
-      kJobBlocks * layout.columns.value * layout.phases.value * layout.octets.value, kWarpSize);
-  if (!layout.narrow)
-    return rounds *
-           (fitted("patch.round_cycles", 340) + fitted("patch.row_cycles", 18.9) * layout.rows);
-  const int batches = ceil_div(layout.rows, layout.paired ? 11 : 5);
-  return rounds *
-         (fitted("patch.round_cycles", 340) + fitted("patch.narrow_batch_cycles", 1110) * batches);
+  const double rows = layout.by_registers ? fitted("patch.batch_cycles", 700) *
+                                                ceil_div(layout.rows, kPatchRowsInFlight)
+                                          : fitted("patch.row_cycles", 18.9) * layout.rows;
+  return layout.rounds() * (fitted("patch.round_cycles", 340) + rows);
 }
 
 }  // namespace cortado::sm90

@@ -77,9 +77,11 @@ double estimate_wgrad_seconds(const Task& task, const Device& device, const Patc
       loading + p.block_bundles * 64 * columns / fitted("patch_wgrad.sums_a_cycle", 22.9);
   const double busy =
       ceil_div(grid.y, device.processors) * (ends + job * ceil_div(p.grid.jobs, grid.x));
+  const double slack = p.source.scattered() ? 1 : fitted("patch_wgrad.unscattered", 0.88);
   return merge_seconds(partial_bytes(p, columns, grid), device) +
-         overlapped(fitted("patch_wgrad.busy", 1.1) * busy * cycle_seconds(device),
-                    fitted("patch_wgrad.bytes", 1.85) * task.bytes() / device.bytes_per_second);
+         slack *
+             overlapped(fitted("patch_wgrad.busy", 1.1) * busy * cycle_seconds(device),
+                        fitted("patch_wgrad.bytes", 1.85) * task.bytes() / device.bytes_per_second);
 }
 
 Kernel make_wgrad_kernel(const Task& task, const PatchWgradParams& planned, int columns,
@@ -111,7 +113,7 @@ Offer patch_wgrad(const Task& task, const Device& device) {
   std::vector<PlacedUnit> units;
   std::string why = obstacle(task, device, Also::narrow_x);
   if (task.has_ready_forms()) why = "it neither sums dy nor normalises x";
-  if (why.empty()) why = describe_patch(task, p, units);
+  if (why.empty()) why = describe_patch(task, device, p, units);
   if (!why.empty()) return decline(why);
   const int bundles = bundle_units(units, p);
   if (bundles == 0) return decline("the filter has too many separate parts");
@@ -130,8 +132,8 @@ Offer patch_wgrad(const Task& task, const Device& device) {
     const size_t fixed = kPatchBarrierBytes + overrun_bytes(p);
     const int64_t tiles = task.shape.groups * p.column_tiles.value * p.bundle_sets.value;
     if (fixed + 2 * p.stage_bytes > device.shared_bytes || tiles > 65535) continue;
-    const size_t producers =
-        std::min((kPatchThreads - p.warpgroups * kWarpgroupThreads) / kWarpSize, 8);
+    const size_t producers = std::min(
+        (kPatchWgradThreads - p.warpgroups * kWarpgroupThreads) / kWarpSize, kMostPatchStages);
     p.stages = std::min((device.shared_bytes - fixed) / p.stage_bytes, producers);
     // Short sums gain less from more blocks than merging them costs.
     for (int64_t splits = std::clamp<int64_t>(device.processors / tiles, 1, p.grid.jobs);

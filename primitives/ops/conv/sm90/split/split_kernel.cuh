@@ -6,11 +6,9 @@
 //   producer: the first has TMA gather the windows' pixels, and the second the filter's slice.
 // Two blocks fit a multiprocessor, so one can start while another, or the kernel before, ends.
 // Shared memory: the barriers and each row's pixel (1 KiB), then the stages. At the end the block's
-// FP32 tile takes the
-//   stages' place, and the cluster adds those tiles up (cluster.cuh).
+//   FP32 tile takes the stages' place, and the cluster adds those tiles up (cluster.cuh).
 // Ragged edges: TMA is slow to fill in zeros. So the tiles share the pixels evenly, and a last box
-// of
-//   channels starts early enough to be whole, where that can be. What it repeats is not used.
+//   of channels starts early enough to be whole, where that can be. What it repeats is not used.
 // Barriers: one Ring over the stages; the consumers' own, once they have left the stages; and the
 //   cluster's.
 #pragma once

@@ -13,20 +13,6 @@ CORTADO_DEVICE int& pixel_of_row(int row) {
   return shared_at<int>(shared_base() + kGemmBarrierBytes / 2 + row * sizeof(int));
 }
 
-CORTADO_DEVICE int pixel_of_window(const GemmParams& p, const GemmJob& job, uint32_t window) {
-  const Pixel at = p.windows.position(window);
-  const int positions[] = {at.d, at.h, at.w};
-  int pixel = at.n;
-  bool inside = window < p.windows.total;
-#pragma unroll
-  for (int axis = 0; axis < kConvAxes; ++axis) {
-    const int coordinate = positions[axis] * p.axes[axis].phases.value + job.remainder[axis];
-    inside = inside && coordinate < p.axes[axis].result_size;
-    pixel = pixel * p.axes[axis].result_size + coordinate;
-  }
-  return inside ? pixel : -1;
-}
-
 // In a data gradient, the first channel of the filter's box that would start at `first`.
 CORTADO_DEVICE int box_start(const GemmParams& p, int first) {
   return max(min(first, p.result_channels - kRowElements), 0);
