@@ -1,5 +1,6 @@
 #include "framework/train/muon.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "cortado/matmul.hpp"
@@ -49,6 +50,40 @@ double step_scale(const std::string& scaling, double rows, double columns) {
   return scaling == "aspect" ? std::sqrt(std::max(1.0, rows / columns)) : 1;
 }
 
+// A filter is a row for each output, in any order.
+Dims matrix_sizes(const ParameterRecord& record) {
+  return {1, record.value.sizes[0], record.value.count() / record.value.sizes[0]};
+}
+
+// Matrices that share their products. Zeros pad the smaller ones, which changes no singular value.
+struct MatrixBatch {
+  Dims sizes;
+  std::vector<const ParameterRecord*> records;
+  bool padded = false;
+};
+
+// A matrix is padded if that takes less time than launches of its own would.
+std::vector<MatrixBatch> in_batches(std::vector<const ParameterRecord*> records,
+                                    const Device& device) {
+  const double flops_of_a_launch = device.is_cuda() ? 5e8 : 1e5;
+  std::ranges::stable_sort(records, std::greater(),
+                           [](const ParameterRecord* record) { return record->value.count(); });
+  std::vector<MatrixBatch> batches;
+  for (const ParameterRecord* record : records) {
+    const Dims own = matrix_sizes(*record);
+    const auto holds = [&](const MatrixBatch& batch) {
+      const int64_t rows = batch.sizes[1], columns = batch.sizes[2];
+      const bool cheap = 2.0 * rows * columns * std::min(rows, columns) < flops_of_a_launch;
+      return batch.sizes == own || (cheap && own[1] <= rows && own[2] <= columns);
+    };
+    auto batch = std::ranges::find_if(batches, holds);
+    if (batch == batches.end()) batch = batches.insert(batch, {.sizes = own});
+    batch->records.push_back(record);
+    batch->padded |= batch->sizes != own;
+  }
+  return batches;
+}
+
 Expression norm_of(Graph& graph, const Tensor& x) {
   const Tensor squares = Tensor::packed(DataType::f32, {1});
   graph.add(Reduce{.y = squares, .formula = x * x});
@@ -64,42 +99,41 @@ Expression rests(int64_t learning_steps, const Update& common) {
 
 void record_muon(Graph& graph, const RunContext& context, const proto::MuonParameter& settings,
                  const Update& common, const std::vector<const ParameterRecord*>& records) {
-  // Matrices of one shape share their products. A filter is a row for each output, in any order.
-  std::map<Dims, std::vector<const ParameterRecord*>> by_shape;
-  for (const ParameterRecord* record : records) {
-    const int64_t rows = record->value.sizes[0];
-    by_shape[{1, rows, record->value.count() / rows}].push_back(record);
-  }
+  const auto matrix = [](const Tensor& flat, const ParameterRecord& record) {
+    return *flat.slice(0, record.value.offset, record.value.count()).reshape(matrix_sizes(record));
+  };
+  const auto place = [](const Tensor& batch, int64_t i, const Dims& sizes) {
+    return batch.slice(0, i, 1).slice(1, 0, sizes[1]).slice(2, 0, sizes[2]);
+  };
   // Y shrinks at each step, which fp16 has no range for.
   const DataType type = context.type() == DataType::bf16 ? DataType::bf16 : DataType::f32;
-  for (const auto& [shape, same] : by_shape) {
-    const auto matrix = [&, &sizes = shape](const Tensor& flat, const ParameterRecord& record) {
-      return *flat.slice(0, record.value.offset, record.value.count()).reshape(sizes);
-    };
-    const Tensor batch = Tensor::packed(type, {std::ssize(same), shape[1], shape[2]});
+  for (const auto& [largest, same, padded] : in_batches(records, context.options().device)) {
+    const Tensor batch = Tensor::packed(type, {std::ssize(same), largest[1], largest[2]});
+    if (padded) graph.add(assign(batch, 0));
     for (int64_t i = 0; i < std::ssize(same); ++i) {
       const Tensor history = matrix(common.history, *same[i]),
-                   ahead = Tensor::packed(DataType::f32, shape);
+                   ahead = Tensor::packed(DataType::f32, history.sizes);
       Expression gradient = matrix(common.gradients, *same[i]);
       if (common.gradient_scale) gradient = gradient * common.gradient_scale;
       const Expression next = settings.momentum() * history + gradient;
       graph.add(
           Pointwise{{{ahead, gradient + settings.momentum() * next},
                      {history, select(rests(same[i]->learning_steps, common), history, next)}}});
-      graph.add(assign(batch.slice(0, i, 1), ahead / norm_of(graph, ahead)));
+      graph.add(assign(place(batch, i, ahead.sizes), ahead / norm_of(graph, ahead)));
     }
     const Scaled steps =
         orthogonalized(graph, batch, static_cast<int>(settings.steps()), context.math());
-    const double scale = steps.factor * step_scale(settings.scaling(), shape[1], shape[2]);
     for (int64_t i = 0; i < std::ssize(same); ++i) {
       const ParameterRecord& record = *same[i];
       const Tensor weights = matrix(common.weights, record);
+      const Dims& shape = weights.sizes;
+      const double scale = steps.factor * step_scale(settings.scaling(), shape[1], shape[2]);
       Expression w = weights;
       if (settings.normalize_weights()) w = w * (std::sqrt(shape[1]) / norm_of(graph, weights));
       const Expression penalty =
           common.decay * record.decay_mult.value_or(1) * (common.l1 ? (w > 0) - (w < 0) : w);
       const Expression fall = common.rate * record.rate_mult.value_or(1) *
-                              (scale * steps.matrices.slice(0, i, 1) + penalty);
+                              (scale * place(steps.matrices, i, shape) + penalty);
       Pointwise update =
           assign(weights, select(rests(record.learning_steps, common), weights, w - fall));
       if (common.rounded)

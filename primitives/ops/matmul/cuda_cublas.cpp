@@ -182,7 +182,7 @@ bool needs_second_pass(const Matmul& p) {
 }
 
 // A formula is compiled when its plan is made, which pays only for a c of this many elements.
-constexpr int64_t kWorthCompiling = 1 << 21;
+constexpr int64_t kWorthCompiling = 1 << 18;
 
 // Makes c from the sums at the start of the workspace, or if they are not staged, from itself.
 Kernel build_epilogue(Matmul p, const Device& device, bool staged) {
