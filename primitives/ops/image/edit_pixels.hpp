@@ -72,7 +72,7 @@ struct Job {
     if (s.masks && s.edit.kind != Edit::warp && s.edit.kind != Edit::mix) s.edit.kind = Edit::copy;
     s.next = s.x;
     s.x.data += image(n) * x_stride;
-    s.next.data += image((n + 1) % samples) * x_stride;
+    s.next.data += image(n + 1 < samples ? n + 1 : 0) * x_stride;
     s.y.data += n * y_stride;
     return s;
   }
@@ -155,7 +155,8 @@ CORTADO_HOST_DEVICE int placed(int64_t at, int size, bool reflect) {
   if (at >= 0 && at < size) return static_cast<int>(at);
   if (!reflect) return -1;
   if (size == 1) return 0;
-  const int64_t period = 2 * (size - 1), phase = (at < 0 ? -at : at) % period;
+  const int64_t period = 2 * (size - 1), away = at < 0 ? -at : at;
+  const int64_t phase = away < period ? away : away % period;  // a GPU divides slowly
   return static_cast<int>(phase < size ? phase : period - phase);
 }
 
@@ -172,8 +173,12 @@ CORTADO_HOST_DEVICE void warp_pixel(const Sample& s, int i, int j) {
   const int down = static_cast<int>(row & 0xffff) >> (16 - kBits);
   const int across = static_cast<int>(column & 0xffff) >> (16 - kBits);
   if (s.masks || (down == 0 && across == 0)) {
-    for (int c = 0; c < s.channels; ++c)
-      s.y.at(c, i, j) = static_cast<uint8_t>(s.x.read(c, top, left));
+    // A store would make the next read wait, for all that the compiler knows of x and y.
+    int values[kMostChannels];
+    for (int c = 0; c < kMostChannels; ++c) values[c] = c < s.channels ? s.x.read(c, top, left) : 0;
+    for (int c = 0; c < kMostChannels; ++c) {
+      if (c < s.channels) s.y.at(c, i, j) = static_cast<uint8_t>(values[c]);
+    }
     return;
   }
   const int bottom = placed((row >> 16) + 1, s.x.height, reflect);

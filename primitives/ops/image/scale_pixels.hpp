@@ -14,6 +14,14 @@ CORTADO_HOST_DEVICE int64_t between(int64_t low, int64_t value, int64_t high) {
   return value < low ? low : value > high ? high : value;
 }
 
+// A small a / b, rounded down. A GPU takes a hundred instructions to divide 64 bits, so floats
+// guess.
+CORTADO_HOST_DEVICE int quotient(int64_t a, int64_t b) {
+  const auto guess = static_cast<int>(static_cast<float>(a) / static_cast<float>(b));
+  const int64_t rest = a - guess * b;
+  return guess + (rest >= b ? 1 : rest < 0 ? -1 : 0);
+}
+
 // One axis of a plane's filter. It is one pixel wide, or one step if that is more.
 struct Axis {
   int size, start, step, radius;
@@ -62,20 +70,28 @@ struct Plane {
     const Taps<kBicubic> down(rows, i), across(columns, j);
     int64_t sum = 0;
     int down_total = 0, across_total = 0;
-    for (int h = down.first; h <= down.last; ++h) {
-      int row_sum = 0;
-      across_total = 0;
-      for (int w = across.first; w <= across.last; ++w) {
-        const int weight = across.weight(w);
-        row_sum += weight * pixels[h * row_stride + w * column_stride];
-        across_total += weight;
+    // Four columns at a time, which is all of them unless the image shrinks to under half.
+    constexpr int kColumns = 4;
+    for (int first = across.first; first <= across.last; first += kColumns) {
+      int weights[kColumns], offsets[kColumns];
+      for (int k = 0; k < kColumns; ++k) {
+        const bool present = first + k <= across.last;
+        weights[k] = present ? across.weight(first + k) : 0;
+        offsets[k] = (present ? first + k : first) * column_stride;
+        across_total += weights[k];
       }
-      const int weight = down.weight(h);
-      sum += int64_t{weight} * row_sum;
-      down_total += weight;
+      down_total = 0;
+      for (int h = down.first; h <= down.last; ++h) {
+        int row_sum = 0;
+        for (int k = 0; k < kColumns; ++k)
+          row_sum += weights[k] * pixels[h * row_stride + offsets[k]];
+        const int weight = down.weight(h);
+        sum += int64_t{weight} * row_sum;
+        down_total += weight;
+      }
     }
     const int64_t total = int64_t{down_total} * across_total;
-    return static_cast<int>(between(0, (sum + total / 2) / total, 255));
+    return quotient(between(0, sum + total / 2, 255 * total), total);
   }
 };
 
