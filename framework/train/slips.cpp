@@ -102,7 +102,8 @@ void warn_of_shared_photos(Run& run) {
     if (training == nullptr || test == nullptr ||
         training->epoch_size() + test->epoch_size() > kMostFiles)
       continue;
-    const std::vector<std::string> ours = training->files(), theirs = test->files();
+    std::vector<std::string> ours = training->files(), theirs = test->files();
+    for (std::vector<std::string>* files : {&ours, &theirs}) std::erase(*files, "");  // records
     if (ours == theirs) continue;
     const std::vector<std::string> shared = data::shared_photos(ours, theirs);
     for (size_t i = 0; i < std::min(shared.size(), kMostNamed); ++i) log_warning(shared[i]);
