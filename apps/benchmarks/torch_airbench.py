@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 BIAS_RATE, HEAD_RATE, MUON_RATE = 0.053, 0.67, 0.24
-WHITENED_IMAGES, PAD = 1000, 2
+SCORE_DIVISOR, WHITENED_IMAGES, PAD = 256, 1000, 2
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16
 
@@ -63,7 +63,7 @@ class Net(nn.Module):  # type: ignore[misc, unused-ignore]
         with torch.autocast(DEVICE, HALF):
             x = functional.gelu(self.stem(x.contiguous(memory_format=torch.channels_last)))
             scores: Tensor = self.head(self.body(x))
-        return scores.float() / self.head.in_features
+        return scores.float() / SCORE_DIVISOR
 
     def reset(self) -> None:
         for layer in self.body:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 BIAS_RATE, HEAD_RATE, MUON_RATE = 0.053, 0.67, 0.24
-WHITENED_IMAGES = 1000
+SCORE_DIVISOR, WHITENED_IMAGES = 256, 1000
 
 
 def source(folder: Path, training: bool) -> dict[str, Any]:
@@ -60,7 +60,9 @@ def build(folder: Path, batch: int, widths: list[int]) -> cortado.NetSpec:
         )
 
     def norm_and_gelu(x: cortado.Top) -> Any:
-        return n.gelu(n.bias(n.batch_norm(x, eps=1e-12, moving_average_fraction=0.6)))
+        unscaled = [{"lr_mult": 0}, {}]
+        x = n.batch_norm(x, eps=1e-12, moving_average_fraction=0.6)
+        return n.gelu(n.scale(x, bias_term=True, param=unscaled))
 
     def pool(x: cortado.Top, side: int) -> Any:
         return n.pooling(x, pool="MAX", kernel_size=side, stride=side, round_mode="FLOOR")
@@ -73,7 +75,7 @@ def build(folder: Path, batch: int, widths: list[int]) -> cortado.NetSpec:
     scores = n.inner_product(
         pool(x, 3), name="head", num_output=10, bias_term=False, weight_filler="gaussian"
     )
-    scores = n.merge_views(scores / widths[-1], shift=1)
+    scores = n.merge_views(scores / SCORE_DIVISOR, shift=1)
     n.softmax_with_loss(scores, label, name="loss", label_smoothing=0.2, normalization="NONE")
     n.accuracy(scores, label, name="accuracy", phase="TEST")
     return n
