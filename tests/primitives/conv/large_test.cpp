@@ -1,4 +1,6 @@
 // Problems too large for the reference, checked at sampled elements.
+#include <fmt/format.h>
+
 #include "cortado/conv.hpp"
 #include "primitives/conv/random_problems.hpp"
 #include "support/devices.hpp"
@@ -58,6 +60,24 @@ TEST_P(ConvLarge, RunsWithNoWorkspace) {
   for (const std::string& line : {"conv_fprop " + x + w + y, "conv_dgrad d" + x + w + "d" + y,
                                   "conv_wgrad " + x + "d" + w + "d" + y}) {
     expect_samples_match(Problem::parse(line), {.workspace_limit = 0, .tune = true});
+  }
+}
+
+// With several jobs for each block, Hopper's patches pass through registers. Edges are ragged.
+TEST_P(ConvLarge, FewChannelsOverManyPixels) {
+  for (const auto& [c, k, side] : {std::tuple{16, 24, 3}, {24, 64, 3}, {32, 8, 1}, {64, 32, 3}}) {
+    const std::string x = fmt::format("x=bf16[19x{}x61x67]:nhwc ", c);
+    const std::string w = fmt::format("w=bf16[{0}x{1}x{2}x{2}]:nhwc ", k, c, side);
+    const std::string y = fmt::format("y=bf16[19x{0}x61x67]:nhwc pad={1},{1}", k, side / 2);
+    for (const std::string& line : {"conv_fprop " + x + w + y, "conv_dgrad d" + x + w + "d" + y,
+                                    "conv_wgrad " + x + "d" + w + "d" + y}) {
+      const Problem problem = Problem::parse(line);
+      expect_samples_match(problem);
+      for (const Choice& choice : list_choices(problem, device())) {
+        if (choice.engine == "sm90_patch" && choice.declined.empty())
+          expect_samples_match(problem, {.engine = choice.name()});
+      }
+    }
   }
 }
 
