@@ -1,4 +1,4 @@
-"""The recipe of apps/examples/airbench.py in PyTorch, under torch.compile.
+"""The recipe of apps/examples/airbench.py in PyTorch, under torch.compile and a CUDA graph.
 
 It takes the same arguments, prints the same lines and times the same work: whitening, augmentation,
 training and the test. A first run, which compiles, is not timed.
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-BIAS_RATE, HEAD_RATE, MUON_RATE = 0.053, 0.67, 0.24
+RATES = (0.053, 0.053, 0.67, 0.24)  # the stem's bias, the other biases, the head, and Muon
 SCORE_DIVISOR, WHITENED_IMAGES, PAD = 256, 1000, 2
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALF = torch.bfloat16
@@ -124,6 +124,23 @@ def compiled(function: Callable[..., Any]) -> Any:
     return torch.compile(function, dynamic=False, disable=DEVICE == "cpu")
 
 
+def captured(step: Callable[[], None]) -> Callable[[], None]:
+    """Without a graph, the host cannot launch this step as fast as the GPU runs it."""
+    if DEVICE == "cpu":
+        step()
+        return step
+    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call, unused-ignore]
+        torch.cuda.synchronize()
+        for _ in range(3):
+            step()
+        torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    replay: Callable[[], None] = graph.replay
+    return replay
+
+
 class Trainer:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
@@ -133,35 +150,49 @@ class Trainer:
         self.loss_of, self.muon = compiled(loss_of), compiled(muon)
         self.augmented, self.predicted = compiled(augmented), compiled(predicted)
 
-    def train(self, steps: int) -> None:
-        net, batch, (images, labels) = self.net.train(), self.options.batch, self.training
-        filters = net.filters()
-        momenta = [torch.zeros_like(weights) for weights in filters]
+        # What a step reads and keeps lies at fixed addresses, so that a CUDA graph can replay it.
+        net, (images, labels) = self.net, self.training
+        self.x = images[: options.batch].clone(memory_format=torch.channels_last)
+        self.y = labels[: options.batch].clone()
+        self.rates = torch.zeros(len(RATES), device=DEVICE)
+        self.momenta = [torch.zeros_like(weights) for weights in net.filters()]
         biases = [p for p in net.body.parameters() if p.ndim == 1 and p.requires_grad]
-        rates = (BIAS_RATE, BIAS_RATE, HEAD_RATE)
-        groups = zip(([net.stem.bias], biases, [net.head.weight]), rates, strict=True)
-        sgd = torch.optim.SGD(
-            [{"params": some, "lr": rate, "weight_decay": 0.004 / rate} for some, rate in groups],
+        groups = zip(([net.stem.bias], biases, [net.head.weight]), self.rates, RATES, strict=False)
+        self.sgd = torch.optim.SGD(
+            [{"params": some, "lr": now, "weight_decay": 0.004 / top} for some, now, top in groups],
             momentum=0.85, nesterov=True, fused=True,
         )  # fmt: skip
-        muon_rates = MUON_RATE * (1 - torch.arange(steps, device=DEVICE) / steps)
+        self.replay = captured(self.step)
+
+    def step(self) -> None:
+        self.net.zero_grad()
+        self.loss_of(self.net, self.x, self.y).backward()
+        self.sgd.step()
+        filters = self.net.filters()
+        with torch.no_grad():
+            self.muon(filters, [p.grad for p in filters], self.momenta, self.rates[-1].clone())
+
+    def train(self, steps: int) -> None:
+        batch, (images, labels) = self.options.batch, self.training
+        for momentum in [*self.momenta, *(s["momentum_buffer"] for s in self.sgd.state.values())]:
+            momentum.zero_()
+        epoch_steps = len(images) // batch
+        rates = torch.outer(1 - torch.arange(steps) / steps, torch.tensor(RATES)).to(DEVICE)
+        rates[3 * epoch_steps :, 0] = 0
         padded = functional.pad(images, (PAD,) * 4, "reflect")
         mirrored = torch.rand(len(images), device=DEVICE) < 0.5
+        self.net.train()
         for step in range(steps):
-            epoch, place = divmod(step, len(images) // batch)
+            place = step % epoch_steps
             if place == 0:
                 order, mirrored = torch.randperm(len(images), device=DEVICE), ~mirrored
                 shifts = torch.randint(2 * PAD + 1, (2, len(images)), device=DEVICE)
                 x, y = self.augmented(padded, order, mirrored, shifts), labels[order]
             part = slice(place * batch, (place + 1) * batch)
-            self.loss_of(net, x[part], y[part]).backward()
-            for group, rate in zip(sgd.param_groups, rates, strict=True):
-                group["lr"] = rate * (1 - step / steps)
-            sgd.param_groups[0]["lr"] *= epoch < 3
-            sgd.step()
-            with torch.no_grad():
-                self.muon(filters, [p.grad for p in filters], momenta, muon_rates[step].clone())
-            net.zero_grad()
+            self.x.copy_(x[part])
+            self.y.copy_(y[part])
+            self.rates.copy_(rates[step])
+            self.replay()
 
     def run(self, seed: int, epochs: float) -> str:
         torch.manual_seed(seed)
