@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cortado/require.hpp"
+#include "data/images/own_pictures.hpp"
 
 namespace cortado::data {
 namespace {
@@ -41,6 +42,10 @@ std::vector<Output> outputs;
 void declare_output(const std::string& path) {
   std::error_code ignored;
   if (path.empty() || fs::is_other(path, ignored)) return;
+  // It may belong to a set that this command does not read.
+  require(!is_foreign_image(path),
+          "the output {} would overwrite an image that Cortado did not draw; name another output",
+          path);
   Output output{path, fs::weakly_canonical(fs::absolute(path), ignored), identity_of(path), {}};
   if (output.resolved.empty()) return;  // it cannot be reached, as its writer will say
   for (const Output& other : outputs) {

@@ -21,8 +21,9 @@ void for_each_index(int64_t count, const std::function<void(int64_t)>& visit) {
       if (!failed.exchange(true)) error = std::current_exception();
     }
   };
-  std::vector<std::jthread> threads(std::min<int64_t>(count, Device::cpu().processors));
+  std::vector<std::jthread> threads(std::clamp<int64_t>(count, 1, Device::cpu().processors) - 1);
   for (std::jthread& thread : threads) thread = std::jthread(work);
+  work();
   threads.clear();
   if (error) std::rethrow_exception(error);
 }

@@ -1,4 +1,4 @@
-// For passes over a whole data set, before a run starts.
+// For passes over a whole data set or a large array, before a run starts. No thread spins.
 #pragma once
 
 #include <cstdint>

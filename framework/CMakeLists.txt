@@ -1,7 +1,6 @@
 find_package(CURL REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
 file(GLOB_RECURSE schemas CONFIGURE_DEPENDS proto/*.proto)
@@ -31,7 +30,7 @@ cortado_cold(SOURCE ${cold_sources})
 cortado_batch(sources)
 add_library(cortado_framework OBJECT ${sources})
 target_link_libraries(cortado_framework PUBLIC cortado_data cortado_proto
-  PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 target_link_libraries(cortado_framework PRIVATE CURL::libcurl OpenSSL::Crypto)
 target_include_directories(cortado_framework SYSTEM PRIVATE ${nccl_headers})
 

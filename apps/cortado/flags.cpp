@@ -66,6 +66,15 @@ void add_run_flags(CLI::App& command, RunFlags& flags) {
   tuning.add_flag("--no_recompute", flags.no_recompute, "Saves memory only where it would not fit");
 }
 
+CLI::Option* add_part_flag(CLI::App& command, std::string& part) {
+  return command
+      .add_option(
+          "--part", part,
+          "The rows to score of a list that names parts, or the share that training held out")
+      ->transform(
+          CLI::IsMember({"TRAIN", "VALIDATION", "TEST", "ALL", "HELD_OUT"}, CLI::ignore_case));
+}
+
 // Caffe takes each of these with any command, so its scripts may pass one where it does nothing.
 const std::set<std::string> kCaffeFlags = {"solver",        "model",        "weights", "snapshot",
                                            "phase",         "iterations",   "stage",   "level",
@@ -87,19 +96,14 @@ void add_net_command(CLI::App& app, const char* name, const char* summary, NetFl
   const CLI::IsMember effects({"stop", "snapshot", "none"});
   for (CLI::Option* option :
        {command.add_option("--solver", flags.solver,
-                           "The solver's prototxt, or a shipped one's name"),
+                           "The solver's prototxt, a shipped one's name, or a fit's folder"),
         command.add_option("--model", flags.model,
                            "A prototxt, an ONNX file or a model's name; by default, the net that "
                            "the weights carry"),
         command.add_option(
             "--data", flags.data,
             "Class folders, a list or a database to score, in place of the net's own"),
-        command
-            .add_option(
-                "--part", flags.part,
-                "The rows to score of a list that names parts, or the share that training held out")
-            ->transform(CLI::IsMember({"TRAIN", "VALIDATION", "TEST", "ALL", "HELD_OUT"},
-                                      CLI::ignore_case)),
+        add_part_flag(command, flags.part),
         command.add_option("--weights", flags.weights, "Weights to load, separated by commas"),
         command.add_option("--snapshot", flags.snapshot, "A .solverstate to resume from"),
         command.add_flag("--resume", flags.resume,
@@ -197,7 +201,7 @@ void add_fit(CLI::App& app, framework::FitSettings& flags) {
                      "The share by which later weights may fall short and still be the best");
   command.add_option("--seed", flags.seed, "1 by default");
   add_run_flags(command, flags.run);
-  command.get_option("--set")->description("Overrides a variable of the model");
+  command.get_option("--set")->description("Overrides a variable of the model, or skip_damaged");
   for (const char* flag : {"--stage", "--level"}) command.remove_option(command.get_option(flag));
   command.callback([&flags] { fit_and_report(flags); });
 }
@@ -379,6 +383,7 @@ void add_study_commands(CLI::App& app, StudyFlags& flags, int& status) {
                         "Trained weights, whose results and worst mistakes to show");
   reporting->add_option("--data", flags.data, "What to score them on, in place of the net's own")
       ->needs("--weights");
+  add_part_flag(*reporting, flags.part)->needs("--data");
   reporting->add_option("--out", flags.out, "report.html by default");
   CLI::Option* suite = benching->add_option("--suite", flags.suite, "A file that lists benchmarks");
   benching->add_option("--only", flags.only, "Runs those whose names hold this")->needs(suite);

@@ -5,7 +5,7 @@
 
 #include "apps/cortado/commands.hpp"
 #include "apps/cortado/output.hpp"
-#include "data/images/images.hpp"
+#include "data/images/own_pictures.hpp"
 #include "data/unicode.hpp"
 #include "framework/log.hpp"
 #include "framework/quoting.hpp"
@@ -19,7 +19,7 @@ void preview(const PreviewFlags& flags) {
           "-out is {}; end it with .png or .jpg", flags.out);
   require_outputs({flags.out});
   const framework::Preview shown = framework::preview_batch(flags);
-  write_output(flags.out, data::encode_image(shown.picture, ending.substr(1)));
+  write_output(flags.out, data::encode_own_picture(shown.picture, ending.substr(1)));
   for (const auto& [record, labels] : shown.samples)
     print(framework::printable(record) + "\t" + framework::printable(labels) + "\n");
   framework::log_info("Wrote " + flags.out);

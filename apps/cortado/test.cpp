@@ -50,15 +50,10 @@ void test(const NetFlags& flags) {
   require_outputs({flags.confusion, flags.json});
   NetSource source = net_source(flags.model, flags.weights, proto::TEST, flags.run);
   source.mirror = flags.mirror;
-  std::optional<proto::SourceParameter::Part> part;
-  const bool held_out = flags.part == "HELD_OUT";
-  if (!flags.part.empty() && !held_out)
-    proto::SourceParameter::Part_Parse(flags.part, &part.emplace());
   const Results results =
       score_set(source, run_options(flags.run),
                 {.data = flags.data,
-                 .part = part,
-                 .held_out = held_out,
+                 .part = flags.part,
                  .batches = flags.iterations,
                  .whole_set = flags.whole_set || flags.per_class || !flags.confusion.empty(),
                  .needs_confusion = !flags.confusion.empty(),

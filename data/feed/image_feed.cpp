@@ -101,7 +101,7 @@ Record ImageFeed::read(int64_t& index, uint64_t dice, Leave leave) const {
     try {
       return resamples() ? dataset_->read_view(index, framing) : dataset_->read(index);
     } catch (const Error& error) {
-      if (!s.on_damage) throw;
+      if (!s.on_damage) throw Error(error.what() + std::string(kCureForDamage), error.kind());
       require(failures < std::min(kMostInARow, dataset_->size()),
               "{} records in a row cannot be read, the last being {}", failures, error.what());
       const std::lock_guard lock(mutex_);

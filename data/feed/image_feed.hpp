@@ -12,6 +12,10 @@
 
 namespace cortado::data {
 
+// Ends the message about an image that cannot be read.
+constexpr const char* kCureForDamage =
+    ". To leave such images out, set skip_damaged: true in transform_param";
+
 struct Sampling {
   int64_t batch = 1;
   bool shuffle = false;

@@ -62,6 +62,7 @@ class Search {
                 "{} is a link that leads nowhere; mend or remove it", path);
         const bool wanted = kind_.has_extension(name) ||
                             (entry->is_regular_file(ignored) && kind_.has_content(path));
+        if (wanted && entry->is_symlink(ignored)) require_not_output(path);
         (wanted ? listing.files : listing.others).push_back(path);
       }
     }

@@ -6,6 +6,7 @@
 #include "cortado/require.hpp"
 #include "data/formats/image_files.hpp"
 #include "data/formats/masks.hpp"
+#include "data/outputs.hpp"
 #include "data/unicode.hpp"
 #include "data/warnings.hpp"
 
@@ -86,6 +87,15 @@ std::string source_in(const std::string& part) {
   return contents.lists.size() == 1 && contents.folders.size() < 2 ? contents.lists[0] : part;
 }
 
+// All the parts of a set are inputs, though only one gets read.
+PartPaths guarded_parts(const std::string& path) {
+  PartPaths parts = find_parts(path);
+  if (parts.validation.empty() && parts.test.empty()) return parts;
+  for (const std::string& part : {parts.training, parts.validation, parts.test})
+    require_not_output(source_in(part));
+  return parts;
+}
+
 }  // namespace
 
 PartPaths find_parts(const std::string& path) {
@@ -159,14 +169,14 @@ Part read_part(const std::string& path, const Labelling& labelling) {
 }
 
 std::string source_to_score(const std::string& path) {
-  const PartPaths parts = find_parts(path);
+  const PartPaths parts = guarded_parts(path);
   return source_in(!parts.validation.empty() ? parts.validation
                    : !parts.test.empty()     ? parts.test
                                              : path);
 }
 
 std::string source_to_train_on(const std::string& path) {
-  return source_in(find_parts(path).training);
+  return source_in(guarded_parts(path).training);
 }
 
 }  // namespace cortado::data

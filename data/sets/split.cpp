@@ -1,9 +1,12 @@
 #include "data/sets/split.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <filesystem>
 
 #include "cortado/require.hpp"
+#include "data/files.hpp"
 #include "data/parallel.hpp"
 #include "data/random.hpp"
 #include "data/sets/duplicates.hpp"
@@ -94,6 +97,20 @@ Split hold_out(const Dataset& set, double share, uint64_t seed) {
   require(!split.training.empty(),
           "a validation_share of {:g} leaves no image to train on; lower it", share);
   return split;
+}
+
+uint64_t fingerprint_of(const Dataset& set, const std::vector<int64_t>& indices) {
+  constexpr size_t kBytes = 4096;
+  std::atomic<uint64_t> sum = 0;
+  for_each_index(std::ssize(indices), [&](int64_t i) {
+    const std::filesystem::path path = set.file(indices[i]);
+    std::error_code ignored;
+    sum += path.empty()
+               ? mix(0, set.read(indices[i]).pixels.substr(0, kBytes))
+               : mix(mix(std::filesystem::file_size(path, ignored), path.filename().string()),
+                     read_start(path, kBytes).value_or(""));
+  });
+  return sum;
 }
 
 }  // namespace cortado::data

@@ -22,4 +22,8 @@ struct Split {
 // one side. The result depends only on the set and the seed. Throws if nothing can be held out.
 Split hold_out(const Dataset& set, double share, uint64_t seed);
 
+// Of these records, in any order and place: each file's name, size and first bytes, or the first
+// pixels of a record that is no file.
+uint64_t fingerprint_of(const Dataset& set, const std::vector<int64_t>& indices);
+
 }  // namespace cortado::data

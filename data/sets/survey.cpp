@@ -94,10 +94,16 @@ class Surveyor {
     }
   }
 
+  void add_damaged(const std::vector<std::string>& faults) {
+    add(faults);
+    result.damaged.insert(faults.begin(), faults.end());
+    result.damaged.erase("");
+  }
+
   SurveyedPart count(const Part& part) {
     const LabelledFiles& images = part.images;
     add(images.faults);
-    add(images.damaged);
+    add_damaged(images.damaged);
     SurveyedPart counted{part.source, std::ssize(images.files)};
     if (result.task == Task::numbers) return counted;
     counted.counts.resize(result.names.size());
@@ -147,7 +153,7 @@ class Surveyor {
         faults[i] = error.what();
       }
     });
-    add(faults);
+    add_damaged(faults);
     for (const uint64_t mark : marks) result.fingerprint = mix(result.fingerprint, mark);
     for (const std::string& name : images.class_names)
       result.fingerprint = mix(result.fingerprint, name);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,7 @@ struct Survey {
 
   // All that is wrong, a line each, for require_no_faults(). The rest holds only without any.
   std::vector<std::string> faults;
+  std::set<std::string> damaged;  // those of them that tell of a file that cannot be read
 };
 
 // `path` is a source, or a folder with parts or a list (parts.hpp). Every image is read. Throws if

@@ -60,7 +60,7 @@ std::string weights_ending(const Settings& s) {
 void check_settings(const SolverConfig& config) {
   const Settings& s = config.settings;
   const auto check = [&](bool good, const std::string& field, const std::string& demand) {
-    require(good, "{}: {} {}", config.origin(field), field, demand);
+    require(good, "{}: {} {}", config.origin(field.substr(0, field.find('.'))), field, demand);
   };
   const auto one_of = [&](const std::string& field, const std::string& value,
                           const std::vector<std::string>& known) {
@@ -111,19 +111,20 @@ void check_settings(const SolverConfig& config) {
     check(s.momentum() == 0, "momentum", "does not apply to " + s.type() + "; remove it");
   }
   for (const proto::ParamGroup& group : s.param_group()) {
-    if (group.has_only()) one_of("param_group", group.only(), {"matrices", "vectors"});
-    for (const float value : {group.lr_mult(), group.decay_mult()})
-      check(std::isfinite(value) && value >= 0, "param_group",
-            fmt::format("has a multiplier of {:g}; it must be 0 or more", value));
+    if (group.has_only()) one_of("param_group.only", group.only(), {"matrices", "vectors"});
+    for (const auto& [field, value] : {std::pair("param_group.lr_mult", group.lr_mult()),
+                                       {"param_group.decay_mult", group.decay_mult()}})
+      check(std::isfinite(value) && value >= 0, field,
+            fmt::format("is {:g}; it must be 0 or more", value));
   }
   constexpr uint32_t kMostMuonSteps = 20;
   check(s.type() == "Muon" || !s.has_muon(), "muon", "needs type: \"Muon\"");
-  one_of("muon", s.muon().others(), {"AdamW", "Nesterov"});
-  one_of("muon", s.muon().scaling(), {"adamw", "aspect", "none"});
-  check(s.muon().momentum() >= 0 && s.muon().momentum() < 1, "muon",
-        "needs a momentum from 0 to below 1");
-  check(s.muon().steps() >= 1 && s.muon().steps() <= kMostMuonSteps, "muon",
-        fmt::format("takes from 1 to {} steps", kMostMuonSteps));
+  one_of("muon.others", s.muon().others(), {"AdamW", "Nesterov"});
+  one_of("muon.scaling", s.muon().scaling(), {"adamw", "aspect", "none"});
+  check(s.muon().momentum() >= 0 && s.muon().momentum() < 1, "muon.momentum",
+        "must be from 0 to below 1");
+  check(s.muon().steps() >= 1 && s.muon().steps() <= kMostMuonSteps, "muon.steps",
+        fmt::format("must be from 1 to {}", kMostMuonSteps));
 
   const char* by = "needs best_by, which names a result of the test, such as \"accuracy\"";
   check(!s.best_by().empty() || s.patience() == 0, "patience", by);
@@ -194,9 +195,10 @@ void read_nets(SolverConfig& config, const Expansion& expansion, Overrides& over
   const auto from_file = [&](const std::string& field, const std::string& path) {
     std::error_code ignored;
     require(std::filesystem::exists(path, ignored) || shipped_text(path),
-            "{}: there is no file {}. Relative paths start at the working directory; write "
-            "\"${{here}}/name\" for a file beside this one. {}",
-            config.origin(field), path,
+            "{}: there is no file {}. {}{}", config.origin(field), path,
+            path.starts_with('/') ? ""
+                                  : "Relative paths start at the working directory; write "
+                                    "\"${here}/name\" for a file beside this one. ",
             suggest(path, shipped_models(), "`cortado models` lists the nets that go by name"));
     return read_net(path, overrides);
   };
@@ -305,7 +307,10 @@ std::string SolverConfig::origin(const std::string& field) const {
 
 SolverConfig read_solver(const std::string& file, Overrides& overrides,
                          const proto::NetState& state) {
-  const std::string path = solver_path(file);
+  std::string path = solver_path(file);
+  std::error_code ignored;
+  if (std::filesystem::is_directory(path, ignored))
+    path = std::filesystem::path(path) / "solver.prototxt";
   return solver_from(read_config_text(path), path, overrides, state);
 }
 

@@ -66,7 +66,7 @@ std::string data_layer_text(const Recipe& r, bool training) {
   {source}
   source_param {{ {labels} }}
   transform_param {{
-    {pixels}{geometry}{augmentation}
+    {pixels}{geometry}{augmentation}{skip}
   }}
 }}
 )",
@@ -82,7 +82,8 @@ std::string data_layer_text(const Recipe& r, bool training) {
                whole ? ""
                      : fmt::format("\n    force_{}: true resize: $resize crop_size: $size",
                                    r.body.grey ? "gray" : "color")),
-      fmt::arg("augmentation", training ? augmentation_fields(r) : ""));
+      fmt::arg("augmentation", training ? augmentation_fields(r) : ""),
+      fmt::arg("skip", r.skip_damaged ? " skip_damaged: true" : ""));
 }
 
 // A Scale layer that does not learn.

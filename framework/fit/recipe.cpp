@@ -15,6 +15,8 @@ namespace {
 
 using data::Task;
 
+constexpr const char* kSkipDamaged = "skip_damaged";
+
 // Returns `given` in the spelling of the choice that it names, whatever its case.
 std::string one_of(const char* flag, const std::string& given,
                    const std::vector<std::string>& choices) {
@@ -76,6 +78,7 @@ std::string plain_path(const std::string& typed) {
 class Chooser {
  public:
   Chooser(const FitSettings& settings, bool on_gpu) : given_(checked(settings)), on_gpu_(on_gpu) {
+    overrides_.declared.insert(kSkipDamaged);
     look_at_data();
     choose_model();
     choose_images();
@@ -102,14 +105,31 @@ class Chooser {
   Task task() const { return r.set.task; }
   bool pretrained() const { return !r.body.weights.empty(); }
 
+  void require_sound_data() {
+    data::Survey& set = r.set;
+    const bool any_readable = set.height > 0;
+    if (r.skip_damaged && any_readable) {
+      std::erase_if(set.faults,
+                    [&](const std::string& fault) { return set.damaged.contains(fault); });
+    }
+    try {
+      data::require_no_faults(set.faults);
+    } catch (const Error& error) {
+      if (r.skip_damaged || set.damaged.empty()) throw;
+      fail("{}. To leave damaged images out, add -set skip_damaged=true", error.what());
+    }
+  }
+
   void look_at_data() {
+    if (const auto skip = overrides_.values.find(kSkipDamaged); skip != overrides_.values.end())
+      r.skip_damaged = one_of("set skip_damaged", skip->second, {"true", "false"}) == "true";
     for (const Task each : {Task::classes, Task::tags, Task::numbers, Task::masks}) {
       if (given_.task == task_name(each)) r.labelling.task = each;
     }
     r.labelling.columns = given_.columns;
     log_info("Reading every image of " + given_.data);
     r.set = data::survey(plain_path(given_.data), r.labelling);
-    data::require_no_faults(r.set.faults);
+    require_sound_data();
     choose("task", given_.task, task_name(task()), "the data shows it");
 
     const int64_t all = r.set.training.images;
@@ -147,7 +167,7 @@ class Chooser {
       model = choose("model", given_.model, usual,
                      "quick on any device; `cortado models` lists others");
     }
-    r.body = read_body(model, given_.weights, std::ssize(r.set.names), overrides_of(given_.run));
+    r.body = read_body(model, given_.weights, std::ssize(r.set.names), overrides_);
     choose("weights", given_.weights, pretrained() ? join(r.body.weights) : "none",
            pretrained() ? "the model's own, with a new last layer" : "the model has none");
   }
@@ -289,6 +309,7 @@ class Chooser {
   }
 
   const FitSettings given_;
+  Overrides overrides_ = overrides_of(given_.run);
   bool on_gpu_;
   int64_t images_ = 0, test_images_ = 0;
 };

@@ -13,6 +13,7 @@ struct Recipe {
   Body body;
 
   double validation_share = 0;  // 0 if the set's own part is used
+  bool skip_damaged = false;
   int64_t height = 0, width = 0;
   int64_t batch = 0;
   std::string precision;

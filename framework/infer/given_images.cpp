@@ -4,7 +4,9 @@
 
 #include "cortado/require.hpp"
 #include "data/files.hpp"
+#include "data/formats/image_files.hpp"
 #include "data/images/images.hpp"
+#include "data/images/signatures.hpp"
 #include "framework/log.hpp"
 
 namespace cortado::framework {
@@ -83,6 +85,10 @@ bool GivenImages::attempt(int64_t index,
   const Image& image = images_[index];
   try {
     const std::string bytes = image.bytes.empty() ? data::read_file(image.file) : image.bytes;
+    require(
+        !data::has_list_name(image.file) || data::image_format(bytes),
+        "{} is no image. A list of images may go with other lists, but not with images or folders",
+        image.file);
     within(image.file, [&] { action(bytes); });
     return true;
   } catch (const Error& error) {

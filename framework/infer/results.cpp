@@ -6,6 +6,7 @@
 
 #include "data/files.hpp"
 #include "data/sets/parts.hpp"
+#include "framework/checkpoint/image_layers.hpp"
 #include "framework/config/net_config.hpp"
 #include "framework/infer/evaluation.hpp"
 #include "framework/infer/mirrored.hpp"
@@ -21,6 +22,7 @@ namespace cortado::framework {
 namespace {
 
 constexpr int kBatchesOfNoSet = 50;
+constexpr const char* kHeldOutPart = "HELD_OUT";
 
 class WorstMistakes {
  public:
@@ -83,6 +85,37 @@ ReadSource read_to_score(NetSource source, const std::string& data) {
   return ReadSource(std::move(source), Fetch::if_no_weights);
 }
 
+// For a layer that would read a share, and is to read all of `source` instead.
+void warn_if_trained_on(const proto::LayerParameter& layer, const std::string& source) {
+  const std::string trained_on = source_of(with_training_source(layer));
+  std::error_code ignored;
+  if (data::path_exists(trained_on) && !std::filesystem::equivalent(trained_on, source, ignored) &&
+      !is_shared_source(layer, source))
+    return;
+  log_warning(fmt::format(
+      "If {0} is the set that the net was trained on, the results flatter it; -data {0} -part "
+      "held_out scores only the images that were held out",
+      source));
+}
+
+// The test of the weights may have read a share, from a source that a variable or another config
+// has replaced. If that is the same set in a new place, it still gives only the share.
+void follow_moved_share(proto::NetParameter& config, const proto::Model& model) {
+  for (proto::LayerParameter& layer : *config.mutable_layer()) {
+    const proto::LayerParameter* before =
+        reads_images(layer) ? counterpart(layer, model.image_layer()) : nullptr;
+    if (before == nullptr || !reads_a_share(*before, /*training=*/false) ||
+        reads_a_share(layer, /*training=*/false))
+      continue;
+    const std::string source = source_of(layer);
+    if (is_shared_source(layer, source)) {
+      move_shared_source(layer, source);
+    } else if (data::path_exists(source)) {
+      warn_if_trained_on(layer, source);
+    }
+  }
+}
+
 // Readies the layer of images for `source`, and returns what it must read in place of its own.
 std::string redirect(proto::NetParameter& config, const std::string& source,
                      const Scoring& scoring) {
@@ -90,22 +123,17 @@ std::string redirect(proto::NetParameter& config, const std::string& source,
           "-data needs a net with one Data or ImageData layer");
   proto::LayerParameter& layer = *std::ranges::find_if(*config.mutable_layer(), reads_images);
   const bool shares = reads_a_share(layer, /*training=*/false);
-  if (scoring.held_out) {
+  if (scoring.part == kHeldOutPart) {
     require(shares, "-part held_out: this net's test held no share out of training; leave it out");
     require(data::path_exists(source), "there is no file or folder {}", source);
     move_shared_source(layer, source);
     return "";
   }
-  const std::string trained_on = source_of(with_training_source(layer));
-  std::error_code ignored;
-  if (shares &&
-      (!data::path_exists(trained_on) || std::filesystem::equivalent(trained_on, source, ignored)))
-    log_warning(
-        fmt::format("If {} is the set that the net was trained on, the results flatter it; -part "
-                    "held_out scores only the images that were held out",
-                    scoring.data));
+  if (shares) warn_if_trained_on(layer, source);
   if (layer.source_param().has_part()) layer.mutable_source_param()->clear_part();
-  if (scoring.part) layer.mutable_source_param()->set_part(*scoring.part);
+  if (proto::SourceParameter::Part part = {};
+      proto::SourceParameter::Part_Parse(scoring.part, &part))
+    layer.mutable_source_param()->set_part(part);
   return source;
 }
 
@@ -116,7 +144,7 @@ std::string cure_for_moved_data(const proto::NetParameter& config) {
     const std::string source = source_of(shares ? with_training_source(layer) : layer);
     if (!reads_images(layer) || data::path_exists(source) || data::path_exists(source + ".gz"))
       continue;
-    return fmt::format(". If the data has moved, name it with `test -data PATH{}`",
+    return fmt::format(". If the data has moved, name it with -data PATH{}",
                        shares ? " -part held_out" : "");
   }
   return "";
@@ -126,11 +154,12 @@ std::string cure_for_moved_data(const proto::NetParameter& config) {
 
 Results score_set(NetSource source, const RunOptions& options, const Scoring& scoring) {
   const bool mirror = source.mirror;
-  const std::string scored = scoring.held_out ? data::source_to_train_on(scoring.data)
-                                              : data::source_to_score(scoring.data);
+  const std::string scored = scoring.part == kHeldOutPart ? data::source_to_train_on(scoring.data)
+                                                          : data::source_to_score(scoring.data);
   if (scored != scoring.data) log_info("Scoring " + scored);
   const ReadSource read = read_to_score(std::move(source), scored);
   proto::NetParameter config = read.config;
+  if (scored.empty()) follow_moved_share(config, read.model);
   const DataOptions data{.source = scored.empty() ? "" : redirect(config, scored, scoring)};
   if (mirror) add_mirrored_views(config);
   const RunOptions own = settled(options, config);

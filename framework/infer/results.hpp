@@ -9,9 +9,9 @@ namespace cortado::framework {
 
 struct Scoring {
   std::string data;  // a folder, list or database to read in place of the net's own
-  std::optional<proto::SourceParameter::Part> part;  // of that list
-  // `data` is the set that the weights were trained on, and only its validation share is scored.
-  bool held_out = false;
+  // The name of a SourceParameter::Part of that list. Or HELD_OUT: `data` is the set that the
+  // weights were trained on, and only its validation share is scored.
+  std::string part;
   // Above 0, this many batches are run and logged. Otherwise each sample is scored once; a net
   // whose data is no such set runs 50 batches, or with `whole_set` is refused.
   int batches = 0;

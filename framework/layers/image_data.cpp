@@ -143,6 +143,11 @@ void record_images(Forward& f, int64_t batch, int prefetch = 4) {
   Dims sizes = x.sizes;
   sizes[0] = images.sizes[0];
   if (transform.crop_size() > 0) sizes[2] = sizes[3] = transform.crop_size();
+  if (f.training() && transform.cutout() >= std::max(sizes[2], sizes[3]) &&
+      layer.state().guess.empty()) {
+    f.warn(fmt::format("cutout is {}, which can hide all of a {}x{} image; half its side is usual",
+                       transform.cutout(), sizes[2], sizes[3]));
+  }
   // Records of floats are often labels or targets, which must not be rounded.
   const Tensor y = Tensor::channels_last(x.type == DataType::u8 ? f.type() : DataType::f32, sizes);
   ImageTransform last{.x = x,

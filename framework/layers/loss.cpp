@@ -1,4 +1,5 @@
 // The losses. Each top is one f32, whose gradient is usually just its loss weight.
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 
@@ -59,6 +60,8 @@ Tensor class_weights(Forward& f, const Tensor& x, int axis) {
   for (const float weight : weights)
     require(weight >= 0 && std::isfinite(weight), "a class_weight is {}; it must be 0 or more",
             weight);
+  require(std::ranges::max(weights) > 0,
+          "every class_weight is 0, so no class would be learnt; raise one, or remove them");
   return f.constant({{weights.size()}, {weights.begin(), weights.end()}}).along(axis, x.rank());
 }
 

@@ -1,9 +1,11 @@
 #include "framework/fillers.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <numeric>
 
+#include "data/parallel.hpp"
 #include "data/random.hpp"
 #include "framework/log.hpp"
 #include "framework/net/distribution.hpp"
@@ -71,10 +73,11 @@ std::vector<float> fill(const proto::FillerParameter& filler, const Dims& sizes,
   const int64_t count = product(sizes);
   std::vector<float> values(count, distribution.offset);
   if (distribution.kind != Kind::constant) {
-#pragma omp parallel for if (count > 10000)
-    for (int64_t i = 0; i < count; ++i) {
-      values[i] += distribution.factor * standard_draw(distribution.kind, data::mix(key, i));
-    }
+    constexpr int64_t kPiece = 1 << 16;  // takes far longer than starting a thread
+    data::for_each_index((count + kPiece - 1) / kPiece, [&](int64_t piece) {
+      for (int64_t i = piece * kPiece; i < std::min((piece + 1) * kPiece, count); ++i)
+        values[i] += distribution.factor * standard_draw(distribution.kind, data::mix(key, i));
+    });
   }
 
   const int64_t rows = sizes.empty() ? 1 : sizes[0];

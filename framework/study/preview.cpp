@@ -7,12 +7,15 @@
 
 #include "data/feed/image_feed.hpp"
 #include "data/files.hpp"
+#include "data/formats/image_files.hpp"
 #include "data/images/picture.hpp"
 #include "data/sets/parts.hpp"
 #include "framework/checkpoint/image_layers.hpp"
+#include "framework/config/net_text.hpp"
 #include "framework/fit/configs.hpp"
 #include "framework/infer/read_source.hpp"
 #include "framework/infer/seen_image.hpp"
+#include "framework/log.hpp"
 #include "framework/net/classes.hpp"
 #include "framework/net/recording/image_source.hpp"
 #include "framework/net/recording/recorder.hpp"
@@ -77,7 +80,7 @@ class ShownBatch {
   }
 
   std::string caption(int64_t n) const {
-    if (tops_.size() == 1) return "";
+    if (tops_.size() == 1 || !layer_.image_data_param().file().empty()) return "";
     const std::span<const float> values = row(1, n);
     std::vector<std::string> parts;
     if (feed_.task() == data::Task::classes) {
@@ -108,18 +111,66 @@ class ShownBatch {
   std::vector<Array> tops_;
 };
 
-Preview first_batch(NetCore& net) {
-  const auto& layers = net.config.layer();
+int first_image_layer(const proto::NetParameter& net) {
+  const auto& layers = net.layer();
   const auto layer = std::ranges::find_if(layers, reads_images);
   require(layer != layers.end(), "{}: the net has no Data or ImageData layer to show the images of",
-          net.config.origin());
-  return ShownBatch(net, static_cast<int>(layer - layers.begin())).draw();
+          net.origin());
+  return static_cast<int>(layer - layers.begin());
 }
+
+Preview first_batch(NetCore& net) { return ShownBatch(net, first_image_layer(net.config)).draw(); }
 
 constexpr const char* kPlainImages = R"(layer {
   name: "data" type: "Data" top: "data" top: "label" data_param { batch_size: 36 shuffle: true }
-  transform_param { resize: 224 crop_size: 224 }
+  transform_param { resize: 224 crop_size: 224 skip_damaged: true }
 })";
+
+// Why this folder or list gives no labelled image. Empty if it does, or is neither.
+std::string lack_of_labels(const std::string& source) {
+  if (!data::is_image_folder(source) && !(data::has_list_name(source) && data::path_exists(source)))
+    return "";
+  try {
+    const data::LabelledFiles found = data::find_labelled_images(source);
+    return found.files.size() > found.damaged.size() ? "" : "no image has one";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+// The net's first layer of images alone, on the files that `source` holds.
+proto::NetParameter unlabelled_net(const proto::NetParameter& config, const std::string& source) {
+  proto::NetParameter net;
+  *net.mutable_state() = config.state();
+  proto::LayerParameter& layer = *net.add_layer() = config.layer(first_image_layer(config));
+  proto::ImageDataParameter& listed = *layer.mutable_image_data_param();
+  if (layer.type() == "Data") {
+    listed.set_batch_size(layer.data_param().batch_size());
+    listed.set_is_color(!layer.transform_param().force_gray());
+    listed.set_shuffle(config.state().phase() == proto::TRAIN);
+  }
+  layer.set_type("ImageData");
+  layer.clear_source_param();
+  listed.clear_source();
+  listed.clear_root_folder();
+  listed.clear_file();
+  for (const Image& image : images_in({source})) listed.add_file(image.file);
+  return net;
+}
+
+Preview preview_source(const proto::NetParameter& config, const std::string& source,
+                       const RunOptions& options) {
+  std::string lack;
+  try {
+    return first_batch(make_net(config, options, {.source = source})->core());
+  } catch (const Error&) {
+    lack = lack_of_labels(source);
+    if (lack.empty()) throw;
+  }
+  const auto net = make_net(unlabelled_net(config, source), options);
+  log_info("No labels are shown: " + lack);
+  return first_batch(net->core());
+}
 
 Preview preview_net(const PreviewSettings& settings, proto::Phase phase,
                     const RunOptions& options) {
@@ -130,9 +181,14 @@ Preview preview_net(const PreviewSettings& settings, proto::Phase phase,
   }
   const ReadSource source(net);
   const auto part_of = phase == proto::TRAIN ? data::source_to_train_on : data::source_to_score;
-  return first_batch(
-      make_net(source.config, settled(options, source.config), {.source = part_of(settings.data)})
-          ->core());
+  try {
+    return preview_source(source.config, part_of(settings.data), settled(options, source.config));
+  } catch (const Error& error) {
+    // The user has no such config to look into.
+    const std::string message = error.what(), place = place_of(source.config.layer(0)) + ": ";
+    if (!settings.model.empty() || !message.starts_with(place)) throw;
+    throw Error(message.substr(place.size()), error.kind());
+  }
 }
 
 Preview preview_solver(const std::string& solver, const RunSettings& settings, proto::Phase phase,
@@ -159,7 +215,7 @@ Preview preview_batch(const PreviewSettings& settings) {
   const std::string of_fit = std::filesystem::path(settings.data) / kFitSolver;
   const bool is_run = !settings.data.empty() && settings.model.empty() && data::path_exists(of_fit);
   if (settings.solver.empty() && !is_run) return preview_net(settings, phase, options);
-  return preview_solver(is_run ? of_fit : settings.solver, settings.run, phase, options);
+  return preview_solver(is_run ? settings.data : settings.solver, settings.run, phase, options);
 }
 
 }  // namespace cortado::framework

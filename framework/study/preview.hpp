@@ -12,7 +12,7 @@ struct Preview {
     std::string labels;  // in words
   };
 
-  data::Record picture;  // for data::encode_image()
+  data::Record picture;  // for data::encode_own_picture()
   std::vector<Sample> samples;
 };
 

@@ -82,6 +82,7 @@ void restore_weights(Run& run, const std::string& path) {
   require_same_variables(run.config, files[0].model);
   require_same_classes(net, files[0]);
   require_same_share(run.settings, files[0].model);
+  warn_of_other_share(net, files[0].model);
   if (files[0].model.classes().ByteSizeLong() == 0) *files[0].model.mutable_classes() = net.classes;
   const LoadReport report = load_files(run.nets(), files, WeightsUse::as_trained,
                                        "To train this layer afresh, rename it and use -weights");

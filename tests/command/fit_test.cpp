@@ -1,5 +1,6 @@
 // cortado fit, on small sets that a small net can learn.
 #include "command/coloured.hpp"
+#include "data/images/images.hpp"
 #include "support/devices.hpp"
 #include "support/gpu.hpp"
 
@@ -149,11 +150,88 @@ TEST_F(Fit, OtherCommandsTakeItsFolderAndItsDataAfterAMove) {
   expect_holds(succeed("preview -cpu pets -batch 30"), "pets/cat/0.ppm\tcat");
   expect_holds(succeed("preview -cpu pets_run -phase TEST"), "6 of the 30 images");
 
+  std::filesystem::copy("pets", "copy", std::filesystem::copy_options::recursive);
+  expect_holds(succeed("test -cpu -weights pets_run -data copy"), "results flatter it");
   std::filesystem::rename("pets", "moved");
   expect_refusal("test -cpu -weights pets_run", {"-data PATH -part held_out"});
   expect_holds(succeed("test -cpu -weights pets_run -data moved"), "-part held_out");
   EXPECT_EQ(succeed("test -cpu -weights pets_run -data moved -part held_out 2>/dev/null"), scores);
+  EXPECT_EQ(succeed("test -cpu -weights pets_run -set test_data=moved 2>/dev/null"), scores);
+  expect_holds(succeed("report -cpu -weights pets_run -data moved -part held_out"), "6 of the 30");
+  expect_refusal("preview -cpu pets_run", {"-set train_data=PATH"});
+  EXPECT_FALSE(logged("Relative")) << log;
+  succeed("preview -cpu pets_run -set train_data=moved");
+  expect_holds(succeed("train -cpu -solver pets_run -resume -set train_data=moved"), "Resuming");
+  EXPECT_FALSE(logged("other images are held out")) << log;
+  expect_refusal("predict -cpu -weights pets_run new.txt moved/cat/0.ppm", {"go with other lists"});
   expect_holds(succeed("fit -cpu moved -weights pets_run -epochs 1"), "Loaded 1 layers: conv");
+}
+
+TEST_F(Fit, OtherImagesAreNeverScoredAsTheHeldOutOnes) {
+  namespace fs = std::filesystem;
+  succeed(fit + "pets -epochs 1");
+  fs::rename("pets", "before");
+  // The same photos under new names, and under each other's.
+  for (const std::string name : {"cat", "dog", "fox"}) {
+    for (const char* set : {"renamed/", "pets/"}) fs::create_directories(set + name);
+    for (int i = 0; i < 10; ++i) {
+      const std::string photo = fmt::format("before/{}/{}.ppm", name, i);
+      fs::copy(photo, fmt::format("renamed/{}/x{}.ppm", name, i));
+      fs::copy(photo, fmt::format("pets/{}/{}.ppm", name, (i + 1) % 10));
+    }
+  }
+  const std::string test = "test -cpu -weights pets_run ";
+  expect_refusal(test + "-data renamed -part held_out", {"files in renamed were renamed"});
+  expect_refusal(test, {"no longer gives the images that were held out"});
+  expect_holds(succeed("train -cpu -solver pets_run -resume"), "other images are held out now");
+  fs::remove_all("pets");
+  expect_holds(succeed(test + "-set test_data=renamed"), "results flatter it");
+  expect_holds(log, "Running for 30 samples");
+}
+
+TEST_F(Fit, NoOutputGoesOverAFileOfAnyPart) {
+  std::string list = "file,label,split\n";
+  for (const char* name : {"cat", "dog"}) {
+    for (const auto& [i, part] : {std::pair(0, "train"), {1, "train"}, {2, "val"}, {3, "test"}})
+      list += fmt::format("pets/{0}/{1}.ppm,{0},{2}\n", name, i, part);
+  }
+  succeed(fit + "-epochs 1 " + put_file("list.csv", list));
+  const std::string test = "test -cpu -weights list_run ";
+  // A photo is safe even if nothing names it, and any other file if the data does.
+  std::filesystem::copy("pets/fox/0.ppm", "photo.jpg");
+  expect_refusal("preview -cpu list.csv -out photo.jpg", {"did not draw"});
+  expect_refusal(test + "-json pets/cat/0.ppm", {"would overwrite"});
+  for (const std::string file : {"pets/cat/0.ppm", "pets/cat/3.ppm"}) {
+    expect_refusal(test + "-json " + put_file(file, "damaged"), {"overwrite the input " + file});
+    EXPECT_EQ(data::read_file(file), "damaged");
+  }
+  put_classes("set/val", {{"cat", kRed}, {"dog", kGreen}}, 1);
+  expect_refusal(test + "-data set -confusion " + put_file("set/train.csv", list), {"the input"});
+  std::filesystem::create_symlink("../../../linked", "set/val/cat/1.ppm");
+  expect_refusal(test + "-data set -json " + put_file("linked", "damaged"), {"the input set/val"});
+
+  for (const std::string out : {"new.png", "new.jpg", "new.png", "new.jpg"}) {
+    succeed("preview -cpu -batch 1 pets/dog -out " + out);
+    EXPECT_GT(data::decode_image(data::read_file(out), {}).sizes[2], 128);
+  }
+}
+
+TEST_F(Fit, PreviewTakesImagesWithNoLabels) {
+  put_file("new.txt", "pets/fox/1.ppm\n");
+  for (const std::string flags : {"", "-model small "}) {
+    expect_holds(succeed("preview -cpu -batch 10 " + flags + "pets/fox"), "pets/fox/9.ppm\t\n");
+    expect_holds(succeed("preview -cpu -batch 1 " + flags + "new.txt"), "pets/fox/1.ppm\t\n");
+  }
+  std::filesystem::create_directory("pets/none");
+  expect_refusal("preview -cpu pets", {"cortado: pets/none holds no images"});
+}
+
+TEST_F(Fit, ADamagedImageNamesItsCure) {
+  put_file("pets/cat/0.ppm", "P6 8 8 255\n");
+  expect_refusal(train + "-set train=pets", {"cat/0.ppm", "skip_damaged: true in transform_param"});
+  expect_refusal(fit + "pets", {"cat/0.ppm", "-set skip_damaged=true"});
+  expect_holds(succeed(fit + "pets -set skip_damaged=true"), "skipped it");
+  EXPECT_EQ(measure("accuracy"), 1);
 }
 
 TEST_P(FitTask, TakesAListsPartsAndItsLabelsFromOne) {

@@ -62,6 +62,44 @@ TEST_F(Slips, CaffesFlagsOnAnotherCommandAreIgnoredWithAWarning) {
   expect_warnings("device_query -cpu -weights nope -stage a", {"-weights", "-stage"});
 }
 
+TEST_F(Slips, EveryLossOfMixedImagesNeedsBothLabels) {
+  const std::string mixed =
+      "layer { name: 'both' type: 'SoftmaxWithLoss' bottom: 'y' bottom: 'label' bottom: 'mix' "
+      "top: 'both' }\n";
+  const auto put_mixing = [](const std::string& transform, const std::string& shuffle,
+                             const std::string& losses) {
+    put_file("net",
+             idx_layer(3, "scale: 0.01 " + transform, shuffle + " } top: 'mix' source_param {") +
+                 linear("x", "y") + losses);
+  };
+  for (const char* transform : {"mixup: 1", "cutmix: 1"}) {
+    for (const std::string& losses : {kLoss, mixed + kLoss}) {
+      put_mixing(transform, "shuffle: true", losses);
+      expect_refusal(kTrain, {"layer \"loss\" would learn only", "give it bottom: \"mix\""});
+    }
+    put_mixing(transform, "shuffle: true",
+               mixed + "layer { name: 'a' type: 'Accuracy' bottom: 'y' bottom: 'label' top: 'a' }");
+    expect_warnings(kTrain, {});
+    put_mixing(transform, "", mixed);
+    expect_warnings(kTrain, {"needs shuffled data"});
+  }
+}
+
+TEST_F(Slips, SettingsThatLeaveNothingToLearn) {
+  put_file("net", idx_layer(3, "scale: 0.01 cutout: 100") + linear("x", "y") + kLoss);
+  expect_warnings(kTrain, {"cutout is 100"});
+  put_net(linear("x", "y") +
+          "layer { type: 'SoftmaxWithLoss' bottom: 'y' bottom: 'label' top: 'loss' "
+          "loss_param { class_weight: [0, 0, 0] } }");
+  expect_refusal(kTrain, {"every class_weight is 0"});
+}
+
+TEST_F(Slips, AWrongFieldInsideAnotherIsNamed) {
+  expect_refusal(kTrain + "-set type=Muon -set 'muon={others:\"SGD\"}'",
+                 {"-set muon: muon.others"});
+  expect_refusal(kTrain + "-set 'param_group={only:\"bias\"}'", {"param_group.only cannot"});
+}
+
 TEST_F(Slips, OurFlagsOnAnotherCommandAreRefused) {
   const std::pair<std::string, std::string> cases[] = {
       {kTrain + "-confusion matrix", "train has no flag -confusion. It is for test."},

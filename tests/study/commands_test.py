@@ -320,6 +320,7 @@ class Bench(CommandTest):
         self.refuses(line, "the other build's batch is 3, not 8", status=2)
         self.other_build("echo no such flag >&2; exit 2")
         self.refuses(line, "other failed: no such flag", status=2)
+        self.assertIn("Give -against a build", self.cortado(line, status=2))
 
     def test_feeding_is_timed_on_the_nets_own_data(self):
         Path("fed").write_text("""

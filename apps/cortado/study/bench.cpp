@@ -128,7 +128,10 @@ int bench(const StudyFlags& flags) {
 
   std::string text = summary(run, verdicts, printable);
   if (verdicts.empty() && entries.size() == 1) text += "\n" + primitives_table(run.benchmarks[0]);
-  if (*kOutcomes[worst].advice != 0) text += fmt::format("\n{}\n", kOutcomes[worst].advice);
+  const char* advice = worst == Verdict::incomparable && !flags.against.empty()
+                           ? "Give -against a build of cortado that runs this benchmark alike."
+                           : kOutcomes[worst].advice;
+  if (*advice != 0) text += fmt::format("\n{}\n", advice);
   print_unless_taken(text, {flags.json, flags.markdown, flags.junit});
   if (compares || worst == Verdict::passed) {
     write_output(flags.json, bench_json(run));

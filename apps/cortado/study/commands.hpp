@@ -19,6 +19,7 @@ struct StudyFlags : framework::StudySettings {
   // report
   std::vector<std::string> logs;
   std::string data;
+  std::string part;
   std::string out = "report.html";
   // bench
   std::string suite;

@@ -21,9 +21,9 @@ int report(const StudyFlags& flags) {
     step = flags.run.target.empty() ? profile_step(flags) : plan_step(flags);
   std::optional<Results> results;
   if (!flags.weights.empty()) {
-    results = score_set(net_source(flags.model, flags.weights, proto::TEST, flags.run),
-                        run_options(flags.run),
-                        {.data = flags.data, .whole_set = true, .mistakes = kMistakesInReport});
+    results = score_set(
+        net_source(flags.model, flags.weights, proto::TEST, flags.run), run_options(flags.run),
+        {.data = flags.data, .part = flags.part, .whole_set = true, .mistakes = kMistakesInReport});
   }
 
   write_output(flags.out,

@@ -92,8 +92,8 @@ std::shared_ptr<const Database> Database::open(const std::string& folder) {
   const std::string canonical = std::filesystem::canonical(folder, error);
   require(!path_exists(folder + kUnfinishedMark),
           "the database {} is unfinished; wait for its conversion, or run that again", folder);
-  require(!error, "cannot open {}: {}. Relative paths start at the working directory", folder,
-          error.message());
+  require(!error, "cannot open {}: {}{}", folder, error.message(),
+          folder.starts_with('/') ? "" : ". Relative paths start at the working directory");
   require_not_output(folder);
   require_not_output(folder + "/data.mdb");  // which may be a link
   const std::lock_guard lock(mutex);

@@ -11,6 +11,7 @@
 #include "data/formats/lists/label_columns.hpp"
 #include "data/formats/lists/row_parts.hpp"
 #include "data/formats/mistaken_files.hpp"
+#include "data/outputs.hpp"
 #include "data/unicode.hpp"
 
 namespace cortado::data {
@@ -34,7 +35,8 @@ class Locator {
     return std::ranges::any_of(roots_, [&](const auto& root) { return is_file(at(root, path)); });
   }
 
-  // Keeps the first of the roots that the most rows have their files in.
+  // Keeps the first of the roots that the most rows have their files in. The file of every row is
+  // an input, whether or not it gets read.
   void settle(const ListTable& table) {
     constexpr size_t kRows = 32;
     const auto files_in = [&](const std::string& root) {
@@ -44,6 +46,10 @@ class Locator {
       return count;
     };
     roots_ = {std::ranges::max(roots_, {}, files_in)};
+    for (const Row& row : table.rows) {
+      const std::string& cell = row.cell(table.path_column);
+      if (!cell.empty()) require_not_output(at(roots_[0], cell));
+    }
   }
 
   std::string locate(const std::string& path) const {

@@ -1,5 +1,10 @@
 #include "framework/net/recording/augmentation.hpp"
 
+#include <algorithm>
+
+#include "framework/config/net_text.hpp"
+#include "framework/net/recording/recorder.hpp"
+
 namespace cortado::framework {
 namespace {
 
@@ -26,12 +31,45 @@ void check_strengths(const proto::TransformationParameter& t) {
           "rand_magnitude is for rand_augment; add rand_augment: 2, or remove it");
 }
 
-void check_mixing(const proto::TransformationParameter& t, Task task, int tops) {
+bool adds_to_the_loss(const proto::LayerParameter& layer) {
+  if (layer.loss_weight().empty()) return find_layer_type(layer.type()).traits.loss;
+  return std::ranges::any_of(layer.loss_weight(), [](float weight) { return weight != 0; });
+}
+
+// A loss that the labels reach must be reached by the third top too.
+void require_mixes_scored(const DataLayer& f, const char* name) {
+  constexpr int kLabels = 1, kMixes = 2;
+  std::map<std::string, int> sources;  // by blob: those two bits
+  for (const proto::LayerParameter& layer : f.net().layer()) {
+    int all = 0;
+    for (const std::string& bottom : layer.bottom()) all |= sources[bottom];
+    require(all != kLabels || !adds_to_the_loss(layer),
+            "{0} puts two classes into an image, but {1} would learn only the first; {2} bottom: "
+            "\"{3}\" after the labels, or remove {0}",
+            name, place_of(layer),
+            layer.type() == "SoftmaxWithLoss" ? "give it" : "use SoftmaxWithLoss with",
+            f.config().top(2));
+    for (const std::string& top : layer.top()) sources[top] = all;
+    if (&layer != &f.config()) continue;
+    sources[layer.top(1)] = kLabels;
+    sources[layer.top(2)] = kMixes;
+  }
+}
+
+void check_mixing(DataLayer& f, Task task, const data::Sampling& sampling) {
+  const proto::TransformationParameter& t = f.config().transform_param();
   const char* name = t.cutmix() > 0 ? "cutmix" : "mixup";
   require(task != Task::numbers, "{} does not suit numbers, which do not blend as images do", name);
   require(task != Task::masks || t.mixup() == 0, "mixup cannot blend masks; use cutmix");
-  require(task != Task::classes || tops == 3,
+  require(task != Task::classes || f.tops() == 3,
           "{} needs a third top, which goes to SoftmaxWithLoss as its third bottom", name);
+  if (task == Task::classes) require_mixes_scored(f, name);
+  if (!sampling.shuffle && !sampling.balance && !f.state().stands_in && !f.options().images) {
+    f.warn(fmt::format(
+        "{} needs shuffled data, or each image is always mixed with the same neighbour, often of "
+        "its own class; set shuffle: true",
+        name));
+  }
 }
 
 data::Editing editing_of(const proto::TransformationParameter& t) {
@@ -54,7 +92,7 @@ data::Editing editing_of(const proto::TransformationParameter& t) {
 
 }  // namespace
 
-void choose_augmentation(const DataLayer& f, Task task, data::Sampling& sampling) {
+void choose_augmentation(DataLayer& f, Task task, data::Sampling& sampling) {
   const proto::TransformationParameter& t = f.config().transform_param();
   check_strengths(t);
   require(f.tops() < 3 || task == Task::classes,
@@ -62,11 +100,11 @@ void choose_augmentation(const DataLayer& f, Task task, data::Sampling& sampling
   const bool trains = f.training() && !f.options().images;
   data::Editing editing = f.training() ? editing_of(t) : data::Editing();
   editing.reflect = t.border() == proto::TransformationParameter::REFLECT;
-  if (editing.mixes()) check_mixing(t, task, f.tops());
   sampling.mix_field = f.tops() == 3 || editing.mixes();
   sampling.alternate_mirror = trains && t.alternate_mirror();
   sampling.balance = trains && f.config().source_param().balance();
   require(!sampling.balance || task != Task::numbers, "balance needs classes, tags or masks");
+  if (editing.mixes()) check_mixing(f, task, sampling);
 
   // The threads do colour jitter, cutout and mixup of classes, unless the device has edits anyway,
   // or may be the one that scales the images.

@@ -8,6 +8,6 @@
 namespace cortado::framework {
 
 // Throws if a field is out of range, or does not suit the task.
-void choose_augmentation(const DataLayer& layer, data::Task task, data::Sampling& sampling);
+void choose_augmentation(DataLayer& layer, data::Task task, data::Sampling& sampling);
 
 }  // namespace cortado::framework

@@ -5,6 +5,7 @@
 
 #include "data/files.hpp"
 #include "data/sets/split.hpp"
+#include "framework/log_output.hpp"
 #include "framework/net/recording/image_source.hpp"
 
 namespace cortado::framework {
@@ -59,6 +60,22 @@ void require_same_share(const proto::SolverParameter& settings, const proto::Mod
   }
 }
 
+void warn_of_other_share(const NetCore& net, const proto::Model& model) {
+  for (const proto::LayerParameter& layer : model.image_layer()) {
+    const proto::TrainedImages::HeldOut& before = layer.transform_param().trained().held_out();
+    for (const LayerState& state : net.layers) {
+      const proto::TrainedImages::HeldOut& now = state.images.held_out();
+      if (!before.has_fingerprint() || !now.has_fingerprint() ||
+          now.fingerprint() == before.fingerprint())
+        continue;
+      log_warning(fmt::format(
+          "Files in {} were renamed, changed, added or removed since the run began, so other "
+          "images are held out now. Some may have been trained on, and would flatter the tests",
+          now.source()));
+    }
+  }
+}
+
 bool reads_a_share(const proto::LayerParameter& layer, bool training) {
   const proto::TrainedImages::HeldOut& note = layer.transform_param().trained().held_out();
   return note.share() > 0 && source_of(layer) == (training ? note.source() : note.test_source());
@@ -82,11 +99,34 @@ void move_shared_source(proto::LayerParameter& layer, const std::string& source)
   layer.mutable_image_data_param()->set_source(source);
 }
 
+bool is_shared_source(proto::LayerParameter layer, const std::string& source) {
+  if (!layer.transform_param().trained().held_out().has_fingerprint()) return false;
+  move_shared_source(layer, source);
+  layer.mutable_transform_param()->clear_skip_damaged();  // which would read every image
+  proto::NetParameter alone;
+  alone.mutable_state()->set_phase(proto::TEST);
+  *alone.add_layer() = std::move(layer);
+  const QuietLog quiet;
+  try {
+    const NetCore trial(alone, std::make_shared<RunContext>(recording_options()));
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 std::unique_ptr<data::Dataset> share_of(std::unique_ptr<data::Dataset> whole,
-                                        const proto::TrainedImages::HeldOut& held_out,
-                                        bool training) {
+                                        proto::TrainedImages::HeldOut& held_out, bool training) {
   data::Split split = data::hold_out(*whole, held_out.share(), held_out.seed());
-  if (!training) {
+  const uint64_t fingerprint = data::fingerprint_of(*whole, split.held_out);
+  if (training) {
+    held_out.set_fingerprint(fingerprint);
+  } else {
+    require(!held_out.has_fingerprint() || held_out.fingerprint() == fingerprint,
+            "files in {} were renamed, changed, added or removed since training, so it no longer "
+            "gives the images that were held out. Restore the set as it was, or score new images "
+            "with -data and no -part",
+            held_out.source());
     log_info(fmt::format("Testing on the {} of the {} images in {} that are held out of training",
                          split.held_out.size(), whole->size(), held_out.source()));
   }

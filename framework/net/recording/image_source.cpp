@@ -7,8 +7,10 @@
 #include "data/files.hpp"
 #include "data/formats/image_files.hpp"
 #include "data/images/copies.hpp"
+#include "data/parallel.hpp"
 #include "data/sets/split.hpp"
 #include "framework/checkpoint/blobs.hpp"
+#include "framework/config/text.hpp"
 #include "framework/net/classes.hpp"
 #include "framework/net/recording/held_out.hpp"
 
@@ -109,7 +111,7 @@ std::unique_ptr<data::Dataset> open_files(const DataLayer& f, const Layer& layer
                          source_of(layer)));
   for (const std::string& damage : found.damaged) {
     if (!layer.transform_param().skip_damaged()) {
-      found.faults.push_back(damage);
+      found.faults.push_back(damage + data::kCureForDamage);
     } else if (found.task == data::Task::masks) {
       log_warning(damage + "; skipped it");  // the others are still in the set
     }
@@ -252,6 +254,17 @@ void choose_colours(const Layer& layer, bool own_source, data::Sampling& samplin
   sampling.swap_red_blue = sampling.augmentation.rgb && !(cifar && own_source);
 }
 
+// What to add to an error about a source that is not there, if variables name it.
+std::string cure_by_variables(const proto::NetParameter& net, const std::string& source) {
+  std::string flags;
+  for (const auto& variable : net.recipe().variable()) {
+    const std::vector<Entry> entries = parse_entries(variable.text(), net.origin());
+    if (!entries.empty() && entries[0].value == source)
+      flags += fmt::format(" -set {}=PATH", variable.name());
+  }
+  return flags.empty() ? "" : ". If the data lies elsewhere, name it with" + flags;
+}
+
 // `source` in place of the layer's own: class folders, a database or a list.
 Layer with_source(Layer layer, const std::string& source) {
   require(data::path_exists(source), "there is no file or folder {}", source);
@@ -291,8 +304,14 @@ std::unique_ptr<data::Dataset> open_image_source(DataLayer& f, data::Sampling& s
 
   const bool files = holds_files(layer);
   const auto open = [&] {
-    if (!files) return open_records(layer);
-    return open_files(f, layer, exists(source) ? file_decoding(f, known) : data::Decoding(), known);
+    try {
+      if (!files) return open_records(layer);
+      return open_files(f, layer, exists(source) ? file_decoding(f, known) : data::Decoding(),
+                        known);
+    } catch (const Error& error) {
+      if (exists(source) || !f.training()) throw;
+      throw Error(error.what() + cure_by_variables(f.net(), source), error.kind());
+    }
   };
   const auto choose_order = [&](bool by_class, int64_t size) {
     sampling.shuffle = is_listed(f.config()) ? f.shuffles(layer.image_data_param(), by_class, size)
@@ -310,7 +329,7 @@ std::unique_ptr<data::Dataset> open_image_source(DataLayer& f, data::Sampling& s
     known.clear_from_database();
     known.MergeFrom(inspect(layer, *images, files));
   }
-  if (shares) images = share_of(std::move(images), known.held_out(), f.training());
+  if (shares) images = share_of(std::move(images), *known.mutable_held_out(), f.training());
   if (files && (resamples(layer) || configured_decoding(layer).height > 0))
     keep_copies(f, sampling, *images);
   choose_order(!images->classes().names.empty(), images->size());
@@ -333,14 +352,13 @@ std::optional<TrainedImages> inspect_images(const Layer& layer) {
 
 std::vector<int64_t> readable_records(const data::Dataset& images) {
   std::vector<std::string> faults(images.size());
-#pragma omp parallel for schedule(dynamic, 8)
-  for (int64_t i = 0; i < images.size(); ++i) {
+  data::for_each_index(images.size(), [&](int64_t i) {
     try {
       images.read(i);
     } catch (const std::exception& error) {
       faults[i] = error.what();
     }
-  }
+  });
   std::vector<int64_t> readable;
   for (int64_t i = 0; i < images.size(); ++i) {
     if (faults[i].empty()) {
