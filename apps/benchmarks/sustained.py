@@ -1,4 +1,4 @@
-"""Trains ResNet-50 for minutes from JPEGs, and watches its rate and its memory.
+"""Trains ResNet-50 for a million images from JPEGs, and watches its rate and its memory.
 
 make   writes Fashion-MNIST's images, enlarged to 256x256, into FOLDER (300 MB)
 train  trains on them at batch 256 in bf16, and then tests
@@ -81,7 +81,7 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("actions", nargs="+", choices=["make", "train"])
-    parser.add_argument("--iterations", type=int, default=5000)
+    parser.add_argument("--iterations", type=int, default=4000)
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     arguments = parser.parse_args()
     cortado, folder = arguments.build / "cortado", arguments.folder.resolve()
